@@ -1,0 +1,1 @@
+"""Plait: a durable, sharded, totally ordered log."""

@@ -1,0 +1,152 @@
+"""The real disk."""
+
+import asyncio
+import fcntl
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from plait.errors import Unavailable
+from plait.runtime.seams import Buffer, File, T
+
+DISK_THREADS = 8
+MAX_PIECES_PER_WRITE = 1024  # IOV_MAX on Linux and macOS
+# Handing a job to a thread and back costs about as much as a sync on a fast disk.
+FAST_JOB_SECONDS = 0.0005
+
+
+def _sync(descriptor: int, *, names: bool = False) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # plain fsync stops at the drive's cache there
+    elif names:
+        os.fsync(descriptor)
+    else:
+        os.fdatasync(descriptor)
+
+
+def _make_directory(path: Path) -> None:
+    if path.is_dir():
+        return
+    _make_directory(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+    parent = os.open(path.parent, os.O_RDONLY)
+    try:
+        _sync(parent, names=True)
+    finally:
+        os.close(parent)
+
+
+class LocalFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read(self, at: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, at)
+
+    def write(self, at: int, pieces: Sequence[Buffer]) -> None:
+        if len(pieces) > MAX_PIECES_PER_WRITE:
+            pieces = [b"".join(pieces)]
+        size = sum(map(len, pieces))
+        written = os.pwritev(self._descriptor, pieces, at)
+        while written < size:  # the next attempt raises the reason for a short write
+            written += os.pwrite(self._descriptor, b"".join(pieces)[written:], at + written)
+
+    def allocate(self, size: int) -> None:
+        start = self.size()
+        if size <= start:
+            return
+        if sys.platform == "darwin":
+            self.write(start, [bytes(size - start)])
+        else:
+            os.posix_fallocate(self._descriptor, start, size - start)
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def sync(self) -> None:
+        _sync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class LocalDisk:
+    """A data directory, locked against other servers until it is closed."""
+
+    def __init__(self, path: Path, *, create: bool = True) -> None:
+        if create:
+            _make_directory(path)
+        self._path = path
+        self._directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._directory)
+            raise Unavailable(f"{path} is in use by another Plait process", "replicas") from None
+        self._threads = ThreadPoolExecutor(DISK_THREADS, "plait-disk")
+        self._brief_job_seconds = 0.0  # a moving average
+        _locked.add(self)
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def open(self, name: str, *, write: bool = False) -> File:
+        return LocalFile(os.open(name, os.O_RDWR if write else os.O_RDONLY, dir_fd=self._directory))
+
+    def create(self, name: str) -> File:
+        return LocalFile(os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self._directory))
+
+    def names(self) -> list[str]:
+        return os.listdir(self._directory)  # noqa: PTH208
+
+    def rename(self, old: str, new: str) -> None:
+        os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
+
+    def remove(self, name: str) -> None:
+        os.unlink(name, dir_fd=self._directory)
+
+    def sync_names(self) -> None:
+        _sync(self._directory, names=True)
+
+    def space(self) -> tuple[int, int]:
+        usage = os.fstatvfs(self._directory)
+        return usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
+
+    async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
+        if brief and self._brief_job_seconds < FAST_JOB_SECONDS:
+            return self._timed(job)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, (lambda: self._timed(job)) if brief else job)
+
+    def _timed(self, job: Callable[[], T]) -> T:
+        start = time.perf_counter()
+        result = job()
+        self._brief_job_seconds += (time.perf_counter() - start - self._brief_job_seconds) / 16
+        return result
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._unlock()
+
+    def _unlock(self) -> None:
+        if self in _locked:
+            _locked.remove(self)
+            os.close(self._directory)
+
+
+_locked: weakref.WeakSet[LocalDisk] = weakref.WeakSet()
+
+
+def _leave_locks_to_parent() -> None:
+    for disk in list(_locked):
+        disk._unlock()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)
