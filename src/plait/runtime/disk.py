@@ -41,8 +41,10 @@ def _make_directory(path: Path) -> None:
 
 
 class LocalFile:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, open_files: set["LocalFile"]) -> None:
         self._descriptor = descriptor
+        self._open_files = open_files
+        open_files.add(self)
 
     def read(self, at: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, at)
@@ -74,6 +76,7 @@ class LocalFile:
         _sync(self._descriptor)
 
     def close(self) -> None:
+        self._open_files.remove(self)
         os.close(self._descriptor)
 
 
@@ -92,19 +95,28 @@ class LocalDisk:
             raise Unavailable(f"{path} is in use by another Plait process", "replicas") from None
         self._threads = ThreadPoolExecutor(DISK_THREADS, "plait-disk")
         self._brief_job_seconds = 0.0  # a moving average
+        self._files: set[LocalFile] = set()
         _locked.add(self)
 
     def __str__(self) -> str:
         return str(self._path)
 
     def open(self, name: str, *, write: bool = False) -> File:
-        return LocalFile(os.open(name, os.O_RDWR if write else os.O_RDONLY, dir_fd=self._directory))
+        return LocalFile(
+            os.open(name, os.O_RDWR if write else os.O_RDONLY, dir_fd=self._directory), self._files
+        )
 
     def create(self, name: str) -> File:
-        return LocalFile(os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self._directory))
+        return LocalFile(
+            os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self._directory), self._files
+        )
 
     def names(self) -> list[str]:
-        return os.listdir(self._directory)  # noqa: PTH208
+        listing = os.open(".", os.O_RDONLY, dir_fd=self._directory)  # threads must not share a read position
+        try:
+            return os.listdir(listing)  # noqa: PTH208
+        finally:
+            os.close(listing)
 
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
@@ -133,6 +145,8 @@ class LocalDisk:
 
     def close(self) -> None:
         self._threads.shutdown()
+        for file in list(self._files):
+            file.close()
         self._unlock()
 
     def _unlock(self) -> None:

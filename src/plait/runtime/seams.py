@@ -62,7 +62,7 @@ class Disk(Protocol):
         """
 
     def close(self) -> None:
-        """Wait for running jobs, and give up the lock."""
+        """Wait for running jobs, close the files still open, and give up the lock."""
 
 
 class Listener(Protocol):

@@ -1,0 +1,1 @@
+"""The log: shards, partitions, appends, readers, retention and the rewrite. `Log` is its face."""

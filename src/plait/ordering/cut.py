@@ -1,0 +1,36 @@
+"""Cuts, and the rule that turns them into positions."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from plait.ordering.changes import Change
+
+
+class Cut(Struct, array_like=True, frozen=True, gc=False):
+    """One step of the total order.
+
+    `advances` lists, by rising shard id, how many more records of each shard are durable. They take
+    the positions from `start` on, in that order. The `changes` take effect after them.
+    """
+
+    number: int
+    time_ms: int
+    start: int
+    advances: list[tuple[int, int]]
+    changes: list[Change]
+
+    def shares(self) -> Iterator[tuple[int, int, int]]:
+        """For each shard that advanced: its id, and the positions from and up to which its records go."""
+        position = self.start
+        for shard, records in self.advances:
+            yield shard, position, position + records
+            position += records
+
+
+class Head(Struct, gc=False):
+    """Where the order stands after a cut. `tail` is the next position to be given."""
+
+    cut: int = 0
+    time_ms: int = 0
+    tail: int = 0

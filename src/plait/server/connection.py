@@ -1,0 +1,254 @@
+"""One client's connection: framing, the order of calls, and back-pressure in both directions."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import cast
+
+from plait.errors import Error, TooLarge
+from plait.log.log import Log, Outcome
+from plait.runtime.seams import Buffer
+from plait.server.allowance import Allowance
+from plait.wire.address import Address
+from plait.wire.frames import FrameSplitter
+from plait.wire.messages import OutgoingBatch
+
+MAX_CONNECTIONS = 10_000
+# Past this many bytes of requests in memory, connections take turns to finish their frames.
+INBOUND_BYTES = 48 << 20
+INBOUND_TURN_BYTES = 16 << 20
+OUTBOUND_BYTES = 48 << 20
+# A connection that keeps shared memory this long while others wait for it is closed.
+HOARDING_SECONDS = 2.0
+MAX_CALL_FRAME_BYTES = 1 << 20  # any request but an append
+MAX_OPEN_CALL_BYTES = 16 << 20  # of one connection, with the overhead below
+CALL_OVERHEAD_BYTES = 4096
+BATCH_OVERHEAD_BYTES = 512
+# One connection's requests are served for this long, or until one ends later, before the others get a turn.
+TURN_SECONDS = 0.02
+
+logger = logging.getLogger("plait")
+
+Handler = Callable[["Connection", memoryview], None]
+
+
+class Connections:
+    """What all of a server's connections share. An Error raised by `handle` closes that connection."""
+
+    def __init__(self, log: Log, handle: Handler) -> None:
+        self.log = log
+        self.handle = handle
+        self.open: dict[Connection, None] = {}
+        self.inbound_bytes = 0
+        self.inbound_turns: Allowance[Connection] = Allowance(INBOUND_TURN_BYTES)
+        self.outbound: Allowance[Connection] = Allowance(OUTBOUND_BYTES)
+        self.stopping = False
+
+    def accept(self) -> "Connection":
+        return Connection(self)
+
+    async def close_hoarders(self) -> None:
+        while True:
+            await asyncio.sleep(HOARDING_SECONDS / 4)
+            for connection in self.inbound_turns.hoarders(HOARDING_SECONDS):
+                connection.abort("it is slow to finish a request, and others need the memory")
+            for connection in self.outbound.hoarders(HOARDING_SECONDS):
+                if not connection.writable.is_set():
+                    connection.abort("it is not reading its replies, and others need the memory")
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, shared: Connections) -> None:
+        self._shared = shared
+        self._loop = asyncio.get_running_loop()
+        self._splitter = FrameSplitter()
+        self._frames: deque[memoryview] = deque()
+        self._closed = False
+        self._reading = True
+        self._partial_bytes = 0
+        self._appends = 0  # not yet answered
+        self._appends_done: asyncio.Future[None] | None = None
+        self._calls: dict[asyncio.Task[None], int] = {}  # with their cost in bytes
+        self._call_bytes = 0
+        self._exclusive = False
+        self._reply_lock = asyncio.Lock()
+        self.writable = asyncio.Event()
+        self.writable.set()
+
+    @property
+    def local_address(self) -> Address:
+        return Address(*self._transport.get_extra_info("sockname")[:2])
+
+    # For the fronts
+
+    def send(self, pieces: Sequence[Buffer]) -> None:
+        if not self._closed and not self._transport.is_closing():
+            self._transport.writelines(pieces)
+
+    def append(
+        self, frame: memoryview, batches: Sequence[OutgoingBatch], reply: Callable[[list[Outcome]], None]
+    ) -> None:
+        """Append the batches of a request. A connection's appends overlap, and are answered in order."""
+        cost = len(frame) + CALL_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES * len(batches)
+
+        def answer(outcomes: list[Outcome]) -> None:
+            self._appends -= 1
+            self._shared.inbound_bytes -= cost
+            try:
+                reply(outcomes)
+            except Exception:  # this runs inside the commit, which one client must not be able to stop
+                self._fail()
+            if not self._appends and self._appends_done and not self._appends_done.done():
+                self._appends_done.set_result(None)
+            if not self._reading:
+                self._loop.call_soon(self._serve)
+
+        self._shared.log.append(batches, answer)
+        self._appends += 1
+        self._shared.inbound_bytes += cost
+
+    def call(self, frame: memoryview, run: Callable[[], Awaitable[None]], *, exclusive: bool) -> None:
+        """Serve any other request. An `exclusive` one follows all earlier requests, and holds back later ones."""
+        cost = len(frame) + CALL_OVERHEAD_BYTES
+        if len(frame) > MAX_CALL_FRAME_BYTES:
+            raise TooLarge(f"the request has {len(frame)} bytes; the limit is {MAX_CALL_FRAME_BYTES}")
+        if self._call_bytes + cost > MAX_OPEN_CALL_BYTES:
+            raise TooLarge(f"this connection already has {len(self._calls)} calls open")
+        self._exclusive = exclusive
+        task = self._loop.create_task(self._run(run, exclusive))
+        self._calls[task] = cost
+        self._call_bytes += cost
+        task.add_done_callback(self._call_ended)
+
+    @asynccontextmanager
+    async def room_to_reply(self, size: int) -> AsyncIterator[None]:
+        """Wait until the client has read earlier replies, and memory is free for one of about this size."""
+        outbound = self._shared.outbound
+        async with self._reply_lock:
+            try:
+                await self._until_writable()
+                granted = asyncio.Event()
+                if not outbound.request(self, size, granted.set):
+                    await granted.wait()
+                yield
+            finally:
+                if self.writable.is_set():
+                    outbound.release(self)
+
+    def close(self) -> None:
+        """Send what has been written, then close."""
+        self._closed = True
+        self._transport.close()
+
+    def abort(self, reason: str) -> None:
+        if not self._closed:
+            logger.warning("closing the connection from %s: %s", self._peer(), reason)
+        self._closed = True
+        self._transport.abort()
+
+    # From the transport
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._shared.open[self] = None
+        if len(self._shared.open) > MAX_CONNECTIONS:
+            self.abort(f"there are already {MAX_CONNECTIONS} connections")
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            frames = self._splitter.feed(data)
+        except TooLarge as error:
+            self.abort(f"{error} (is it speaking TLS or HTTP?)")
+            return
+        self._shared.inbound_bytes += self._splitter.held_bytes - self._partial_bytes
+        self._partial_bytes = self._splitter.held_bytes
+        if frames:
+            self._frames += frames
+            if self._shared.inbound_turns.holds(self):
+                self._shared.inbound_turns.release(self)
+        self._serve()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+        self._shared.outbound.charge(self, self._transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+        if not self._reply_lock.locked():
+            self._shared.outbound.release(self)
+        self._loop.call_soon(self._serve)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        shared = self._shared
+        self._closed = True
+        self._frames.clear()
+        self._splitter = FrameSplitter()
+        del shared.open[self]
+        shared.inbound_bytes -= self._partial_bytes
+        shared.inbound_turns.release(self)
+        shared.outbound.release(self)
+        for task in self._calls:
+            task.cancel()
+
+    # Inside
+
+    def _serve(self) -> None:
+        """Hand over the frames that may go now, and read on only if there is room for more."""
+        shared, frames = self._shared, self._frames
+        turn_ends = self._loop.time() + TURN_SECONDS if len(frames) > 1 else None
+        while frames and not (self._closed or self._exclusive or shared.stopping) and self.writable.is_set():
+            if self._appends and shared.inbound_bytes > INBOUND_BYTES:
+                break
+            try:
+                shared.handle(self, frames.popleft())
+            except Error as error:
+                self.abort(str(error))
+            except Exception:
+                self._fail()
+            if turn_ends and self._loop.time() > turn_ends:
+                self._loop.call_soon(self._serve)
+                break
+        if self._closed or self._transport.is_closing():
+            return
+        reading = not frames and (shared.inbound_bytes <= INBOUND_BYTES or self._may_read_when_full())
+        if reading != self._reading:
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _may_read_when_full(self) -> bool:
+        if self._appends:
+            return False  # until they are answered
+        size = self._splitter.partial_frame_bytes
+        return not size or self._shared.inbound_turns.request(self, size, self._serve)
+
+    async def _until_writable(self) -> None:
+        while not self.writable.is_set():
+            await self.writable.wait()
+
+    async def _run(self, run: Callable[[], Awaitable[None]], exclusive: bool) -> None:
+        try:
+            if exclusive and self._appends:
+                self._appends_done = self._loop.create_future()
+                await self._appends_done
+            await self._until_writable()
+            await run()
+        except Error as error:
+            self.abort(str(error))
+        except Exception:
+            self._fail()
+
+    def _call_ended(self, task: asyncio.Task[None]) -> None:
+        self._call_bytes -= self._calls.pop(task)
+        if self._exclusive and not self._calls:
+            self._exclusive = False
+            self._serve()
+
+    def _fail(self) -> None:
+        logger.exception("a request from %s met a bug in Plait", self._peer())
+        self.abort("see the error above")
+
+    def _peer(self) -> str:
+        peer = self._transport.get_extra_info("peername")
+        return str(Address(*peer[:2])) if isinstance(peer, tuple) else "a local client"

@@ -1,0 +1,1 @@
+"""The front for Kafka's calls."""

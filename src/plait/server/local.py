@@ -1,0 +1,98 @@
+"""Runs a server on this machine's disk and network: in the foreground, or in a thread."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from pathlib import Path
+
+import uvloop
+
+from plait.errors import Denied, Unavailable
+from plait.runtime.disk import LocalDisk
+from plait.runtime.system import SystemRuntime, is_socket_path
+from plait.server.server import Ready, cannot_listen, serve
+from plait.server.settings import Settings
+from plait.wire.address import Address
+
+
+def run_server(data: Path, settings: Settings, ready: Ready) -> None:
+    """Serve until SIGINT or SIGTERM."""
+
+    def stop_on_signals(stop: asyncio.Event) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    _run(data, settings, ready, stop_on_signals)
+
+
+class ServerThread:
+    """A server inside this process. It is listening on `address` when the constructor returns."""
+
+    def __init__(self, data: Path, settings: Settings) -> None:
+        self._started: Future[Address] = Future()
+        self._failure: Exception | None = None
+        self._stop: Callable[[], object] = lambda: None
+        self._thread = threading.Thread(
+            target=self._serve, args=(data, settings), name="plait-server", daemon=True
+        )
+        self._thread.start()
+        self.address = self._started.result()
+
+    def close(self) -> None:
+        """Stop, and raise the failure that stopped the server earlier, if one did."""
+        if self._thread.is_alive():  # it is not in a forked child
+            with suppress(RuntimeError):  # its loop has just closed
+                self._stop()
+            self._thread.join()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def _serve(self, data: Path, settings: Settings) -> None:
+        def expose(stop: asyncio.Event) -> None:
+            loop = asyncio.get_running_loop()
+            self._stop = lambda: loop.call_soon_threadsafe(stop.set)
+
+        try:
+            _run(data, settings, lambda address, _: self._started.set_result(address), expose)
+        except Exception as failure:
+            if self._started.done():
+                self._failure = failure
+            else:
+                self._started.set_exception(failure)
+
+
+def check_exposure(address: Address, insecure: bool) -> None:
+    """There is no login yet, so whoever can connect can read and delete everything."""
+    if insecure or is_socket_path(address.host):
+        return
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(address, OSError(f"the host is not known ({error})")) from None
+    if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
+        raise Denied(
+            f"refusing to listen on {address}: Plait has no login yet, so anyone who reaches that address"
+            " could read and delete everything; use a loopback address, or pass --insecure"
+        )
+
+
+def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]) -> None:
+    check_exposure(settings.listen, settings.insecure)
+    try:
+        disk = LocalDisk(data)
+    except OSError as error:
+        raise Unavailable(f"cannot use {data} as a data directory: {error.strerror}", "replicas") from None
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        on_start(stop)
+        with closing(disk):
+            await serve(settings, SystemRuntime(), disk, ready, stop)
+
+    uvloop.run(main())

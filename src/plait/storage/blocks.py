@@ -1,0 +1,178 @@
+"""The layout of every file: a versioned header, then checksummed blocks."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from enum import Enum
+from functools import reduce
+from typing import NamedTuple
+
+from google_crc32c import extend as extend_crc32c
+from google_crc32c import value as crc32c
+
+from plait.errors import Corrupt
+from plait.runtime.seams import Buffer, Disk, File
+
+FORMAT_VERSION = 1
+TEMPORARY_SUFFIX = ".tmp"
+
+_FILE_MAGIC = b"PLAIT"
+_FILE = struct.Struct("<5s3sIQ")  # magic, kind, version, salt
+_CRC = struct.Struct("<I")
+FILE_HEADER_BYTES = _FILE.size + _CRC.size
+
+_BLOCK_MAGIC = b"\xf7BLK"
+_BLOCK = struct.Struct("<4sIIII")  # magic, body size, trailer size, their CRC, the header's CRC
+_PLACE = struct.Struct("<QQIII")  # what the header's CRC covers
+BLOCK_HEADER_BYTES = _BLOCK.size
+_SCAN_BYTES = 1 << 20
+
+
+class Kind(Enum):
+    JOURNAL = b"JNL"
+    RUN = b"RUN"
+    INDEX = b"IDX"
+    MARK = b"MRK"
+
+
+class Block(NamedTuple):
+    """`body` holds record batches, and `trailer` says what they are."""
+
+    at: int
+    body: memoryview
+    trailer: memoryview
+
+    @property
+    def end(self) -> int:
+        return self.at + BLOCK_HEADER_BYTES + len(self.body) + len(self.trailer)
+
+
+class BlockFile:
+    """A file of blocks.
+
+    A block's header is checksummed with its place and the file's random salt, so neither a misplaced
+    write nor a user's record that imitates a block can pass for one.
+    """
+
+    def __init__(self, name: str, file: File, salt: int) -> None:
+        self.name = name
+        self.file = file
+        self.salt = salt
+
+    @classmethod
+    def open(cls, disk: Disk, name: str, kind: Kind, *, write: bool = False) -> "BlockFile":
+        file = disk.open(name, write=write)
+        try:
+            return cls(name, file, _check_file_header(name, kind, file.read(0, FILE_HEADER_BYTES)))
+        except BaseException:
+            file.close()
+            raise
+
+    def write(self, at: int, body: Sequence[Buffer], trailer: Buffer) -> int:
+        """Write a block, and return where it ends."""
+        size = sum(map(len, body))
+        crc = extend_crc32c(reduce(extend_crc32c, body, 0), trailer)
+        header_crc = crc32c(_PLACE.pack(self.salt, at, size, len(trailer), crc))
+        self.file.write(at, [_BLOCK.pack(_BLOCK_MAGIC, size, len(trailer), crc, header_crc), *body, trailer])
+        return at + BLOCK_HEADER_BYTES + size + len(trailer)
+
+    def read(self, at: int) -> Block | None:
+        """The block at a place, if a whole and undamaged one is there."""
+        sizes = self._check_block_header(at, self.file.read(at, BLOCK_HEADER_BYTES))
+        if sizes is None:
+            return None
+        body_size, trailer_size, crc = sizes
+        data = memoryview(self.file.read(at + BLOCK_HEADER_BYTES, body_size + trailer_size))
+        if len(data) != body_size + trailer_size or crc32c(data) != crc:
+            return None
+        return Block(at, data[:body_size], data[body_size:])
+
+    def require(self, at: int) -> Block:
+        block = self.read(at)
+        if block is None:
+            raise Corrupt(f"{self.name} is damaged at byte {at}")
+        return block
+
+    def blocks(self) -> Iterator[Block]:
+        """Every block up to the first that is missing or damaged."""
+        at = FILE_HEADER_BYTES
+        while block := self.read(at):
+            yield block
+            at = block.end
+
+    def has_block_after(self, at: int) -> bool:
+        """Whether a block's header stands anywhere beyond this place."""
+        for start in range(at + 1, self.file.size(), _SCAN_BYTES):
+            data = self.file.read(start, _SCAN_BYTES + BLOCK_HEADER_BYTES)
+            found = -1
+            while (found := data.find(_BLOCK_MAGIC, found + 1)) >= 0:
+                if self._check_block_header(start + found, data[found : found + BLOCK_HEADER_BYTES]):
+                    return True
+        return False
+
+    def close(self) -> None:
+        self.file.close()
+
+    def _check_block_header(self, at: int, header: bytes) -> tuple[int, int, int] | None:
+        if len(header) < BLOCK_HEADER_BYTES:
+            return None
+        magic, body, trailer, crc, header_crc = _BLOCK.unpack(header)
+        if magic != _BLOCK_MAGIC or header_crc != crc32c(_PLACE.pack(self.salt, at, body, trailer, crc)):
+            return None
+        return body, trailer, crc
+
+
+class NewFile:
+    """A file being written under a temporary name. It appears whole, or not at all."""
+
+    def __init__(self, disk: Disk, name: str, kind: Kind, salt: int) -> None:
+        self._disk = disk
+        self._blocks = BlockFile(name, disk.create(name + TEMPORARY_SUFFIX), salt)
+        self._kind = kind
+        self._open = True
+        self.size = FILE_HEADER_BYTES
+
+    def append(self, body: Sequence[Buffer], trailer: Buffer) -> None:
+        self.size = self._blocks.write(self.size, body, trailer)
+
+    def allocate(self, size: int) -> None:
+        self._blocks.file.allocate(size)
+
+    def flush(self) -> None:
+        self._blocks.file.sync()
+
+    def publish(self) -> None:
+        header = _FILE.pack(_FILE_MAGIC, self._kind.value, FORMAT_VERSION, self._blocks.salt)
+        self._blocks.file.write(0, [header, _CRC.pack(crc32c(header))])
+        self.flush()
+        self._disk.rename(self._blocks.name + TEMPORARY_SUFFIX, self._blocks.name)
+        self._open = False
+        self._blocks.close()
+        self._disk.sync_names()
+
+    def close(self) -> None:
+        """Discard the file unless it was published."""
+        if self._open:
+            self._open = False
+            self._blocks.close()
+            with suppress(OSError):  # the next start removes it
+                self._disk.remove(self._blocks.name + TEMPORARY_SUFFIX)
+
+
+def write_file(disk: Disk, name: str, kind: Kind, salt: int, trailers: Sequence[Buffer]) -> None:
+    with closing(NewFile(disk, name, kind, salt)) as new:
+        for trailer in trailers:
+            new.append((), trailer)
+        new.publish()
+
+
+def _check_file_header(name: str, kind: Kind, header: bytes) -> int:
+    fields = header[: _FILE.size]
+    if header[_FILE.size :] != _CRC.pack(crc32c(fields)):
+        raise Corrupt(f"{name} has a damaged header")
+    magic, found, version, salt = _FILE.unpack(fields)
+    if (magic, found) != (_FILE_MAGIC, kind.value):
+        raise Corrupt(f"{name} is not a Plait {kind.name.lower()} file")
+    if version != FORMAT_VERSION:
+        raise Corrupt(f"{name} is in format {version}, and this Plait reads {FORMAT_VERSION}; upgrade Plait")
+    return int(salt)

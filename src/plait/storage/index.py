@@ -1,0 +1,219 @@
+"""A segment's index: a row for each batch in position order, and a directory of its partitions.
+
+Along one partition every column that is searched only rises, so a single binary search finds a batch
+by offset, position, record time, append time, size or leader epoch.
+"""
+
+import struct
+import sys
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, compress, starmap
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from plait.errors import Corrupt
+from plait.runtime.seams import Buffer, Disk
+from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, Kind, write_file
+from plait.storage.segments import Segment
+
+assert sys.byteorder == "little", "index files are read as arrays of little-endian numbers"
+
+PARTITION_BITS = 20
+
+
+class Entry(Struct, gc=False):
+    """One stored batch."""
+
+    position: int
+    key: int  # the topic's number and the partition's index: see `partition_key`
+    offset: int
+    timestamp: int  # the latest of its records' own times
+    peak_timestamp: int  # the same over all the partition's batches up to this one
+    appended_ms: int
+    bytes_before: int  # the size of all the partition's earlier batches
+    location: int
+    size: int
+    count: int
+    shard: int
+    leader_epoch: int
+    crc: int
+
+    @property
+    def end_offset(self) -> int:
+        return self.offset + self.count
+
+
+Test = Callable[[Entry], bool]
+
+ROW = struct.Struct("<7q6I")
+_WORDS_PER_ROW = ROW.size // 8
+# A partition's key; its place in the list of row numbers; its bytes; its first offset; its last row.
+_SHARE = struct.Struct("<qIIqq" + ROW.format[1:])
+_WORDS_PER_SHARE = _SHARE.size // 8
+_SUMMARY = struct.Struct("<qq")  # the data file's size, and its number of batches
+
+
+def partition_key(topic: int, partition: int) -> int:
+    return topic << PARTITION_BITS | partition
+
+
+def pack_row(entry: Entry) -> bytes:
+    return ROW.pack(*astuple(entry))
+
+
+def unpack_rows(rows: Buffer) -> Iterator[Entry]:
+    return starmap(Entry, ROW.iter_unpack(rows))
+
+
+class Share(Struct, gc=False):
+    """What one partition has in one segment."""
+
+    start: int
+    stop: int
+    bytes: int
+    first_offset: int
+    last: Entry
+
+
+class Directory:
+    """The partitions of a closed segment. It is small, so searches across segments read only this."""
+
+    def __init__(self, data: Buffer) -> None:
+        self.file_bytes, self.batches = _SUMMARY.unpack_from(data)
+        self._shares = memoryview(data)[_SUMMARY.size :]
+        self.keys: Sequence[int] = self._shares.cast("q")[::_WORDS_PER_SHARE]
+        self.memory_bytes = len(data)
+
+    def share(self, key: int) -> Share | None:
+        place = bisect_left(self.keys, key)
+        if place == len(self.keys) or self.keys[place] != key:
+            return None
+        _, start, stop, size, first_offset, *last = _SHARE.unpack_from(self._shares, place * _SHARE.size)
+        return Share(start, stop, size, first_offset, Entry(*last))
+
+    def has_topic(self, topic: int) -> bool:
+        place = bisect_left(self.keys, partition_key(topic, 0))
+        return place < len(self.keys) and self.keys[place] >> PARTITION_BITS == topic
+
+
+class Index:
+    """The searches that open and closed indexes share."""
+
+    _rows: bytearray | memoryview
+
+    def __len__(self) -> int:
+        return len(self._rows) // ROW.size
+
+    def entry(self, row: int) -> Entry:
+        return Entry(*ROW.unpack_from(self._rows, row * ROW.size))
+
+    def rows_of(self, key: int) -> Sequence[int]:
+        raise NotImplementedError
+
+    def partition_entries(self, key: int, test: Test | None = None) -> Iterator[Entry]:
+        """A partition's entries, from the first that passes `test`. All later ones must pass too."""
+        rows = self.rows_of(key)
+        first = bisect_left(rows, True, key=lambda row: test(self.entry(row))) if test else 0
+        return map(self.entry, map(rows.__getitem__, range(first, len(rows))))
+
+    def ordered_entries(self, position: int, topics: Collection[int] | None) -> Iterator[Entry]:
+        """Entries in position order, from the one that holds `position` or else the next."""
+        with memoryview(self._rows) as view:  # released at once: an open index must stay free to grow
+            words = view.cast("q")
+            first = bisect_right(words[::_WORDS_PER_ROW], position)
+            if first and (before := self.entry(first - 1)).position + before.count > position:
+                first -= 1
+            keys = array(
+                "q", words[first * _WORDS_PER_ROW + 1 :: _WORDS_PER_ROW].tobytes() if topics else b""
+            )
+            del words
+        rows: Iterator[int] | range = range(first, len(self))
+        if topics is not None:
+            rows = compress(rows, map(topics.__contains__, map(PARTITION_BITS.__rrshift__, keys)))
+        return map(self.entry, rows)
+
+
+class OpenIndex(Index):
+    """An index in memory, to which entries are added in position order."""
+
+    def __init__(self) -> None:
+        self._rows: bytearray = bytearray()
+        self._partitions: dict[int, array[int]] = {}
+
+    @property
+    def keys(self) -> Sequence[int]:
+        return sorted(self._partitions)
+
+    def add(self, entry: Entry) -> None:
+        rows = self._partitions.get(entry.key)
+        if rows is None:
+            rows = self._partitions[entry.key] = array("I")
+        rows.append(len(self._rows) // ROW.size)
+        self._rows += ROW.pack(*astuple(entry))
+
+    def rows_of(self, key: int) -> Sequence[int]:
+        return self._partitions.get(key, ())
+
+    def share(self, key: int) -> Share | None:
+        rows = self._partitions.get(key)
+        if not rows:
+            return None
+        first, last = self.entry(rows[0]), self.entry(rows[-1])
+        return Share(0, len(rows), last.bytes_before + last.size - first.bytes_before, first.offset, last)
+
+    def has_topic(self, topic: int) -> bool:
+        return True  # not worth knowing: a scan of the open segment stays in memory
+
+    def encode(self, file_bytes: int) -> tuple[bytes, bytes]:
+        """The directory, and the rows followed by each partition's row numbers."""
+        directory = [_SUMMARY.pack(file_bytes, len(self))]
+        keys = self.keys
+        start = 0
+        for key in keys:
+            share = self.share(key)
+            assert share
+            stop = start + share.stop
+            directory.append(
+                _SHARE.pack(key, start, stop, share.bytes, share.first_offset, *astuple(share.last))
+            )
+            start = stop
+        return b"".join(directory), b"".join(
+            chain([self._rows], (self._partitions[key].tobytes() for key in keys))
+        )
+
+
+class ClosedIndex(Index):
+    def __init__(self, directory: Directory, data: Buffer) -> None:
+        self._directory = directory
+        rows_bytes = directory.batches * ROW.size
+        self._rows = memoryview(data)[:rows_bytes]
+        self._row_numbers = memoryview(data)[rows_bytes:].cast("I")
+        self.memory_bytes = len(data) + directory.memory_bytes
+
+    def rows_of(self, key: int) -> Sequence[int]:
+        share = self._directory.share(key)
+        return self._row_numbers[share.start : share.stop] if share else ()
+
+
+def write_index(disk: Disk, segment: Segment, parts: tuple[bytes, bytes]) -> None:
+    write_file(disk, segment.index_name, Kind.INDEX, _salt(disk, segment), parts)
+
+
+def read_index(disk: Disk, segment: Segment, parts: int) -> list[memoryview]:
+    """The first `parts` of what `OpenIndex.encode` gave."""
+    with closing(BlockFile.open(disk, segment.index_name, Kind.INDEX)) as file:
+        if file.salt != _salt(disk, segment):
+            raise Corrupt(f"{file.name} belongs to another data file")
+        blocks = [file.require(FILE_HEADER_BYTES)]
+        while len(blocks) < parts:
+            blocks.append(file.require(blocks[-1].end))
+    return [block.trailer for block in blocks]
+
+
+def _salt(disk: Disk, segment: Segment) -> int:
+    with closing(BlockFile.open(disk, segment.name, segment.kind)) as data:
+        return data.salt

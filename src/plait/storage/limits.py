@@ -1,0 +1,28 @@
+"""Sizes and intervals of the stored log. The simulation shrinks them, so that rare paths run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    # A segment ends at either limit. Together they bound the work of a restart and of one rewrite.
+    segment_bytes: int = 128 << 20
+    segment_batches: int = 1 << 16
+    block_bytes: int = 2 << 20  # how much the rewrite and recovery hold at a time
+    index_cache_bytes: int = 48 << 20
+
+    # Kept for changes such as a trim, which must be logged even when the disk is full.
+    journal_reserve_bytes: int = 256 << 10
+    journal_growth_bytes: int = 16 << 20
+    disk_reserve_bytes: int = 256 << 20  # or a sixteenth of the disk, if that is less
+
+    page_bytes: int = 2 << 20
+    page_batches: int = 4096
+    page_records: int = 1 << 16
+
+    producer_idle_ms: int = 24 * 3600 * 1000
+    producers: int = 100_000  # pairs of producer and partition that are remembered
+
+    upkeep_seconds: float = 1.0
+    sort_after_seconds: float = 30.0  # by then the readers at the tail have left a closed segment
+    dead_data_seconds: float = 600.0  # the longest that even a little removed data stays on disk

@@ -1,0 +1,62 @@
+"""Runs: segments whose batches are sorted by partition. Each block's trailer holds its index rows."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from plait.errors import Corrupt
+from plait.runtime.seams import Disk
+from plait.storage.blocks import BLOCK_HEADER_BYTES, BlockFile, Kind, NewFile
+from plait.storage.index import ROW, Entry, OpenIndex, pack_row, unpack_rows
+from plait.storage.segments import Segment
+
+# Unsynced pages of a run would otherwise pile up and hold back the journal's syncs.
+FLUSH_BYTES = 8 << 20
+_POSITION = struct.Struct("<q")
+
+
+class RunWriter:
+    def __init__(self, disk: Disk, segment: Segment, salt: int) -> None:
+        self.file = NewFile(disk, segment.name, Kind.RUN, salt)
+        self._rows = bytearray()
+        self._flushed = 0
+
+    def add(self, entries: Sequence[Entry], batches: Sequence[memoryview]) -> None:
+        location = self.file.size + BLOCK_HEADER_BYTES
+        rows = bytearray()
+        for entry in entries:
+            rows += pack_row(replace(entry, location=location))
+            location += entry.size
+        self.file.append(batches, rows)
+        self._rows += rows
+        if self.file.size - self._flushed >= FLUSH_BYTES:
+            self.file.flush()
+            self._flushed = self.file.size
+
+    def finish(self) -> tuple[bytes, bytes]:
+        """End the run with an empty block, which shows that it is whole. Returns its index."""
+        self.file.append((), b"")
+        self.file.flush()
+        return _index(self._rows).encode(self.file.size)
+
+
+def index_run(disk: Disk, segment: Segment) -> tuple[bytes, bytes]:
+    """Check a whole run, and build its index from it."""
+    rows = bytearray()
+    end = 0
+    with closing(BlockFile.open(disk, segment.name, Kind.RUN)) as file:
+        for block in file.blocks():
+            if not block.trailer:
+                return _index(rows).encode(block.end)
+            rows += block.trailer
+            end = block.end
+    raise Corrupt(f"{segment.name} is damaged or cut short after byte {end}")
+
+
+def _index(rows: bytearray) -> OpenIndex:
+    index = OpenIndex()
+    for at in sorted(range(0, len(rows), ROW.size), key=lambda at: _POSITION.unpack_from(rows, at)[0]):
+        index.add(next(unpack_rows(rows[at : at + ROW.size])))
+    return index

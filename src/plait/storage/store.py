@@ -1,0 +1,180 @@
+"""The segments that hold the log, and safe access to them while the rewrite replaces some."""
+
+import asyncio
+import logging
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import TypeVar
+
+from plait.errors import Corrupt
+from plait.runtime.seams import Disk, is_out_of_space
+from plait.storage.batches import read_batches
+from plait.storage.index import ClosedIndex, Directory, Entry, Index, OpenIndex, read_index, write_index
+from plait.storage.limits import Limits
+from plait.storage.segments import Segment
+
+# A read this small from the open segment, whose pages are cached, is quicker than a trip to a thread.
+BRIEF_READ_BYTES = 256 << 10
+_CACHE_SLOT_BYTES = 1024
+
+logger = logging.getLogger("plait")
+
+# Builds the index of a closed segment from its data, given the position where the segment ends.
+Reindex = Callable[[Disk, Segment, int], tuple[bytes, bytes]]
+_Part = TypeVar("_Part", Directory, ClosedIndex)
+
+
+class Store:
+    def __init__(
+        self, disk: Disk, segments: Sequence[Segment], open_index: OpenIndex, reindex: Reindex, limits: Limits
+    ) -> None:
+        self.disk = disk
+        self.segments = tuple(segments)  # the last is the journal's open segment
+        self.open_index = open_index
+        self.reads = 0  # by clients; the rewrite yields to them
+        self.damage: dict[Segment, str] = {}  # what reads have found
+        self._reindex = reindex
+        self._limits = limits
+        self._views: set[View] = set()
+        self._view_closed = asyncio.Event()
+        self._cache: OrderedDict[tuple[Segment, type], Directory | ClosedIndex] = OrderedDict()
+        self._cached_bytes = 0
+        self._loading = asyncio.Lock()
+
+    def view(self) -> "View":
+        return View(self)
+
+    def report(self, segment: Segment, damage: Corrupt) -> None:
+        if segment not in self.damage:
+            logger.error("%s", damage)
+            self.damage[segment] = str(damage)
+
+    def begin_segment(self, segment: Segment) -> None:
+        self.segments += (segment,)
+        self.open_index = OpenIndex()
+
+    def save_index(self, segment: Segment, parts: tuple[bytes, bytes]) -> None:
+        """Blocks. On a full disk the index is left out, and built again when it is needed."""
+        try:
+            write_index(self.disk, segment, parts)
+        except OSError as error:
+            if not is_out_of_space(error):
+                raise
+
+    async def replace(self, old: Sequence[Segment], run: Segment) -> None:
+        """Put a published run in the place of its sources, and remove them once no reader has them."""
+        first = self.segments.index(old[0])
+        self.segments = (*self.segments[:first], run, *self.segments[first + len(old) :])
+        for segment in old:
+            self.damage.pop(segment, None)
+        readers = set(self._views)
+        while readers & self._views:
+            self._view_closed.clear()
+            await self._view_closed.wait()
+        await self.disk.run(lambda: self._remove(old))
+
+    def stored_bytes(self) -> int:
+        """Blocks."""
+        total = 0
+        for name in self.disk.names():
+            try:
+                file = self.disk.open(name)
+            except OSError:  # replaced since the listing, or not ours
+                continue
+            total += file.size()
+            file.close()
+        return total
+
+    def _remove(self, segments: Sequence[Segment]) -> None:
+        names = {name for segment in segments for name in (segment.name, segment.index_name)}
+        for name in sorted(names.intersection(self.disk.names())):
+            self.disk.remove(name)
+
+    async def _load(self, segment: Segment, end: int, kind: type[_Part]) -> _Part:
+        key = (segment, kind)
+        part = self._cache.get(key)
+        if part is None:
+            async with self._loading:
+                part = self._cache.get(key)
+                if part is None:
+                    try:
+                        part = await self.disk.run(lambda: self._read_part(segment, end, kind))
+                    except Corrupt as damage:
+                        self.report(segment, damage)
+                        raise
+                    self._cache[key] = part
+                    self._cached_bytes += part.memory_bytes + _CACHE_SLOT_BYTES
+        self._cache.move_to_end(key)
+        while self._cached_bytes > self._limits.index_cache_bytes:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].memory_bytes + _CACHE_SLOT_BYTES
+        assert isinstance(part, kind)
+        return part
+
+    def _read_part(self, segment: Segment, end: int, kind: type) -> Directory | ClosedIndex:
+        parts: Sequence[bytes | memoryview]
+        try:
+            parts = read_index(self.disk, segment, 1 if kind is Directory else 2)
+        except (Corrupt, OSError) as error:
+            logger.warning("rebuilding the index of %s (%s)", segment.name, error)
+            try:
+                parts = rebuilt = self._reindex(self.disk, segment, end)
+            except OSError as error:
+                raise Corrupt(f"{segment.name} cannot be read: {error.strerror}") from error
+            with suppress(OSError):  # the read can go on without
+                self.save_index(segment, rebuilt)
+        directory = Directory(parts[0])
+        return directory if kind is Directory else ClosedIndex(directory, parts[1])
+
+
+class View:
+    """The segments as of one moment, numbered by their place. None is removed until the view is left."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._open_index = store.open_index
+        self.segments = store.segments
+        self.open = len(self.segments) - 1
+
+    def __enter__(self) -> "View":
+        self._store._views.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._store._views.remove(self)
+        self._store._view_closed.set()
+
+    def place_of(self, position: int) -> int:
+        return max(0, bisect_right(self.segments, position, key=attrgetter("start")) - 1)
+
+    async def directory(self, place: int) -> Directory | OpenIndex:
+        if place == self.open:
+            return self._open_index
+        return await self._store._load(self.segments[place], self.segments[place + 1].start, Directory)
+
+    async def index(self, place: int) -> Index:
+        if place == self.open:
+            return self._open_index
+        return await self._store._load(self.segments[place], self.segments[place + 1].start, ClosedIndex)
+
+    async def read(self, place: int, entries: Sequence[Entry]) -> list[memoryview]:
+        """The entries' batches up to the first damaged one. Raises Corrupt if that comes first."""
+        [outcome] = await self.read_each(place, [entries])
+        if isinstance(outcome, Corrupt):
+            raise outcome
+        return outcome
+
+    async def read_each(
+        self, place: int, lists: Sequence[Sequence[Entry]]
+    ) -> list[list[memoryview] | Corrupt]:
+        """`read` for several lists in one trip to the disk."""
+        disk = self._store.disk
+        self._store.reads += 1
+        brief = place == self.open and sum(e.size for entries in lists for e in entries) <= BRIEF_READ_BYTES
+        outcomes = await disk.run(lambda: read_batches(disk, self.segments[place], lists), brief=brief)
+        for outcome in outcomes:
+            if isinstance(outcome, Corrupt):
+                self._store.report(self.segments[place], outcome)
+        return outcomes

@@ -1,0 +1,1 @@
+"""Bytes on the wire: record batches, frames and messages. No I/O."""

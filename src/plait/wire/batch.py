@@ -1,0 +1,107 @@
+"""The header of Kafka's record batch v2, the one record format on the wire and on disk."""
+
+import struct
+
+import msgspec
+from google_crc32c import value as crc32c
+
+from plait.errors import Corrupt, Invalid, TooLarge
+
+MAX_BATCH_BYTES = 8 << 20
+MAX_EXPANDED_BATCH_BYTES = 16 << 20
+MAX_BATCH_RECORDS = 1 << 20
+
+MAGIC = 2
+NO_PRODUCER = -1
+SEQUENCE_MODULUS = 1 << 31
+CODEC_MASK = 0x07
+LOG_APPEND_TIME = 0x08
+TRANSACTIONAL = 0x10
+CONTROL = 0x20
+
+_HEADER = struct.Struct(">qiibIhiqqqhii")
+HEADER_BYTES = _HEADER.size
+# Base offset, length, leader epoch, magic and CRC: the fields that the CRC does not cover.
+_PREFIX = struct.Struct(">qiibI")
+_STAMP = struct.Struct(">qii")
+STAMP_BYTES = _STAMP.size
+_BYTES_BEFORE_LENGTH_ENDS = 12
+_MAGIC_AT = 16
+_CRC = struct.Struct(">I")
+_CRC_AT = 17
+
+Buffer = bytes | bytearray | memoryview
+
+
+class BatchHeader(msgspec.Struct, gc=False):
+    base_offset: int
+    length: int
+    leader_epoch: int
+    magic: int
+    crc: int
+    attributes: int
+    last_offset_delta: int
+    first_timestamp: int
+    max_timestamp: int
+    producer: int
+    producer_epoch: int
+    sequence: int
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.length + _BYTES_BEFORE_LENGTH_ENDS
+
+
+def read_header(data: Buffer, at: int = 0) -> BatchHeader:
+    return BatchHeader(*_HEADER.unpack_from(data, at))
+
+
+def write_header(batch: bytearray, header: BatchHeader) -> None:
+    """Overwrite the batch's header, and give both the CRC that now fits."""
+    _HEADER.pack_into(batch, 0, *msgspec.structs.astuple(header))
+    header.crc = crc32c(memoryview(batch)[_PREFIX.size :])
+    _CRC.pack_into(batch, _CRC_AT, header.crc)
+
+
+def check_header(batch: memoryview) -> BatchHeader:
+    """Check that a producer's bytes are exactly one batch with the right CRC."""
+    size = len(batch)
+    if size > MAX_BATCH_BYTES:
+        raise TooLarge(f"the batch has {size} bytes; the limit is {MAX_BATCH_BYTES}")
+    if size > _MAGIC_AT and batch[_MAGIC_AT] != MAGIC:
+        raise Invalid(f"the batch is in record format v{batch[_MAGIC_AT]}; only v{MAGIC} is accepted")
+    if size < HEADER_BYTES:
+        raise Corrupt(f"the batch is cut short: {size} bytes cannot hold its header")
+    header = BatchHeader(*_HEADER.unpack_from(batch))
+    if header.length + _BYTES_BEFORE_LENGTH_ENDS != size:
+        kind = Invalid if HEADER_BYTES <= header.size < size else Corrupt
+        raise kind(f"expected exactly one batch, but it declares {header.size} bytes and {size} came")
+    if header.crc != crc32c(batch[_PREFIX.size :]):
+        raise Corrupt("the batch does not match its CRC")
+    if header.count > MAX_BATCH_RECORDS:
+        raise TooLarge(f"the batch declares {header.count} records; the limit is {MAX_BATCH_RECORDS}")
+    if header.count < 1 or header.last_offset_delta != header.count - 1:
+        raise Invalid(
+            f"the batch declares {header.count} records, and a last offset of {header.last_offset_delta}"
+        )
+    if header.attributes & (CONTROL | TRANSACTIONAL | LOG_APPEND_TIME):
+        raise Invalid("the batch is marked as transactional, control or server-timed, which is not accepted")
+    if header.producer != NO_PRODUCER and min(header.producer, header.producer_epoch, header.sequence) < 0:
+        raise Invalid("the batch has a negative producer id, epoch or sequence")
+    return header
+
+
+def stamp(header: BatchHeader, offset: int, leader_epoch: int) -> bytes:
+    """What a batch's first STAMP_BYTES become when it is stored."""
+    return _STAMP.pack(offset, header.length, leader_epoch)
+
+
+def is_intact(batch: memoryview, offset: int, leader_epoch: int, crc: int) -> bool:
+    """Whether a stored batch is, to the bit, the one that was stamped with these values."""
+    expected = (offset, len(batch) - _BYTES_BEFORE_LENGTH_ENDS, leader_epoch, MAGIC, crc)
+    return (
+        len(batch) >= HEADER_BYTES
+        and _PREFIX.unpack_from(batch) == expected
+        and crc32c(batch[_PREFIX.size :]) == crc
+    )

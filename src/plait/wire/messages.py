@@ -1,0 +1,238 @@
+"""Plait's own calls. Each request names the type of its reply."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from plait import errors
+from plait.wire.topics import Retention
+
+MAX_BATCHES_PER_APPEND = 10_000
+MAX_TOPICS_PER_READ = 10_000
+
+Natural = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Reply = TypeVar("Reply")
+
+_ERRORS: dict[str, type[errors.Error]] = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, errors.Error)
+}
+
+
+class Failure(Struct, array_like=True, tag=True):
+    """An error on its way to the client."""
+
+    kind: str
+    message: str
+    details: dict[str, int | str | None] = {}
+
+    @classmethod
+    def of(cls, error: errors.Error) -> "Failure":
+        return cls(type(error).__name__, str(error), vars(error))
+
+    def error(self) -> errors.Error:
+        error = _ERRORS.get(self.kind, errors.Error)(self.message)
+        vars(error).update(self.details)
+        return error
+
+
+class PartitionInfo(Struct, frozen=True):
+    """`shard` is its home now. It holds the offsets from `start_offset` up to `end_offset`."""
+
+    index: int
+    shard: int
+    start_offset: int
+    end_offset: int
+    bytes: int
+
+
+class TopicInfo(Struct, frozen=True):
+    name: str
+    id: int
+    partitions: list[PartitionInfo]
+    retention: Retention
+
+
+class ShardInfo(Struct, frozen=True):
+    id: int
+    state: Literal["open", "finalized"]
+    primary: str
+    backups: list[str]
+    partitions: int
+    records: int
+
+
+class Problem(Struct, frozen=True):
+    layer: errors.Layer
+    message: str
+
+
+class Status(Struct, frozen=True):
+    """`writable` says whether appends can succeed now; `problems` says in words what is wrong."""
+
+    writable: bool
+    problems: list[Problem]
+    servers: list[str]
+    sequencer: str
+    cut: int
+    tail: int
+    unordered_records: int
+    open_shards: int
+    topics: int
+    partitions: int
+    stored_bytes: int
+    free_bytes: int
+
+
+class Request(Struct, Generic[Reply], tag=True, array_like=True):
+    pass
+
+
+class OutgoingBatch(Struct, array_like=True, gc=False):
+    """`topic` is an id or a name. `since` is a position that the log had reached before the batch was
+    first sent; with it, the server says when it may have forgotten the batch, and does not guess."""
+
+    topic: int | str
+    partition: int
+    data: memoryview
+    since: Natural | None = None
+    expect_offset: Natural | None = None
+
+
+class Stored(Struct, array_like=True, tag=True, gc=False):
+    """Where a batch's first record went."""
+
+    position: int
+    offset: int
+    shard: int
+
+
+class Appended(Struct, array_like=True, gc=False):
+    """A result for each batch. `layout` rises whenever topics or shards change."""
+
+    results: list[Stored | Failure]
+    tail: int
+    layout: int
+
+
+class Append(Request[Appended]):
+    batches: Annotated[list[OutgoingBatch], Meta(max_length=MAX_BATCHES_PER_APPEND)]
+
+
+class Span(Struct, array_like=True, gc=False):
+    """Records `skip` up to `stop` of a stored batch whose first record is at `position`."""
+
+    topic: str
+    partition: int
+    position: int
+    skip: int
+    stop: int
+    size: int
+
+
+class Cursor(Struct, array_like=True, frozen=True):
+    """A reader's place. The server keeps nothing, so a read can go on over any connection.
+
+    The reader has seen all it wants below `position`, and stops at `end` if there is one. It accepts
+    that records were removed up to cut `as_of`; a later removal ahead of it is an error.
+    """
+
+    position: Natural
+    end: Natural | None
+    as_of: Natural
+
+
+class Page(Struct, array_like=True):
+    """`data` holds the spans' batches end to end."""
+
+    spans: list[Span]
+    data: memoryview
+    next: Cursor
+
+
+TopicNames = Annotated[list[str], Meta(max_length=MAX_TOPICS_PER_READ)]
+
+
+class Seek(Request[Cursor]):
+    """Begin a read at a position, a time, or the oldest record kept."""
+
+    topics: TopicNames
+    position: Natural | None
+    time_ms: int | None
+    follow: bool
+    skip_removed: bool
+
+
+class Read(Request[Page]):
+    """The next page. At the tail it waits up to `wait_ms` for records."""
+
+    topics: TopicNames
+    cursor: Cursor
+    wait_ms: Natural
+
+
+class RecordAt(Request[Page]):
+    position: Natural
+
+
+class Tail(Request[int]):
+    pass
+
+
+class Topics(Struct, array_like=True):
+    topics: list[TopicInfo]
+    tail: int
+    layout: int
+
+
+class DescribeTopics(Request[Topics]):
+    """One topic, made with one partition if `create` and it is missing; or all of them."""
+
+    name: str | None
+    create: bool
+
+
+class CreateTopic(Request[TopicInfo]):
+    """The client picks the `id`, so a repeat of this request finds its own topic and succeeds."""
+
+    name: str
+    id: Natural
+    partitions: int
+    retention: Retention
+
+
+class ConfigureTopic(Request[TopicInfo]):
+    """Sets the limits that it names, and leaves the others."""
+
+    name: str
+    retention: dict[Literal["ms", "bytes"], int | None]
+
+
+class DeleteTopic(Request[None]):
+    """Names the `id`, so a repeat cannot delete a newer topic of the same name."""
+
+    id: Natural
+
+
+class Trim(Request[None]):
+    name: str
+    before: Natural
+
+
+class ListShards(Request[list[ShardInfo]]):
+    pass
+
+
+class AddShard(Request[ShardInfo]):
+    """A repeat with the same `token` adds nothing."""
+
+    token: Natural
+
+
+class FinalizeShard(Request[ShardInfo]):
+    id: Natural
+
+
+class GetStatus(Request[Status]):
+    pass

@@ -1,0 +1,79 @@
+"""How Plait's own calls travel: one extra request type in Kafka's framing, with msgpack bodies."""
+
+import struct
+from functools import cache
+from typing import Any, Union, cast, get_args
+
+import msgspec
+
+from plait.errors import Corrupt, Error, Invalid
+from plait.wire.frames import LENGTH
+from plait.wire.messages import Failure, Reply, Request
+
+API_KEY = 0x504C  # "PL", far above Kafka's own keys
+VERSION = 0
+
+# Length, then Kafka's request header v1: key, version, correlation id and a null client id.
+_REQUEST = struct.Struct(">Ihhih")
+_REQUEST_HEADER_BYTES = _REQUEST.size - LENGTH.size
+# Length, correlation id, and whether the body is a Failure.
+_REPLY = struct.Struct(">Ii?")
+_REPLY_HEADER = struct.Struct(">i?")
+
+_encoder = msgspec.msgpack.Encoder()
+_requests: msgspec.msgpack.Decoder[Request[Any]] = msgspec.msgpack.Decoder(
+    Union[tuple(Request.__subclasses__())]  # noqa: UP007
+)
+_failures = msgspec.msgpack.Decoder(Failure)
+
+
+def encode_request(correlation: int, request: Request[Any]) -> bytearray:
+    frame = bytearray(_REQUEST.size)
+    try:
+        _encoder.encode_into(request, frame, _REQUEST.size)
+    except (OverflowError, TypeError, UnicodeError) as error:
+        raise Invalid(f"an argument cannot be sent: {error}") from None
+    _REQUEST.pack_into(frame, 0, len(frame) - LENGTH.size, API_KEY, VERSION, correlation, -1)
+    return frame
+
+
+def decode_request(version: int, frame: memoryview) -> Request[Any]:
+    if version != VERSION:
+        raise Invalid(f"the client speaks version {version} of Plait's protocol, and the server {VERSION}")
+    try:
+        return _requests.decode(frame[_REQUEST_HEADER_BYTES:])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(f"the request is malformed: {error}") from None
+
+
+def encode_reply(correlation: int, reply: object) -> bytearray:
+    """`reply` is the request's reply, or the error that refuses it."""
+    failed = isinstance(reply, Error)
+    frame = bytearray(_REPLY.size)
+    _encoder.encode_into(Failure.of(reply) if isinstance(reply, Error) else reply, frame, _REPLY.size)
+    _REPLY.pack_into(frame, 0, len(frame) - LENGTH.size, correlation, failed)
+    return frame
+
+
+def correlation_of(frame: memoryview) -> int:
+    if len(frame) < _REPLY_HEADER.size:
+        raise Corrupt("a reply is too short for its header")
+    correlation: int = _REPLY_HEADER.unpack_from(frame)[0]
+    return correlation
+
+
+def decode_reply(request: Request[Reply], frame: memoryview) -> Reply | Error:
+    """The server's answer. Raises Corrupt if the frame is not one."""
+    failed = _REPLY_HEADER.unpack_from(frame)[1]
+    body = frame[_REPLY_HEADER.size :]
+    try:
+        if failed:
+            return _failures.decode(body).error()
+        return cast(Reply, _reply_decoder(type(request)).decode(body))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Corrupt(f"a reply is malformed: {error}") from None
+
+
+@cache
+def _reply_decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(get_args(kind.__orig_bases__[0])[0])

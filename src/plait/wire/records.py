@@ -1,0 +1,104 @@
+"""The records inside a batch. This is the one adapter to aiokafka's compiled builder and parser."""
+
+from collections.abc import Iterator
+from itertools import count
+from operator import attrgetter, ne
+from typing import Any
+
+from aiokafka.errors import CorruptRecordException
+from aiokafka.record._crecords.default_records import (
+    DefaultRecord,
+    DefaultRecordBatch,
+    DefaultRecordBatchBuilder,
+)
+
+from plait.errors import Corrupt, Invalid
+from plait.wire import compression
+from plait.wire.batch import (
+    CODEC_MASK,
+    HEADER_BYTES,
+    MAGIC,
+    MAX_EXPANDED_BATCH_BYTES,
+    BatchHeader,
+    check_header,
+    read_header,
+    write_header,
+)
+
+RawRecord = DefaultRecord
+BatchBuilder = DefaultRecordBatchBuilder
+Headers = list[tuple[str, bytes | None]]
+
+# The most that a record adds to its key and value, and a header to its name and value.
+RECORD_OVERHEAD_BYTES = 32
+HEADER_OVERHEAD_BYTES = 10
+
+_ATTRIBUTES_LOW_BYTE = 22
+# The parser reads a number before it checks for the end, so a hostile batch needs room behind it.
+_SLACK = bytes(32)
+_parse: Any = DefaultRecordBatch  # takes any buffer, though its stub says bytes
+_offset = attrgetter("offset")
+
+
+def new_builder(producer: int, sequence: int) -> BatchBuilder:
+    return DefaultRecordBatchBuilder(MAGIC, 0, 0, producer, 0, sequence, 1 << 31)
+
+
+def uncompressed(batch: memoryview) -> memoryview:
+    """The batch in a form that `records` can read. Its length and CRC fields may no longer fit."""
+    attributes = batch[_ATTRIBUTES_LOW_BYTE]
+    if not attributes & CODEC_MASK:
+        return batch
+    body = compression.expand(attributes & CODEC_MASK, batch[HEADER_BYTES:], MAX_EXPANDED_BATCH_BYTES)
+    plain = bytearray().join((batch[:HEADER_BYTES], body, _SLACK))
+    plain[_ATTRIBUTES_LOW_BYTE] &= ~CODEC_MASK
+    return memoryview(plain)[: -len(_SLACK)]
+
+
+def expansion_limit(batch: memoryview) -> int:
+    """The most bytes that checking this batch may produce."""
+    compressed = len(batch) >= HEADER_BYTES and batch[_ATTRIBUTES_LOW_BYTE] & CODEC_MASK
+    return MAX_EXPANDED_BATCH_BYTES if compressed else len(batch)
+
+
+def records(plain: memoryview) -> Iterator[RawRecord]:
+    """The records of an uncompressed batch that has passed `check_batch`."""
+    parsed: Iterator[RawRecord] = _parse(plain)
+    return parsed
+
+
+def check_batch(batch: memoryview) -> tuple[BatchHeader, memoryview, int]:
+    """Refuse any batch that a reader could not take apart.
+
+    Returns its header, the batch to store, and its size without compression.
+    """
+    header = check_header(batch)
+    if header.attributes & CODEC_MASK:
+        plain = uncompressed(batch)
+    else:
+        plain = memoryview(b"".join((batch, _SLACK)))[: len(batch)]
+    try:
+        misnumbered = any(map(ne, map(_offset, _parse(plain)), count(header.base_offset)))
+    except (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError) as error:
+        reason = error.args[0] if isinstance(error, CorruptRecordException) else "a malformed field"
+        raise Corrupt(f"the batch does not hold the {header.count} records it declares: {reason}") from None
+    if misnumbered:
+        raise Invalid("the batch's records are not numbered 0, 1, 2 and so on")
+    if header.max_timestamp < header.first_timestamp:
+        batch = _with_max_timestamp(batch, plain)
+        header = read_header(batch)
+    return header, batch, len(plain)
+
+
+def _with_max_timestamp(batch: memoryview, plain: memoryview) -> memoryview:
+    """Some producers leave this field for the broker to fill in, and the time index needs it."""
+    header = read_header(batch)
+    header.max_timestamp = max(map(timestamp_of, records(plain)))
+    mended = bytearray(batch)
+    write_header(mended, header)
+    return memoryview(mended)
+
+
+def timestamp_of(record: RawRecord) -> int:
+    timestamp: int | None = record.timestamp
+    return -1 if timestamp is None else timestamp
