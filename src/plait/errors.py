@@ -57,6 +57,10 @@ class Invalid(Error, ValueError):
     """The call can never succeed as it stands. Nothing changed."""
 
 
+class WrongType(Invalid, TypeError):
+    """An argument is of the wrong type. Nothing changed."""
+
+
 class TooLarge(Invalid):
     """The input is past a stated limit. Nothing changed."""
 

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 
-from plait.errors import NotFound, Trimmed
+from msgspec.structs import replace
+
+from plait.errors import Corrupt, NotFound, Trimmed
 from plait.log import partition_reads
 from plait.log.state import Removal, State, Topic
 from plait.storage.index import Entry
@@ -32,7 +34,7 @@ class OrderedReader:
     def caught_up(self, cursor: Cursor) -> Page:
         """The page for a reader without news."""
         head = self._state.head
-        return Page([], _NO_DATA, Cursor(max(cursor.position, head.tail), cursor.end, head.cut))
+        return Page([], _NO_DATA, replace(cursor, position=max(cursor.position, head.tail), as_of=head.cut))
 
     async def page(self, names: Sequence[str], cursor: Cursor) -> Page:
         """Records from the cursor on, out of one segment. An empty page still moves the cursor."""
@@ -54,7 +56,9 @@ class OrderedReader:
         if len(batches) < len(entries):  # the next page will begin with the damage, and report it
             spans, end = spans[: len(batches)], entries[len(batches)].position
         return Page(
-            spans, memoryview(b"".join(batches)), Cursor(max(end, cursor.position), cursor.end, as_of)
+            spans,
+            memoryview(b"".join(batches)),
+            replace(cursor, position=max(end, cursor.position), as_of=as_of),
         )
 
     async def record_at(self, position: int) -> Page:
@@ -63,7 +67,7 @@ class OrderedReader:
             raise NotFound(f"position {position} has not been given yet; the tail is {head.tail}")
         while True:
             try:
-                page = await self.page((), Cursor(position, position + 1, head.cut))
+                page = await self.page((), Cursor(self._state.cluster_id, position, position + 1, head.cut))
             except Trimmed:
                 continue  # something near it was removed meanwhile; look again
             if not page.spans:
@@ -108,6 +112,8 @@ class OrderedReader:
 
     def _check_intact(self, names: Sequence[str], cursor: Cursor) -> None:
         state = self._state
+        if cursor.log_id != state.cluster_id or cursor.as_of > state.head.cut:
+            raise Corrupt("the server's data was replaced or rolled back since this read began")
         if state.last_removal_cut <= cursor.as_of:
             return
 

@@ -110,7 +110,7 @@ class Connection(asyncio.Protocol):
         self._shared.inbound_bytes += cost
 
     def call(self, frame: memoryview, run: Callable[[], Awaitable[None]], *, exclusive: bool) -> None:
-        """Serve any other request. An `exclusive` one follows all earlier requests, and holds back later ones."""
+        """Serve any other request. An `exclusive` one waits for earlier appends, and holds back the rest."""
         cost = len(frame) + CALL_OVERHEAD_BYTES
         if len(frame) > MAX_CALL_FRAME_BYTES:
             raise TooLarge(f"the request has {len(frame)} bytes; the limit is {MAX_CALL_FRAME_BYTES}")

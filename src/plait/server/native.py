@@ -119,13 +119,12 @@ class NativeFront:
                 state.topic(name)
         end = None if request.follow else state.head.tail
         as_of = state.head.cut
+        position = request.position or 0
         if request.time_ms is not None:
-            return m.Cursor(
-                await self._log.ordered.position_at_time(request.topics, request.time_ms), end, as_of
-            )
-        if request.position is None:
-            return m.Cursor(0, end, as_of)
-        return m.Cursor(request.position, end, as_of if request.skip_removed else 0)
+            position = await self._log.ordered.position_at_time(request.topics, request.time_ms)
+        elif request.position is not None and not request.skip_removed:
+            as_of = 0
+        return m.Cursor(state.cluster_id, position, end, as_of)
 
     def _shard_info(self, shard: Shard) -> m.ShardInfo:
         is_open = shard.final_cut is None

@@ -138,6 +138,7 @@ class Cursor(Struct, array_like=True, frozen=True):
     that records were removed up to cut `as_of`; a later removal ahead of it is an error.
     """
 
+    log_id: str
     position: Natural
     end: Natural | None
     as_of: Natural

@@ -1,0 +1,324 @@
+"""The asyncio client."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from enum import Enum
+from typing import Any, Literal, Self, TypeVar
+
+from plait.client.bulk import Bulk
+from plait.client.channel import Channel, Closed
+from plait.client.delivery import Delivery, Position
+from plait.client.reading import AsyncReader, Reading, Start, records_of
+from plait.client.records import Batch, Record, batches_of
+from plait.client.route import Placement
+from plait.client.session import (
+    DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    DEFAULT_TIMEOUT_SECONDS,
+    Options,
+    Session,
+    clients,
+    parse_servers,
+)
+from plait.client.values import Data, HeadersLike, as_natural
+from plait.errors import Conflict, Error, NotFound, WrongType
+from plait.runtime.system import SystemRuntime
+from plait.wire import messages as m
+from plait.wire.topics import Retention, check_topic_name
+
+# How long leaving a block through Ctrl-C or cancellation waits for the records already sent.
+INTERRUPTED_FLUSH_SECONDS = 2.0
+
+logger = logging.getLogger("plait")
+
+T = TypeVar("T")
+
+
+class Unchanged(Enum):
+    UNCHANGED = "unchanged"
+
+
+def aconnect(
+    servers: str | Sequence[str] | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    placement: Placement | None = None,
+) -> "AsyncLog":
+    """`connect` for asyncio. Use it with `async with`, or await it and close it yourself."""
+    return AsyncLog(Options(SystemRuntime(), parse_servers(servers), timeout, connect_timeout, placement))
+
+
+class AsyncLog:
+    """The log, for tasks on one event loop. A cancelled append may still be stored."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._session: Session | None = None
+        self._closed = False
+        clients.add(self)
+
+    # Appending
+
+    async def append(
+        self,
+        topic: str,
+        value: Data | None,
+        *,
+        key: Data | None = None,
+        headers: HeadersLike | None = None,
+        partition: int | None = None,
+        expect_offset: int | None = None,
+        timestamp: int | None = None,
+    ) -> Position:
+        """Store one record, and return its position once it is durable and ordered.
+
+        With `expect_offset`, it raises Conflict unless the record would get exactly that offset.
+        """
+        outbox = (self._session or self._live()).outbox
+        delivery = Delivery(
+            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, False
+        )
+        outbox.put(delivery)
+        await delivery.wait()
+        return delivery.result()
+
+    async def send(
+        self,
+        topic: str,
+        value: Data | None,
+        *,
+        key: Data | None = None,
+        headers: HeadersLike | None = None,
+        partition: int | None = None,
+        expect_offset: int | None = None,
+        timestamp: int | None = None,
+    ) -> Delivery:
+        """Like `append`, but return the position's future at once. It waits only while the buffer is full."""
+        outbox = (self._session or self._live()).outbox
+        delivery = Delivery(
+            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, True
+        )
+        if room := outbox.put(delivery):
+            await room.wait()
+        return delivery
+
+    async def append_many(
+        self,
+        topic: str,
+        values: Iterable[Data | None],
+        keys: Iterable[Data | None] | None = None,
+        *,
+        partition: int | None = None,
+    ) -> list[int]:
+        """Store many records, and return their positions in the order of the input.
+
+        It is not atomic: if it fails part of the way, it raises PartlyAppended.
+        """
+        outbox = self._live().outbox
+        bulk = Bulk(topic, partition)
+        for piece in bulk.slices(values, keys):
+            if room := outbox.put(piece):
+                await room.wait()
+        await bulk.wait()
+        return bulk.result()
+
+    async def flush(self) -> None:
+        """Wait for everything sent so far. Raises the first failure that nobody has been told of."""
+        outbox = self._live().outbox
+        await outbox.flush().wait()
+        outbox.raise_failures()
+
+    # Reading
+
+    def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> AsyncReader[Record]:
+        """The topics' records in total order, up to the tail as of this call. No topics means all.
+
+        `start` is a position, inclusive, or a time; by default, the oldest record kept. If records from
+        a given position on have been removed, it raises Trimmed, unless `skip_removed`.
+        """
+        return AsyncReader(self._reading(topics, start, False, skip_removed, records_of))
+
+    def read_batches(
+        self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncReader[Batch]:
+        """`read` in bulk: each batch has its records' values, positions and so on as lists."""
+        return AsyncReader(self._reading(topics, start, False, skip_removed, batches_of))
+
+    def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> AsyncReader[Record]:
+        """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
+        return AsyncReader(self._reading(topics, start, True, skip_removed, records_of))
+
+    def subscribe_batches(
+        self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncReader[Batch]:
+        """`subscribe` in bulk."""
+        return AsyncReader(self._reading(topics, start, True, skip_removed, batches_of))
+
+    async def record_at(self, position: int) -> Record:
+        """Raises Trimmed if the record has been removed, and NotFound if the position is not yet given."""
+        return next(records_of(await self._channel().call(m.RecordAt(as_natural("position", position)))))
+
+    async def tail(self) -> int:
+        """The next position to be given."""
+        return await self._channel().call(m.Tail())
+
+    # Topics
+
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int = 1,
+        *,
+        retention: timedelta | None = None,
+        retention_bytes: int | None = None,
+        exist_ok: bool = True,
+    ) -> m.TopicInfo:
+        """Make a topic. By default it keeps its records for ever; `retention_bytes` is for each partition.
+
+        If there is one of that name, it raises Conflict, unless `exist_ok` and it is set up just so.
+        """
+        check_topic_name(name)
+        policy = Retention(_as_ms(retention), _as_bytes(retention_bytes))
+        request = m.CreateTopic(name, self._token(), as_natural("partitions", partitions), policy)
+        try:
+            return await self._channel().call(request, changes=True)
+        except Conflict:
+            if exist_ok:
+                topic = await self.describe_topic(name)
+                if (len(topic.partitions), topic.retention) == (partitions, policy):
+                    return topic
+            raise
+
+    async def topics(self) -> list[m.TopicInfo]:
+        return (await self._channel().call(m.DescribeTopics(None, create=False))).topics
+
+    async def describe_topic(self, name: str) -> m.TopicInfo:
+        check_topic_name(name)
+        return (await self._channel().call(m.DescribeTopics(name, create=False))).topics[0]
+
+    async def configure_topic(
+        self,
+        name: str,
+        *,
+        retention: timedelta | Unchanged | None = Unchanged.UNCHANGED,
+        retention_bytes: int | Unchanged | None = Unchanged.UNCHANGED,
+    ) -> m.TopicInfo:
+        """Set the limits that are given. None lifts one."""
+        limits: dict[Literal["ms", "bytes"], int | None] = {}
+        if not isinstance(retention, Unchanged):
+            limits["ms"] = _as_ms(retention)
+        if not isinstance(retention_bytes, Unchanged):
+            limits["bytes"] = _as_bytes(retention_bytes)
+        return await self._channel().call(m.ConfigureTopic(name, limits), changes=True)
+
+    async def trim(self, topic: str, *, before: int) -> None:
+        """Remove the topic's records below a position, for good. The space comes back soon after."""
+        await self._channel().call(m.Trim(topic, as_natural("before", before)), changes=True)
+
+    async def delete_topic(self, name: str) -> None:
+        """Remove the topic and all its records, for good."""
+        topic = await self.describe_topic(name)
+        with suppress(NotFound):  # by an earlier attempt of this call, or by someone else
+            await self._channel().call(m.DeleteTopic(topic.id), changes=True)
+
+    # Shards and health
+
+    async def shards(self) -> list[m.ShardInfo]:
+        return await self._channel().call(m.ListShards())
+
+    async def add_shard(self) -> m.ShardInfo:
+        """Open a shard, and move its share of the partitions to it. Nothing is copied."""
+        return await self._channel().call(m.AddShard(self._token()), changes=True)
+
+    async def finalize_shard(self, shard: int) -> m.ShardInfo:
+        """Close a shard for good, and move its partitions to the others. Its records stay readable."""
+        return await self._channel().call(m.FinalizeShard(as_natural("shard", shard)), changes=True)
+
+    async def status(self) -> m.Status:
+        return await self._channel().call(m.GetStatus())
+
+    # Opening and closing
+
+    async def open(self) -> Self:
+        """Reach a server, or raise Unavailable."""
+        try:
+            await self._channel().call(m.Tail(), timeout=self._options.connect_timeout)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def close(self, *, interrupted: bool = False) -> None:
+        """Flush, disconnect, and raise the first failure of a send that nobody has been told of."""
+        session, self._session, self._closed = self._session, None, True
+        if session is None:
+            return
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(INTERRUPTED_FLUSH_SECONDS if interrupted else None):
+                    await session.outbox.flush().wait()
+        finally:
+            session.outbox.close()
+            await session.channel.close()
+        try:
+            session.outbox.raise_failures()
+        except Error as error:
+            if not interrupted:
+                raise
+            logger.warning("records were still unacknowledged at an interrupt: %s", error)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.open().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self.close(interrupted=is_interrupt(error))
+
+    # Shared with the blocking face
+
+    def _live(self) -> Session:
+        if self._closed:
+            raise Closed
+        self._session = self._session or Session(self._options)
+        return self._session
+
+    def _reading(
+        self,
+        topics: Sequence[str],
+        start: Start,
+        follow: bool,
+        skip_removed: bool,
+        unpack: Callable[[m.Page], Iterator[T]],
+    ) -> Reading[T]:
+        return Reading(self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack)
+
+    def _channel(self) -> Channel:
+        return self._live().channel
+
+    def _token(self) -> int:
+        return self._options.runtime.random.getrandbits(63)
+
+    def _leave_to_parent(self) -> object:
+        session, self._session = self._session, None
+        return session
+
+
+def is_interrupt(error: BaseException | None) -> bool:
+    return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
+def _as_ms(duration: timedelta | None) -> int | None:
+    if duration is None:
+        return None
+    if not isinstance(duration, timedelta):
+        raise WrongType(f"retention is a datetime.timedelta, not {type(duration).__name__}")
+    return duration // timedelta(milliseconds=1)
+
+
+def _as_bytes(size: int | None) -> int | None:
+    return None if size is None else as_natural("retention_bytes", size)

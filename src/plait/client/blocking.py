@@ -1,0 +1,235 @@
+"""The blocking client: a face over the asyncio one, which runs on a thread of its own."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import ExitStack
+from functools import wraps
+from os import PathLike
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from plait.client.aio import AsyncLog, is_interrupt
+from plait.client.bulk import Bulk
+from plait.client.channel import Closed
+from plait.client.delivery import Delivery, Position
+from plait.client.engine import Engine
+from plait.client.reading import Reader, Start, records_of
+from plait.client.records import Batch, Record, batches_of
+from plait.client.route import Placement
+from plait.client.session import (
+    DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    DEFAULT_TIMEOUT_SECONDS,
+    Options,
+    clients,
+    parse_servers,
+)
+from plait.client.values import Data, HeadersLike
+from plait.runtime.system import SystemRuntime
+from plait.wire.address import Address
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect(
+    servers: str | Sequence[str] | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    placement: Placement | None = None,
+) -> "Log":
+    """Connect to Plait at HOST:PORT[,...]; by default, at $PLAIT_SERVER or 127.0.0.1:9092.
+
+    Raises Unavailable if no server answers within `connect_timeout` seconds. After that the client
+    reconnects by itself, and a call fails once it has had no answer for `timeout` seconds.
+    `placement(topic, key)` may choose each record's partition.
+    """
+    return Log(
+        Options(SystemRuntime(), parse_servers(servers), timeout, connect_timeout, placement, threaded=True)
+    )
+
+
+def open(
+    data: str | PathLike[str],
+    *,
+    shards: int | None = None,
+    listen: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    placement: Placement | None = None,
+) -> "Log":
+    """Run a server on a data directory inside this process, until the returned client is closed.
+
+    Only this process and its forks can reach it, unless `listen` gives a loopback HOST:PORT. Port 0
+    picks a free one, which `address` then shows.
+    """
+    from plait.server.local import ServerThread  # `import plait` loads only the client
+    from plait.server.settings import Settings
+
+    with ExitStack() as resources:
+        if listen is None:
+            private = tempfile.mkdtemp(prefix="plait-")  # a TemporaryDirectory would go when a fork exits
+            resources.callback(shutil.rmtree, private, ignore_errors=True)
+            address = Address(f"{private}/socket", 0)
+        else:
+            address = Address.parse(listen)
+        server = ServerThread(Path(data), Settings(listen=address, shards=shards))
+        resources.callback(server.close)
+        options = Options(SystemRuntime(), [server.address], timeout, placement=placement, threaded=True)
+        return Log(options, resources.pop_all())
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncLog, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Log", P], T]:
+    @wraps(method)
+    def call(self: "Log", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._live().run(method(self._log, *args, **kwargs))
+
+    return call
+
+
+class Log:
+    """The log, for any number of threads. Its calls are those of `AsyncLog`, which documents them."""
+
+    def __init__(self, options: Options, resources: ExitStack | None = None) -> None:
+        self.address = ",".join(map(str, options.addresses))
+        self._log = AsyncLog(options)
+        self._engine: Engine | None = None
+        self._closed = False
+        self._starting = threading.Lock()
+        self._resources = resources or ExitStack()
+        # A client that is dropped, or still open at exit, flushes too.
+        self._finalizer = weakref.finalize(self, self._resources.close)
+        clients.add(self)
+        try:
+            self._live().run(self._log.open())
+        except BaseException:
+            self.close()
+            raise
+
+    def append(
+        self,
+        topic: str,
+        value: Data | None,
+        *,
+        key: Data | None = None,
+        headers: HeadersLike | None = None,
+        partition: int | None = None,
+        expect_offset: int | None = None,
+        timestamp: int | None = None,
+    ) -> Position:
+        """Store one record, and return its position once it is durable and ordered."""
+        engine = self._engine or self._live()
+        outbox = engine.outbox
+        delivery = Delivery(
+            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, False
+        )
+        if not engine.shortcut.take(delivery):
+            outbox.put(delivery)
+        return delivery.result()
+
+    def send(
+        self,
+        topic: str,
+        value: Data | None,
+        *,
+        key: Data | None = None,
+        headers: HeadersLike | None = None,
+        partition: int | None = None,
+        expect_offset: int | None = None,
+        timestamp: int | None = None,
+    ) -> Delivery:
+        """Like `append`, but return the position's future at once. It waits only while the buffer is full."""
+        outbox = (self._engine or self._live()).outbox
+        delivery = Delivery(
+            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, True
+        )
+        if (room := outbox.put(delivery)) and threading.get_ident() != outbox.loop_thread:
+            room.block(outbox.loop_thread)
+        return delivery
+
+    def append_many(
+        self,
+        topic: str,
+        values: Iterable[Data | None],
+        keys: Iterable[Data | None] | None = None,
+        *,
+        partition: int | None = None,
+    ) -> list[int]:
+        """Store many records, and return their positions in the order of the input."""
+        outbox = self._live().outbox
+        bulk = Bulk(topic, partition)
+        for piece in bulk.slices(values, keys):  # here, since the caller's iterator may block
+            if room := outbox.put(piece):
+                room.block(outbox.loop_thread)
+        bulk.block(outbox.loop_thread)
+        return bulk.result()
+
+    def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
+        """The topics' records in total order, up to the tail as of this call. No topics means all."""
+        return Reader(self._log._reading(topics, start, False, skip_removed, records_of), self._run)
+
+    def read_batches(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Batch]:
+        """`read` in bulk: each batch has its records' values, positions and so on as lists."""
+        return Reader(self._log._reading(topics, start, False, skip_removed, batches_of), self._run)
+
+    def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
+        """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
+        return Reader(self._log._reading(topics, start, True, skip_removed, records_of), self._run)
+
+    def subscribe_batches(
+        self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> Reader[Batch]:
+        """`subscribe` in bulk."""
+        return Reader(self._log._reading(topics, start, True, skip_removed, batches_of), self._run)
+
+    flush = _blocking(AsyncLog.flush)
+    record_at = _blocking(AsyncLog.record_at)
+    tail = _blocking(AsyncLog.tail)
+    create_topic = _blocking(AsyncLog.create_topic)
+    topics = _blocking(AsyncLog.topics)
+    describe_topic = _blocking(AsyncLog.describe_topic)
+    configure_topic = _blocking(AsyncLog.configure_topic)
+    trim = _blocking(AsyncLog.trim)
+    delete_topic = _blocking(AsyncLog.delete_topic)
+    shards = _blocking(AsyncLog.shards)
+    add_shard = _blocking(AsyncLog.add_shard)
+    finalize_shard = _blocking(AsyncLog.finalize_shard)
+    status = _blocking(AsyncLog.status)
+
+    def close(self, *, interrupted: bool = False) -> None:
+        """Flush, disconnect, and raise the first failure of a send that nobody has been told of."""
+        with self._starting:
+            engine, self._engine, self._closed = self._engine, None, True
+        try:
+            if engine:
+                engine.close(interrupted=interrupted)
+        finally:
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(interrupted=is_interrupt(error))
+
+    def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return self._live().run(work())
+
+    def _live(self) -> Engine:
+        with self._starting:
+            if self._closed:
+                raise Closed
+            if self._engine is None:
+                self._engine = Engine(self._log)
+                self._resources.callback(self._engine.close)
+            return self._engine
+
+    def _leave_to_parent(self) -> object:
+        inherited = (self._engine, self._resources.pop_all())
+        self._engine = None
+        self._starting = threading.Lock()
+        return inherited

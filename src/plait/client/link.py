@@ -1,0 +1,71 @@
+"""One connection to a server."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, cast
+
+from plait.errors import Error
+from plait.wire import native
+from plait.wire.address import Address
+from plait.wire.frames import FrameSplitter
+from plait.wire.messages import Request, Tail
+
+_CORRELATION_MODULUS = 1 << 31
+
+
+class Link(asyncio.Protocol):
+    """Once it is `lost`, no more replies come. It pings a silent server, and drops one that stays silent."""
+
+    def __init__(self, address: Address, patience_seconds: float) -> None:
+        self.address = address
+        self._patience_seconds = patience_seconds
+        self._loop = asyncio.get_running_loop()
+        self._splitter = FrameSplitter()
+        self._waiting: dict[int, tuple[Request[Any], Callable[[Any], None]]] = {}
+        self._correlation = 0
+        self._silent_checks = 0
+        self.lost: str | None = None  # the reason
+        self.on_lost: dict[Callable[[], object], None] = {}
+
+    def send(self, request: Request[Any], land: Callable[[Any], None]) -> None:
+        """`land` is called with the reply, or the error that refuses the request."""
+        self._correlation = (self._correlation + 1) % _CORRELATION_MODULUS
+        frame = native.encode_request(self._correlation, request)
+        self._waiting[self._correlation] = (request, land)
+        if not self._transport.is_closing():
+            self._transport.write(frame)
+
+    def drop(self, reason: str) -> None:
+        if self.lost is None:
+            self.lost = reason
+            self._check.cancel()
+            self._transport.abort()
+            self._waiting.clear()
+            for callback in list(self.on_lost):
+                callback()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._check = self._loop.call_later(self._patience_seconds, self._check_silence)
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_checks = 0
+        try:
+            for frame in self._splitter.feed(data):
+                if waiting := self._waiting.pop(native.correlation_of(frame), None):
+                    request, land = waiting
+                    land(native.decode_reply(request, frame))
+        except Error:
+            self.drop("it does not speak Plait's protocol")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.drop("it closed the connection")
+
+    def _check_silence(self) -> None:
+        # Checks are counted, not seconds, so that a pause of this process is not blamed on the server.
+        self._check = self._loop.call_later(self._patience_seconds, self._check_silence)
+        self._silent_checks = self._silent_checks + 1 if self._waiting else 0
+        if self._silent_checks == 2:
+            self.send(Tail(), lambda _: None)
+        elif self._silent_checks == 4:
+            self.drop("it has stopped answering")

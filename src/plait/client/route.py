@@ -1,0 +1,105 @@
+"""Where one topic's records go."""
+
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+
+from plait.client.bulk import Slice
+from plait.client.lane import Item, Lane
+from plait.client.partitioner import partitions_for
+from plait.client.values import as_natural
+from plait.errors import Invalid, NotFound
+from plait.wire.messages import TopicInfo
+
+# Takes a topic, with each partition's shard, and a key. Returns a partition, or None for the usual.
+Placement = Callable[[TopicInfo, bytes | None], int | None]
+
+
+class Route:
+    def __init__(self, name: str, placement: Placement | None, random: Random) -> None:
+        self.name = name
+        self._placement = placement
+        self._random = random
+        self._lanes: dict[int, Lane] = {}
+        self._topic: TopicInfo | None = None
+        self._sticky = 0  # takes the records that have no key, and so keeps their order
+        self.known = False  # if not, its items wait until its lanes are empty and the topic is looked up
+        self.looking_up = False
+        self.returned: list[Item] = []  # by lanes whose topic is gone; older than those waiting
+        self.waiting: list[Item] = []
+
+    def learn(self, topic: TopicInfo) -> None:
+        if self._topic is None or self._topic.id != topic.id:
+            self._lanes = {}
+            self._sticky = self._random.randrange(len(topic.partitions))
+        self._topic = topic
+        self.known = True
+
+    def is_drained(self) -> bool:
+        return not any(lane.queued or lane.unanswered for lane in self._lanes.values())
+
+    def take(self) -> list[Item]:
+        items, self.returned, self.waiting = self.returned + self.waiting, [], []
+        return items
+
+    def place(self, active: dict[Lane, None], refuse: Callable[[list[Item], Exception], None]) -> None:
+        """Move the waiting items to their lanes, and note those in `active`."""
+        assert self._topic
+        items, lanes = self.take(), self._lanes
+        spread = len(self._topic.partitions) > 1
+        usual = self._usual([item.key for item in items]) if spread else [0] * len(items)
+        for item, partition in zip(items, usual, strict=True):
+            special = spread and (item.keys is not None or item.expect_offset is not None)
+            if item.partition is None and not (special or self._placement):
+                lane = lanes.get(partition) or self._lane(partition)
+                lane.queued.append(item)
+                active[lane] = None
+                continue
+            try:
+                placed = list(self._place_with_care(item, partition))
+            except Exception as error:  # the user's placement function may raise anything
+                refuse([item], error)
+                continue
+            for lane, piece in placed:
+                lane.queued.append(piece)
+                active[lane] = None
+
+    def _place_with_care(self, item: Item, usual: int) -> Iterator[tuple[Lane, Item]]:
+        if item.partition is not None:
+            yield self._lane(item.partition), item
+        elif isinstance(item, Slice):
+            keys = item.keys or [None] * item.count
+            partitions = self._usual(keys)
+            if self._placement:
+                partitions = list(map(self._chosen, keys, partitions))
+            lanes = {partition: self._lane(partition) for partition in dict.fromkeys(partitions)}
+            for partition, piece in item.scatter(partitions).items():
+                yield lanes[partition], piece
+        elif item.expect_offset is not None and item.key is None and not self._placement:
+            raise Invalid(
+                f"topic {self.name!r} has several partitions, so expect_offset needs a partition or a key"
+            )
+        else:
+            yield self._lane(self._chosen(item.key, usual)), item
+
+    def _usual(self, keys: Sequence[bytes | None]) -> list[int]:
+        assert self._topic
+        present = [key for key in keys if key is not None]
+        hashed = partitions_for(present, len(self._topic.partitions)) if present else []
+        if len(hashed) == len(keys):
+            return hashed
+        rest = iter(hashed)
+        return [self._sticky if key is None else next(rest) for key in keys]
+
+    def _chosen(self, key: bytes | None, usual: int) -> int:
+        assert self._topic
+        chosen = self._placement(self._topic, key) if self._placement else None
+        return usual if chosen is None else as_natural("the partition that placement returns", chosen)
+
+    def _lane(self, partition: int) -> Lane:
+        assert self._topic
+        if partition not in self._lanes:
+            if partition >= (count := len(self._topic.partitions)):
+                self.known = False  # the topic may have been made anew, so look again next time
+                raise NotFound(f"topic {self.name!r} has partitions 0 to {count - 1}, not {partition}")
+            self._lanes[partition] = Lane(self.name, self._topic.id, partition, self._random)
+        return self._lanes[partition]

@@ -1,0 +1,59 @@
+"""A client's connection and outbox. They belong to one process; a forked child makes its own."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from plait.client.channel import Channel
+from plait.client.outbox import Outbox
+from plait.client.route import Placement
+from plait.errors import Invalid
+from plait.runtime.seams import Runtime
+from plait.wire.address import DEFAULT_ADDRESS, Address
+
+DEFAULT_TIMEOUT_SECONDS = 30.0
+DEFAULT_CONNECT_TIMEOUT_SECONDS = 5.0
+
+
+def parse_servers(servers: str | Sequence[str] | None) -> list[Address]:
+    if servers is None:
+        servers = os.environ.get("PLAIT_SERVER") or DEFAULT_ADDRESS
+    texts = servers.split(",") if isinstance(servers, str) else servers
+    return [Address.parse(text) for text in texts or [""]]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    runtime: Runtime
+    addresses: Sequence[Address]
+    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS
+    placement: Placement | None = None
+    threaded: bool = False  # whether callers are on other threads than the loop
+
+    def __post_init__(self) -> None:
+        if not (self.timeout > 0 and self.connect_timeout > 0):
+            raise Invalid("timeouts are positive numbers of seconds")
+
+
+class Session:
+    """Make it on the loop that will run it."""
+
+    def __init__(self, options: Options) -> None:
+        self.channel = Channel(options.runtime, options.addresses, options.timeout)
+        self.outbox = Outbox(options.runtime, self.channel, options.placement, threaded=options.threaded)
+
+
+class Forkable(Protocol):
+    def _leave_to_parent(self) -> object:
+        """Forget, and return, whatever belongs to the parent process."""
+
+
+clients: weakref.WeakSet[Forkable] = weakref.WeakSet()
+# Never freed: closing an inherited transport would take its socket out of the parent's poller too.
+_inherited: list[object] = []
+os.register_at_fork(
+    after_in_child=lambda: _inherited.extend(client._leave_to_parent() for client in list(clients))
+)

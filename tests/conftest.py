@@ -1,0 +1,21 @@
+import pytest
+from hypothesis import settings
+
+import plait
+from tests.servers import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path) as running:
+        yield running
+        assert "Traceback" not in running.output()
+
+
+@pytest.fixture
+def log(server):
+    with plait.connect(server.address) as client:
+        yield client
