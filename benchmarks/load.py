@@ -1,0 +1,49 @@
+"""What a client is asked to write or read, and the records that this stands for."""
+
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import cycle, islice
+
+POOL_BYTES = 4_000_000
+
+
+@dataclass(frozen=True)
+class Load:
+    topic: str = "unnamed"
+    records: int = 1
+    record_bytes: int = 100
+    partitions: int = 1
+    records_per_call: int = 1000
+    settings: Mapping[str, object] = field(default_factory=dict)
+    """Passed to a Kafka producer."""
+
+    def values(self) -> Iterator[bytes]:
+        return islice(cycle(payloads(self.record_bytes)), self.records)
+
+    def calls(self) -> Iterator[tuple[int, list[bytes]]]:
+        """The values in lists of `records_per_call`, dealt to the partitions in turn."""
+        values = self.values()
+        for partition in cycle(range(self.partitions)):
+            if not (chunk := list(islice(values, self.records_per_call))):
+                return
+            yield partition, chunk
+
+    def checksum(self) -> int:
+        pool = payloads(self.record_bytes)
+        laps, rest = divmod(self.records, len(pool))
+        return laps * checksum(pool) + checksum(pool[:rest])
+
+
+@cache
+def payloads(record_bytes: int) -> list[bytes]:
+    """Random values, made once and reused in a cycle, so that no run is timed making them."""
+    generator = random.Random(record_bytes)
+    return [generator.randbytes(record_bytes) for _ in range(POOL_BYTES // record_bytes)]
+
+
+def checksum(values: Iterable[bytes]) -> int:
+    """Blind to order, because the peers have none across partitions."""
+    return sum(map(zlib.crc32, values))

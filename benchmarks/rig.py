@@ -1,0 +1,55 @@
+"""The servers and clients of one row: started when first needed, and kept warm until it ends."""
+
+import os
+import time
+from contextlib import ExitStack
+from typing import Any, Self
+
+from benchmarks.client_process import ClientProcess
+from benchmarks.plan import Plan
+from benchmarks.server_process import ServerProcess, prepared
+from benchmarks.servers import Server
+
+SETTLE_STEP_SECONDS = 0.1
+SETTLE_STEPS = 20
+IDLE_CPU_SECONDS = 0.025
+
+
+class Rig:
+    def __init__(self, plan: Plan, sync_delay_us: int = 0) -> None:
+        self.plan = plan
+        self._sync_delay_us = sync_delay_us
+        self._stack = ExitStack()
+        self._servers: dict[Server, ServerProcess] = {}
+        self._clients: dict[tuple[Server, str, str], ClientProcess] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def server(self, server: Server) -> ServerProcess:
+        if server not in self._servers:
+            process = self._stack.enter_context(prepared(server, self.plan.scratch, self._sync_delay_us))
+            process.start()
+            self._servers[server] = process
+        return self._servers[server]
+
+    def client(self, server: Server, client: str, workload: str) -> ClientProcess:
+        key = (server, client, workload)
+        if key not in self._clients:
+            self._clients[key] = self._stack.enter_context(ClientProcess(client, self.server(server).address))
+        return self._clients[key]
+
+    def settle(self) -> None:
+        """Wait out the last run's deletions, compilations and dirty pages, or the next would pay for them."""
+        for _ in range(SETTLE_STEPS):
+            before = self._cpu_seconds()
+            time.sleep(SETTLE_STEP_SECONDS)
+            if self._cpu_seconds() - before < IDLE_CPU_SECONDS:
+                break
+        os.sync()
+
+    def _cpu_seconds(self) -> float:
+        return sum(each.usage.cpu_seconds() for each in (*self._servers.values(), *self._clients.values()))

@@ -1,0 +1,26 @@
+"""The rows of the table. Each is a function that measures its cases and holds them to their targets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from benchmarks.plan import Plan
+from benchmarks.results import Outcome
+from benchmarks.rows import kafka_client, memory, python_client, startup
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    run: Callable[[Plan], Iterator[Outcome]]
+
+
+ROWS = {
+    "L1": Row("Kafka's Java producer, with both sides syncing", kafka_client.equal_durability),
+    "L2": Row("Kafka's Java producer and consumer, with Kafka not syncing", kafka_client.kafka_defaults),
+    "L3": Row("A Python program appending in bulk", python_client.bulk_append),
+    "L4": Row("A Python program appending record by record, 1,000 in flight", python_client.pipelined_append),
+    "L5": Row("A Python program reading; only Plait gives a total order", python_client.read),
+    "L6": Row("One append at a time", python_client.single_append),
+    "L7": Row("Launch to first acknowledgement, and idle memory", startup.launch),
+    "memory": Row("Memory and restart time as the log grows", memory.growing_log),
+}

@@ -1,0 +1,129 @@
+"""How each server is configured, and what an acknowledgement from it promises."""
+
+import socket
+import subprocess
+import sysconfig
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from benchmarks import kafka_jars
+
+HOST = "127.0.0.1"
+SYNCED = "synced"
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Server(ABC):
+    name: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def durability(self) -> str: ...
+
+    @abstractmethod
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        """Do any one-time setup in `folder`, and return the command that serves from it."""
+
+
+@dataclass(frozen=True)
+class Plait(Server):
+    name = "Plait"
+
+    @property
+    def durability(self) -> str:
+        return SYNCED
+
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        script = Path(sysconfig.get_path("scripts"), "plait")
+        options = ["--listen", f"{HOST}:{port}", "--shards", "4", "--http", "off"]
+        return [str(script), "serve", "--data", str(folder / "data"), *options]
+
+
+@dataclass(frozen=True)
+class Kafka(Server):
+    name = "Kafka"
+    sync: bool = False
+    # What kafka-server-start.sh and kafka-run-class.sh pass.
+    jvm_options: tuple[str, ...] = (
+        "-Xms1g",
+        "-Xmx1g",
+        "-XX:+UseG1GC",
+        "-XX:MaxGCPauseMillis=20",
+        "-XX:InitiatingHeapOccupancyPercent=35",
+        "-XX:+ExplicitGCInvokesConcurrent",
+        "-XX:MaxInlineLevel=15",
+    )
+
+    @property
+    def durability(self) -> str:
+        return SYNCED if self.sync else "not synced"
+
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        config = folder / "server.properties"
+        config.write_text("".join(f"{key}={value}\n" for key, value in self._settings(folder, port).items()))
+        java = ["java", "-cp", kafka_jars.classpath()]
+        storage_tool = [*java, "-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool"]
+        subprocess.run(
+            [*storage_tool, "format", "--standalone", "--cluster-id", "A" * 21 + "g", "--config", config],
+            check=True,
+            capture_output=True,
+        )
+        return [*java, *self.jvm_options, "kafka.Kafka", str(config)]
+
+    def _settings(self, folder: Path, port: int) -> dict[str, object]:
+        controller = f"{HOST}:{free_port()}"
+        listeners = f"PLAINTEXT://{HOST}:{port},CONTROLLER://{controller}"
+        settings: dict[str, object] = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "listeners": listeners,
+            "advertised.listeners": listeners,
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.bootstrap.servers": controller,
+            "log.dirs": folder / "data",
+            # The kernel's own sizing beats the default 100 KB.
+            "socket.send.buffer.bytes": -1,
+            "socket.receive.buffer.bytes": -1,
+            # Delete a finished run's files now, and not in the middle of a later run.
+            "log.segment.delete.delay.ms": 50,
+            "log.initial.task.delay.ms": 50,
+        }
+        if self.sync:
+            settings["log.flush.interval.messages"] = 1  # every topic's flush.messages
+        return settings
+
+
+@dataclass(frozen=True)
+class Redis(Server):
+    name = "Redis"
+    sync: bool = False
+
+    @property
+    def durability(self) -> str:
+        return SYNCED if self.sync else "synced each second"
+
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        return [
+            *("redis-server", "--bind", HOST, "--port", str(port), "--dir", str(folder)),
+            *("--appendonly", "yes", "--appendfsync", "always" if self.sync else "everysec"),
+            # Snapshots and rewrites would only take CPU from the measured work.
+            *("--save", "", "--auto-aof-rewrite-percentage", "0"),
+        ]
+
+
+@dataclass(frozen=True)
+class Nats(Server):
+    name = "NATS"
+
+    @property
+    def durability(self) -> str:
+        return "not synced"
+
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        return ["nats-server", "--addr", HOST, "--port", str(port), "--jetstream", "--store_dir", str(folder)]
