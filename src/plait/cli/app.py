@@ -1,0 +1,74 @@
+"""The table of commands, and the one place where failures become exit statuses."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from plait.cli.failures import Misuse, describe
+from plait.errors import Error
+
+# A command's module is imported only when it runs, so none pays for another's libraries.
+COMMANDS = {
+    "serve": ("serve:serve", "Run a server."),
+}
+
+
+def main() -> NoReturn:
+    logging.basicConfig(format="plait: %(message)s")
+    try:
+        status = _app()(print_error=False, exit_on_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        _fail(f"{' '.join(str(error).split())} See --help.", 2)
+    except Misuse as error:
+        _fail(str(error), 2)
+    except BrokenPipeError:
+        _discard_output()
+        sys.exit(0)  # the reader has all that it wants
+    except (Error, OSError) as error:
+        _fail(describe(error), 1)
+    except KeyboardInterrupt:
+        # Dying of the signal, unlike exiting, also stops the shell loop that ran this command.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        raise
+    sys.exit(status)
+
+
+def _app() -> App:
+    app = App(
+        name="plait",
+        help="A durable, totally ordered log that speaks Kafka's protocol.",
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        result_action="return_int_as_exit_code_else_zero",
+        suppress_keyboard_interrupt=False,
+    )
+    for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"plait.cli.{target}", name=name, help=summary, sort_key=place)
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("plait")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard_output()
+    print(f"plait: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _discard_output() -> None:
+    """Or else the interpreter's last flush would fail too, and say so."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
