@@ -1,0 +1,108 @@
+"""The front for Kafka's calls: decodes each, and hands it to the part that answers it."""
+
+from functools import partial
+
+from plait.errors import Invalid
+from plait.log.log import Log
+from plait.runtime.seams import Runtime
+from plait.server.connection import Connection
+from plait.server.kafka import producing
+from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.fetching import Fetcher
+from plait.server.kafka.offsets import Offsets
+from plait.server.kafka.topics import Topics
+from plait.wire.address import Address
+from plait.wire.kafka import fetch, schemas
+from plait.wire.kafka import messages as m
+from plait.wire.kafka.apis import ADVERTISED, SERVED, Api
+from plait.wire.kafka.codes import Code
+
+# Roughly what a reply takes: for each byte of its request, and in Metadata for each partition of the log.
+REPLY_BYTES_PER_REQUEST_BYTE = 4
+METADATA_PARTITION_BYTES = 64
+
+_GROUP = 0  # a kind of coordinator
+# The one refusal that makes every client give up on a transactional id, and not retry until it times out.
+_NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+_RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
+
+
+class KafkaFront:
+    def __init__(self, log: Log, runtime: Runtime, advertise: Address | None) -> None:
+        self._state = log.state
+        self._random = runtime.random
+        self._brokers = Brokers(log.state, advertise)
+        self._fetcher = Fetcher(log, self._brokers, runtime.random)
+        self._offsets = Offsets(log, self._brokers)
+        self._topics = Topics(log, self._brokers)
+
+    def handle(
+        self, connection: Connection, key: int, version: int, correlation: int, frame: memoryview
+    ) -> None:
+        if version not in SERVED.get(key, ()):
+            if key != Api.ApiVersions:
+                raise Invalid(_not_served(key, version))
+            run = partial(_offer_versions, connection, correlation)
+        elif key == Api.Produce:
+            producing.serve(connection, version, correlation, frame)
+            return
+        elif key == Api.Fetch:
+            run = partial(self._fetch, connection, version, correlation, frame)
+        else:
+            run = partial(self._serve, connection, Api(key), version, correlation, frame)
+        connection.call(frame, run, exclusive=True)
+
+    async def _fetch(self, connection: Connection, version: int, correlation: int, frame: memoryview) -> None:
+        await self._fetcher.serve(connection, version, correlation, fetch.decode_request(version, frame))
+
+    async def _serve(
+        self, connection: Connection, api: Api, version: int, correlation: int, frame: memoryview
+    ) -> None:
+        room = REPLY_BYTES_PER_REQUEST_BYTE * len(frame)
+        if api is Api.Metadata:
+            room += METADATA_PARTITION_BYTES * len(self._state.partitions)
+        async with connection.room_to_reply(room):
+            reply = await self._answer(connection, schemas.decode_request(api, version, frame))
+            connection.send((schemas.encode_reply(api, version, correlation, reply),))
+
+    async def _answer(self, connection: Connection, request: m.Request) -> m.Reply:
+        match request:
+            case m.ApiVersionsRequest():
+                return m.ApiVersionsReply(Code.NONE, _RANGES)
+            case m.MetadataRequest():
+                topics = await self._topics.describe(request)
+                controller = self._brokers.this(connection).node_id  # any server can change topics
+                return m.MetadataReply(
+                    self._brokers.all(connection), self._state.cluster_id, controller, topics
+                )
+            case m.CreateTopicsRequest():
+                return await self._topics.create(request)
+            case m.DeleteTopicsRequest():
+                return await self._topics.delete(request)
+            case m.ListOffsetsRequest():
+                return await self._offsets.list_offsets(request)
+            case m.OffsetForLeaderEpochRequest():
+                return await self._offsets.ends_of_epochs(request)
+            case m.InitProducerIdRequest():
+                if request.transactional_id is not None:
+                    return m.InitProducerIdReply(_NO_TRANSACTIONS)
+                return m.InitProducerIdReply(Code.NONE, self._random.getrandbits(63), 0)
+            case m.FindCoordinatorRequest():
+                if request.key_type != _GROUP:
+                    return m.FindCoordinatorReply(_NO_TRANSACTIONS, "Plait does not support transactions yet")
+                # A client waits for a coordinator that is missing, even to close. Given one, it sees
+                # at once that the calls of groups are not offered.
+                broker = self._brokers.this(connection)
+                return m.FindCoordinatorReply(Code.NONE, None, broker.node_id, broker.host, broker.port)
+
+
+async def _offer_versions(connection: Connection, correlation: int) -> None:
+    """A client that is newer than the server is told in version 0, which all can read, what to use."""
+    reply = m.ApiVersionsReply(Code.UNSUPPORTED_VERSION, _RANGES)
+    connection.send((schemas.encode_reply(Api.ApiVersions, 0, correlation, reply),))
+
+
+def _not_served(key: int, version: int) -> str:
+    if versions := SERVED.get(key):
+        return f"it sent {Api(key).name} v{version}; Plait serves v{versions[0]} to v{versions[-1]}"
+    return f"it sent a Kafka request with API key {key}, which Plait does not serve"

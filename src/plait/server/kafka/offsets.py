@@ -1,0 +1,94 @@
+"""ListOffsets and OffsetForLeaderEpoch: where in a partition a consumer should go on."""
+
+from collections import Counter
+
+from plait.errors import Error
+from plait.log.log import Log
+from plait.log.partition_reads import Timed
+from plait.log.state import Partition
+from plait.server.kafka.brokers import Brokers
+from plait.wire.kafka import messages as m
+from plait.wire.kafka.codes import Code, code_of
+
+_LATEST, _EARLIEST, _MAX_TIMESTAMP = -1, -2, -3
+
+
+class Offsets:
+    """A request may name a partition only once, so that it cannot ask for one search many times over."""
+
+    def __init__(self, log: Log, brokers: Brokers) -> None:
+        self._log = log
+        self._brokers = brokers
+
+    async def list_offsets(self, request: m.ListOffsetsRequest) -> m.ListOffsetsReply:
+        asked = Counter((t.name, query.partition_index) for t in request.topics for query in t.partitions)
+        reply = m.ListOffsetsReply([])
+        for topic in request.topics:
+            answers = [
+                await self._offset(topic.name, query)
+                if asked[topic.name, query.partition_index] == 1
+                else m.ListedOffset(query.partition_index, Code.INVALID_REQUEST)
+                for query in topic.partitions
+            ]
+            reply.topics.append(m.ListedOffsets(topic.name, answers))
+        return reply
+
+    async def ends_of_epochs(self, request: m.OffsetForLeaderEpochRequest) -> m.OffsetForLeaderEpochReply:
+        asked = Counter((t.topic, query.partition) for t in request.topics for query in t.partitions)
+        reply = m.OffsetForLeaderEpochReply([])
+        for topic in request.topics:
+            answers = [
+                await self._end_of_epoch(topic.topic, query)
+                if asked[topic.topic, query.partition] == 1
+                else m.EpochEnd(query.partition, Code.INVALID_REQUEST)
+                for query in topic.partitions
+            ]
+            reply.topics.append(m.EpochEnds(topic.topic, answers))
+        return reply
+
+    async def _offset(self, name: str, query: m.OffsetQuery) -> m.ListedOffset:
+        index, time_ms = query.partition_index, query.timestamp
+        partition = self._brokers.led_here(name, index, query.current_leader_epoch)
+        if isinstance(partition, Code):
+            return m.ListedOffset(index, partition)
+        if time_ms == _LATEST:
+            return m.ListedOffset(index, offset=partition.end_offset, leader_epoch=partition.leader_epoch)
+        if time_ms == _EARLIEST:  # its epoch is optional, and would cost a read
+            return m.ListedOffset(index, offset=partition.start_offset)
+        if time_ms < _MAX_TIMESTAMP:
+            return m.ListedOffset(index, Code.UNSUPPORTED_VERSION)
+        try:
+            if time_ms == _MAX_TIMESTAMP:
+                record = await self._first_at_highest_time(partition)
+            else:
+                record = await self._log.first_at_time(partition, time_ms)
+        except Error as error:
+            return m.ListedOffset(index, code_of(error))
+        if record is None:
+            return m.ListedOffset(index)
+        return m.ListedOffset(index, Code.NONE, record.offset, record.timestamp, record.leader_epoch)
+
+    async def _first_at_highest_time(self, partition: Partition) -> Timed | None:
+        """The first probe finds it, unless the partition's peak was in a record that has been removed."""
+        best = None
+        low = 0
+        probe = high = partition.peak_timestamp
+        while low <= high:
+            if record := await self._log.first_at_time(partition, probe):
+                best, low = record, record.timestamp + 1
+            else:
+                high = probe - 1
+            probe = (low + high) // 2
+        return best
+
+    async def _end_of_epoch(self, name: str, query: m.EpochQuery) -> m.EpochEnd:
+        index, epoch = query.partition, query.leader_epoch
+        partition = self._brokers.led_here(name, index, query.current_leader_epoch)
+        if isinstance(partition, Code):
+            return m.EpochEnd(index, partition)
+        if not 0 <= epoch <= partition.leader_epoch:
+            return m.EpochEnd(index)
+        try:
+            return m.EpochEnd(index, Code.NONE, epoch, await self._log.end_of_epoch(partition, epoch))
+        except Error as error:
+            return m.EpochEnd(index, code_of(error))

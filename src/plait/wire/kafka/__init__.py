@@ -1,0 +1,1 @@
+"""Kafka's requests and replies, as bytes and as typed values."""

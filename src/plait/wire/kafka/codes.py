@@ -1,0 +1,73 @@
+"""Kafka's error codes, and which of them stands for each of Plait's errors."""
+
+from enum import IntEnum
+
+from plait import errors
+
+MAX_MESSAGE_CHARACTERS = 500
+
+
+class Code(IntEnum):
+    UNKNOWN_SERVER_ERROR = -1
+    NONE = 0
+    OFFSET_OUT_OF_RANGE = 1
+    CORRUPT_MESSAGE = 2
+    UNKNOWN_TOPIC_OR_PARTITION = 3
+    LEADER_NOT_AVAILABLE = 5
+    REQUEST_TIMED_OUT = 7
+    MESSAGE_TOO_LARGE = 10
+    INVALID_TOPIC = 17
+    NOT_ENOUGH_REPLICAS = 19
+    INVALID_REQUIRED_ACKS = 21
+    TOPIC_AUTHORIZATION_FAILED = 29
+    UNSUPPORTED_VERSION = 35
+    TOPIC_ALREADY_EXISTS = 36
+    INVALID_PARTITIONS = 37
+    INVALID_REPLICATION_FACTOR = 38
+    INVALID_REPLICA_ASSIGNMENT = 39
+    INVALID_CONFIG = 40
+    INVALID_REQUEST = 42
+    OUT_OF_ORDER_SEQUENCE_NUMBER = 45
+    INVALID_PRODUCER_EPOCH = 47
+    TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
+    UNKNOWN_PRODUCER_ID = 59
+    FETCH_SESSION_ID_NOT_FOUND = 70
+    FENCED_LEADER_EPOCH = 74
+    UNKNOWN_LEADER_EPOCH = 75
+    INVALID_RECORD = 87
+    UNKNOWN_TOPIC_ID = 100
+
+
+class Refusal(Exception):
+    """Part of a request is refused, for a reason that Kafka has its own code for."""
+
+    def __init__(self, code: Code, message: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+_CODES: dict[type, Code] = {
+    errors.Error: Code.UNKNOWN_SERVER_ERROR,
+    errors.Unavailable: Code.NOT_ENOUGH_REPLICAS,  # every client retries it, and knows nothing was stored
+    errors.OutcomeUnknown: Code.REQUEST_TIMED_OUT,
+    errors.Conflict: Code.TOPIC_ALREADY_EXISTS,  # Kafka's calls have no other condition
+    errors.Trimmed: Code.OFFSET_OUT_OF_RANGE,
+    errors.NotFound: Code.UNKNOWN_TOPIC_OR_PARTITION,
+    errors.Invalid: Code.INVALID_RECORD,
+    errors.TooLarge: Code.MESSAGE_TOO_LARGE,
+    errors.Denied: Code.TOPIC_AUTHORIZATION_FAILED,
+    errors.Corrupt: Code.CORRUPT_MESSAGE,
+    errors.OutOfSequence: Code.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    errors.StaleProducer: Code.INVALID_PRODUCER_EPOCH,
+    errors.UnknownProducer: Code.UNKNOWN_PRODUCER_ID,
+}
+
+
+def code_of(error: errors.Error | Refusal) -> Code:
+    if isinstance(error, Refusal):
+        return error.code
+    return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
+
+
+def message_of(error: errors.Error | Refusal) -> str:
+    return str(error)[:MAX_MESSAGE_CHARACTERS]

@@ -1,0 +1,231 @@
+"""Kafka's other calls, with the fields that Plait uses, under the names that kafka-python gives them.
+
+A default in a request stands for the versions that lack the field. Topic ids are 32 hexadecimal digits.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec import Struct
+
+NO_TOPIC_ID = "0" * 32
+
+
+class Reply(Struct, gc=False):
+    """A reply or a part of one. A reply may leave out fields; a part has all those of the served versions."""
+
+    tags: ClassVar[None] = None  # kafka-python's encoder looks for these
+    unknown_tags: ClassVar[None] = None
+
+
+# ApiVersions
+
+
+class ApiVersionsRequest(Struct):
+    pass
+
+
+class ApiRange(Reply):
+    api_key: int
+    min_version: int
+    max_version: int
+
+
+class ApiVersionsReply(Reply):
+    error_code: int
+    api_keys: list[ApiRange]
+
+
+# Metadata
+
+
+class NamedTopic(Struct, frozen=True):
+    name: str | None
+    topic_id: str = NO_TOPIC_ID
+
+
+class MetadataRequest(Struct):
+    topics: list[NamedTopic] | None  # None is all
+    allow_auto_topic_creation: bool = True
+
+
+class Broker(Reply):
+    node_id: int
+    host: str
+    port: int
+    rack: None = None
+
+
+class PartitionMetadata(Reply):
+    partition_index: int
+    leader_id: int
+    leader_epoch: int
+    replica_nodes: Sequence[int]
+    isr_nodes: Sequence[int]
+    offline_replicas: Sequence[int] = ()
+    error_code: int = 0
+
+
+class TopicMetadata(Reply):
+    error_code: int
+    name: str | None
+    topic_id: str = NO_TOPIC_ID
+    partitions: list[PartitionMetadata] = []
+    is_internal: bool = False
+    authorized_operations: None = None
+
+
+class MetadataReply(Reply):
+    brokers: list[Broker]
+    cluster_id: str
+    controller_id: int
+    topics: list[TopicMetadata]
+
+
+# ListOffsets
+
+
+class OffsetQuery(Struct):
+    partition_index: int
+    timestamp: int
+    current_leader_epoch: int = -1
+
+
+class OffsetQueries(Struct):
+    name: str
+    partitions: list[OffsetQuery]
+
+
+class ListOffsetsRequest(Struct):
+    topics: list[OffsetQueries]
+
+
+class ListedOffset(Reply):
+    partition_index: int
+    error_code: int = 0
+    offset: int = -1
+    timestamp: int = -1
+    leader_epoch: int = -1
+
+
+class ListedOffsets(Reply):
+    name: str
+    partitions: list[ListedOffset]
+
+
+class ListOffsetsReply(Reply):
+    topics: list[ListedOffsets]
+
+
+# OffsetForLeaderEpoch
+
+
+class EpochQuery(Struct):
+    partition: int
+    current_leader_epoch: int
+    leader_epoch: int
+
+
+class EpochQueries(Struct):
+    topic: str
+    partitions: list[EpochQuery]
+
+
+class OffsetForLeaderEpochRequest(Struct):
+    topics: list[EpochQueries]
+
+
+class EpochEnd(Reply):
+    partition: int
+    error_code: int = 0
+    leader_epoch: int = -1
+    end_offset: int = -1
+
+
+class EpochEnds(Reply):
+    topic: str
+    partitions: list[EpochEnd]
+
+
+class OffsetForLeaderEpochReply(Reply):
+    topics: list[EpochEnds]
+
+
+# CreateTopics and DeleteTopics
+
+
+class Assignment(Struct):
+    partition_index: int
+
+
+class Setting(Struct):
+    name: str
+    value: str | None
+
+
+class NewTopic(Struct):
+    name: str
+    num_partitions: int
+    replication_factor: int
+    assignments: list[Assignment]
+    configs: list[Setting]
+
+
+class CreateTopicsRequest(Struct):
+    topics: list[NewTopic]
+    validate_only: bool
+
+
+class DeleteTopicsRequest(Struct):
+    topic_names: list[str]
+
+
+class TopicResult(Reply):
+    name: str
+    error_code: int = 0
+    error_message: str | None = None
+
+
+class CreateTopicsReply(Reply):
+    topics: list[TopicResult]
+
+
+class DeleteTopicsReply(Reply):
+    responses: list[TopicResult]
+
+
+# InitProducerId and FindCoordinator
+
+
+class InitProducerIdRequest(Struct):
+    transactional_id: str | None
+
+
+class InitProducerIdReply(Reply):
+    error_code: int = 0
+    producer_id: int = -1
+    producer_epoch: int = -1
+
+
+class FindCoordinatorRequest(Struct):
+    key_type: int = 0
+
+
+class FindCoordinatorReply(Reply):
+    error_code: int = 0
+    error_message: str | None = None
+    node_id: int = -1
+    host: str = ""
+    port: int = -1
+
+
+Request = (
+    ApiVersionsRequest
+    | MetadataRequest
+    | ListOffsetsRequest
+    | OffsetForLeaderEpochRequest
+    | CreateTopicsRequest
+    | DeleteTopicsRequest
+    | InitProducerIdRequest
+    | FindCoordinatorRequest
+)

@@ -1,0 +1,65 @@
+"""The one adapter to kafka-python's protocol classes.
+
+They write the replies. Requests are read by their schemas but not by their decoder, which believes
+negative lengths and overlooks missing bytes.
+"""
+
+from struct import Struct
+from typing import Any, get_args
+
+import msgspec
+from kafka.protocol import admin, consumer, metadata, producer
+
+from plait.wire.kafka.apis import Api
+from plait.wire.kafka.messages import Reply, Request
+from plait.wire.kafka.reader import Reader
+
+_CLASSES: dict[str, Any] = vars(admin) | vars(consumer) | vars(metadata) | vars(producer)
+_REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
+_NUMBERS = {
+    name: Struct(f">{code}")
+    for name, code in {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}.items()
+}
+_UUID_BYTES = 16
+_LIBRDKAFKA_SPARE_BYTES = 3  # asking for all topics, it writes four bytes for a null that takes one
+_REPLY_HEAD = Struct(">ii")  # length, correlation id
+_NO_TAGS = b"\x00"
+
+
+def decode_request(api: Api, version: int, frame: memoryview) -> Request:
+    schema = _CLASSES[f"{api.name}Request"]
+    reader = Reader(frame, flexible=schema.flexible_version_q(version))
+    fields = _read_struct(reader, schema._struct, version)
+    all_topics = api is Api.Metadata and fields["topics"] is None
+    reader.finish(spare_bytes=_LIBRDKAFKA_SPARE_BYTES if all_topics else 0)
+    if api is Api.Metadata and version == 0:
+        fields["topics"] = fields["topics"] or None  # it had no null, so an empty list meant all
+    request: Request = msgspec.convert(fields, _REQUESTS[schema.name])
+    return request
+
+
+def encode_reply(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
+    schema = _CLASSES[f"{api.name}Response"]
+    body: bytearray = schema(version=version, **msgspec.structs.asdict(reply)).encode()
+    # A client must be able to read this one header before it knows which versions there are.
+    tags = _NO_TAGS if schema.flexible_version_q(version) and api is not Api.ApiVersions else b""
+    return _REPLY_HEAD.pack(4 + len(tags) + len(body), correlation) + tags + body
+
+
+def _read_struct(reader: Reader, struct: Any, version: int) -> dict[str, Any]:
+    fields = {field.name: _read(reader, field, version) for field in struct.untagged_fields(version)}
+    reader.skip_tags()
+    return fields
+
+
+def _read(reader: Reader, field: Any, version: int) -> Any:
+    if field.is_array():
+        count = reader.optional_count() if field.nullable_for_version_q(version) else reader.count()
+        return None if count is None else [_read(reader, field.array_of, version) for _ in range(count)]
+    if field.is_struct():
+        return _read_struct(reader, field, version)
+    if field.type_str == "string":
+        return reader.optional_string() if field.nullable_for_version_q(version) else reader.string()
+    if field.type_str == "uuid":
+        return reader.take(_UUID_BYTES).hex()
+    return reader.unpack(_NUMBERS[field.type_str])[0]
