@@ -1,0 +1,1 @@
+"""The real server and client on simulated machines. See docs/simulation.md."""

@@ -1,0 +1,119 @@
+"""A real server on a simulated host and drive, which is started again whenever it ends."""
+
+import asyncio
+import errno
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from plait.errors import Corrupt, NotFound, Unavailable
+from plait.log.log import Log
+from plait.log.verify import verify
+from plait.server.server import serve
+from plait.server.settings import Settings
+from plait.wire.address import Address
+from tests.simulation.disk import SimulatedDisk, os_error
+from tests.simulation.drive import Drive
+from tests.simulation.history import require
+from tests.simulation.host import Host
+
+MAX_OPEN_FILES = 8
+
+
+@dataclass
+class Trap:
+    """Springs at a disk call of one of these kinds, once `after` of them have passed."""
+
+    calls: tuple[str, ...]
+    after: int
+    effect: Literal["crash", "power loss", "error"]
+
+
+class Server:
+    def __init__(self, host: Host, drive: Drive, settings: Settings, seen: Counter[str]) -> None:
+        self.host = host
+        self.drive = drive
+        self.address = settings.listen
+        self.log: Log | None = None  # while it serves
+        self.traps: list[Trap] = []
+        self.damaged = False  # synced bytes were changed on purpose
+        self.refused = False  # to start, because of that
+        self._settings = settings
+        self._seen = seen
+        self._disk = SimulatedDisk(drive)
+        self._stop = asyncio.Event()
+        self._disk_failed = False
+        self._power_lost = False
+        self._running = False
+        self._has_served = False
+
+    async def supervise(self) -> None:
+        """Run it outside the server's own process."""
+        random = self.drive.random
+        while not self.refused:
+            self._disk = SimulatedDisk(self.drive, self._before_disk_call)
+            self._stop, self._disk_failed, self._running = asyncio.Event(), False, True
+            self.host.spawn(self._serve())
+            while self._running:
+                await asyncio.sleep(0.02)
+            if self._power_lost:
+                self._power_lost = False
+                self.drive.lose_power()
+            elif random.random() < 0.2:
+                for inode in self.drive.files.values():
+                    inode.evict()
+            self.verify()
+            await asyncio.sleep(random.choice([0, 0.02, 0.2, 1]) * random.random())
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def crash(self, *, power: bool = False) -> None:
+        self._power_lost |= power
+        self.log, self._running = None, False
+        self._disk.die()
+        self.host.crash(power=power)
+
+    def verify(self) -> None:
+        try:
+            damage = verify(SimulatedDisk(self.drive)).damage
+        except NotFound:
+            require(not self._has_served, "the data directory is empty")
+        else:
+            require(self.damaged or not damage, "verify found damage", *damage)
+
+    async def _serve(self) -> None:
+        process = self.host.process
+        try:
+            await serve(self._settings, self.host, self._disk, self._ready, self._stop)
+            self._seen["graceful stop"] += 1
+        except Unavailable:
+            if not self._disk_failed:
+                raise
+            self._seen["stop on a disk error"] += 1
+        except Corrupt:
+            if not self.damaged:
+                raise
+            self.refused = True
+            self._seen["refusal to start on damage"] += 1
+        finally:
+            if process.alive:
+                process.call_soon(self.crash)
+
+    def _ready(self, address: Address, log: Log) -> None:
+        self.log, self._has_served = log, True
+        self._settings = replace(self._settings, shards=None)
+
+    def _before_disk_call(self, call: str) -> None:
+        require(self._disk.open_files <= MAX_OPEN_FILES, "files are left open")
+        for trap in self.traps:
+            trap.after -= call in trap.calls
+            if trap.after < 0:
+                self.traps.remove(trap)
+                self._seen[f"{trap.effect} in a disk job"] += 1
+                self._seen["fault in recovery"] += self._has_served and self.log is None
+                if trap.effect == "error":
+                    self._disk_failed = True
+                    raise os_error(errno.EIO)
+                self.crash(power=trap.effect == "power loss")
+                return

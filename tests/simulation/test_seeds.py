@@ -1,0 +1,42 @@
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.simulation import probes, scenario
+
+QUICK_SEEDS = range(60)
+RARE_PATHS = {
+    *(path for path, *_ in probes.CALLS),
+    *("index rebuilt", "index evicted", "disk full", "disk has room again", "fetch", "reconfiguration"),
+    *("crash in a disk job", "power loss in a disk job", "stop on a disk error", "fault in recovery"),
+    *("graceful stop", "reading paused", "writing paused", "bytes after their sender gave up"),
+    *("cancellation", "Conflict", "Unavailable", "OutcomeUnknown", "Trimmed"),
+    *("read refused on damage", "refusal to start on damage"),
+}
+
+simulate = cache(scenario.simulate)
+
+
+@pytest.mark.parametrize("seed", QUICK_SEEDS)
+def test_the_promises_hold(seed):
+    simulate(seed)
+
+
+def test_the_quick_seeds_reach_the_rare_paths():
+    assert not RARE_PATHS - {path for seed in QUICK_SEEDS for path in simulate(seed).seen}
+
+
+def test_a_seed_gives_the_same_history_again():
+    assert scenario.simulate(3) == simulate(3) != simulate(4)
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_seed_gives_the_same_history_in_another_process(hash_seed, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+    command = [sys.executable, "-m", "tests.simulation", "--first=2", "--seeds=6", "--digests"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    digests = [line.split()[2] for line in output.splitlines() if line.startswith("digest")]
+    assert digests == [simulate(seed).digest for seed in range(2, 8)]

@@ -1,0 +1,182 @@
+"""What clients do: each writes, reads, subscribes and administers, all at once over one connection."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+
+from plait.errors import Conflict, Corrupt, NotFound, OutcomeUnknown, Unavailable
+from plait.log.partition_reads import Wanted
+from plait.wire import records
+from tests.simulation import topics
+from tests.simulation.client import Client
+from tests.simulation.history import Sighting, require
+from tests.simulation.host import Host
+from tests.simulation.server import Server
+from tests.simulation.world import World
+
+KEYS = [None, None, b"a", b"b", b"c", b"d"]
+AGE = timedelta(seconds=topics.AGE_SECONDS)
+
+
+async def create_topics(client: Client) -> None:
+    for name, partitions in topics.PARTITIONS.items():
+        await client.log.create_topic(
+            name,
+            partitions,
+            retention=AGE if name == topics.AGED else None,
+            retention_bytes=topics.CAP_BYTES if name == topics.CAPPED else None,
+        )
+
+
+class Workload:
+    def __init__(self, world: World, host: Host, until: float, timeouts: list[float]) -> None:
+        self.host = host
+        self._world = world
+        self._random = host.random
+        self._until = until
+        self._timeouts = timeouts
+
+    def start(self) -> None:
+        """In a new process, if the last has crashed."""
+        self.task = self.host.spawn(self._run())
+
+    async def _run(self) -> None:
+        self._client = Client(self._world, self.host, self._random.choice(self._timeouts))
+        self._log = self._client.log
+        writes = [self._append, self._send, self._append_many, self._race]
+        reads = [self._read, self._record_at, self._client.tail, self._log.status]
+        changes = [self._trim, self._trim, self._delete, self._create, self._configure, self._reshard]
+        await asyncio.gather(
+            self._repeat(writes, self._random.choice([0.05, 0.2])),  # one task, so its records have an order
+            self._repeat(reads, 0.3),
+            self._repeat([self._subscribe], 0.5),
+            self._repeat(changes, 0.6),
+        )
+        await self._log.close()
+
+    async def _repeat(self, actions: list[Callable[[], Awaitable]], pause_seconds: float) -> None:
+        random = self._random
+        while self._world.now < self._until:
+            await asyncio.sleep(random.expovariate(1 / pause_seconds))
+            cancel_after = random.expovariate(100) if random.random() < 0.1 else None
+            try:
+                async with asyncio.timeout(cancel_after):
+                    await random.choice(actions)()
+            except TimeoutError:
+                self._world.seen["cancellation"] += 1
+            except (Unavailable, OutcomeUnknown):
+                self._world.seen["call failed"] += 1
+            except Corrupt:
+                if not self._world.damaged:
+                    raise
+
+    async def _append(self) -> None:
+        pick = self._random.choice
+        timestamp = pick([None, self.host.now_ms() + self._random.randint(-3000, 3000)])
+        await self._client.append(
+            pick(topics.ALL), pick(KEYS), partition=pick([None, None, 0]), timestamp=timestamp
+        )
+
+    async def _send(self) -> None:
+        pick = self._random.choice
+        some = self._random.sample(topics.ALL, 2)
+        for _ in range(self._random.randint(1, 8)):
+            await self._client.send(pick(some), pick(KEYS))
+            await asyncio.sleep(pick([0, 0, 0.001]))
+
+    async def _append_many(self) -> None:
+        keys = self._random.choices(self._random.choice([KEYS, [None]]), k=self._random.randint(1, 12))
+        await self._client.append_many(self._random.choice(topics.ALL), keys)
+
+    async def _race(self) -> None:
+        topic = await self._log.describe_topic(self._random.choice([topics.KEPT[0], topics.TRIMMED]))
+        offset = topic.partitions[0].end_offset + self._random.choice([0, 0, 0, 1])
+        await self._client.append(topic.name, partition=0, expect_offset=offset)
+
+    async def _read(self, *, follow: bool = False) -> None:
+        random = self._random
+        names = random.sample(topics.ALL, random.randint(0, 2))
+        where = random.choice(
+            [
+                {},
+                {"position": self._recent_position()},
+                {"position": self._recent_position(), "skip_removed": True},
+                {"time_ms": self.host.now_ms() - random.randint(-500, 3000)},
+            ]
+        )
+        try:
+            await self._client.read(*names, follow=follow, **where)
+        except NotFound:
+            if follow or topics.DELETED not in names:
+                raise
+
+    async def _subscribe(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._random.uniform(0, 3)):
+                await self._read(follow=True)
+
+    async def _record_at(self) -> None:
+        await self._client.record_at(self._recent_position())
+
+    def _recent_position(self) -> int:
+        positions = [seen.position or 0 for seen in self._world.history.sightings[-20:]]
+        return max(0, max(positions, default=0) + 5 - int(self._random.expovariate(1 / 40)))
+
+    async def _trim(self) -> None:
+        tail = await self._client.tail()
+        await self._client.remove(topics.TRIMMED, max(0, tail - self._random.choice([0, 5, 20, 60])))
+
+    async def _delete(self) -> None:
+        with suppress(NotFound):
+            await self._client.remove(topics.DELETED)
+
+    async def _create(self) -> None:
+        with suppress(Conflict, NotFound):
+            await self._log.create_topic(topics.DELETED, self._random.randint(1, 3))
+
+    async def _configure(self) -> None:
+        await self._log.configure_topic(topics.AGED, retention=self._random.choice([AGE, AGE, None]))
+
+    async def _reshard(self) -> None:
+        if self._random.random() < 0.5:
+            await self._log.add_shard()
+        else:
+            await self._log.finalize_shard(self._random.choice(await self._log.shards()).id)
+        self._world.seen["reconfiguration"] += 1
+
+
+async def keep_fetching(world: World, server: Server, until: float) -> None:
+    """Read partitions by offset inside the server, as Kafka's front does."""
+    while world.now < until:
+        await asyncio.sleep(0.2)
+        if server.log:
+            server.host.spawn(_fetch(world, server))
+
+
+async def _fetch(world: World, server: Server) -> None:
+    log, random = server.log, server.host.random
+    partitions = list(log.state.partitions.values())
+    wanted = [
+        Wanted(p, random.randint(p.start_offset, p.end_offset), random.choice([1, 500, 5000]))
+        for p in random.sample(partitions, min(3, len(partitions)))
+    ]
+    names = [log.state.topic_of(partition.key).name for partition, _, _ in wanted]
+    behind = [want for want in wanted if want.offset < want.partition.end_offset]
+    results = await log.fetch(wanted, random.choice([1, 5000]))
+    for name, (partition, offset, _), batches in zip(names, wanted, results, strict=True):
+        if isinstance(batches, Corrupt):
+            require(world.damaged, "a fetch found damage", batches)
+        elif found := [record for batch in batches for record in records.records(batch)]:
+            offsets = [record.offset for record in found]
+            dense = offsets == list(range(offsets[0], offsets[-1] + 1))
+            require(dense and offset in offsets, "a fetch skipped records", name, offset, offsets)
+            world.seen["fetch"] += 1
+            world.history.sightings += [
+                Sighting(world.now, r.value, name, None, partition.index, r.offset, r.timestamp)
+                for r in found
+            ]
+    kept = [
+        w for w in behind if w.offset >= w.partition.start_offset and w.partition.key in log.state.partitions
+    ]
+    require(any(results) or not kept, "a fetch hid records", names, [want.offset for want in wanted])

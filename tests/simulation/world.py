@@ -1,0 +1,55 @@
+"""Everything in one run, all of it drawn from the seed."""
+
+from collections import Counter
+from collections.abc import Coroutine
+from random import Random
+
+from plait.server.settings import Settings
+from plait.storage.limits import Limits
+from plait.wire.address import Address
+from tests.simulation.drive import Drive
+from tests.simulation.history import History
+from tests.simulation.host import Host
+from tests.simulation.loop import Process, Scheduler
+from tests.simulation.network import Network
+from tests.simulation.server import Server
+
+PORT = 9092
+
+
+class World:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.scheduler = Scheduler()
+        self.outside = Process(self.scheduler)  # for the scenario and the faults; it never fails
+        self.seen: Counter[str] = Counter()  # rare paths that ran
+        self.network = Network(self.scheduler, self.random("network"), self.seen)
+        self.history = History()
+        self.hosts: list[Host] = []
+        self.servers: list[Server] = []
+
+    @property
+    def now(self) -> float:
+        return self.scheduler.now
+
+    @property
+    def damaged(self) -> bool:
+        return any(server.damaged for server in self.servers)
+
+    def random(self, purpose: str) -> Random:
+        return Random(f"{self.seed} {purpose}")
+
+    def add_host(self, name: str) -> Host:
+        self.hosts.append(Host(name, self.scheduler, self.network, self.random(name)))
+        return self.hosts[-1]
+
+    def add_server(self, limits: Limits) -> Server:
+        host = self.add_host(f"server-{len(self.servers)}")
+        settings = Settings(Address(host.name, PORT), shards=host.random.randint(1, 4), limits=limits)
+        server = Server(host, Drive(self.random(f"drive of {host.name}")), settings, self.seen)
+        self.servers.append(server)
+        self.outside.create_task(server.supervise())
+        return server
+
+    def run(self, main: Coroutine) -> object:
+        return self.scheduler.run(self.outside.create_task(main))
