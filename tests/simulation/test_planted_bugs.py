@@ -53,7 +53,7 @@ def no_checksum_on_reads():
 
 
 def no_removal_of_files():
-    return patch.object(Store, "_remove", lambda *_: None)
+    return patch.object(Store, "remove_files", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Rewriter:
         wasteful = [s for s, census in self._census.items() if self._is_wasteful(s, census, now)]
         try:
             if closed := [segment for segment in wasteful if segment != self._open]:
-                await self._rewrite(min(closed, key=lambda s: self._census[s].live_bytes), REST_WHEN_FREEING)
+                await self._free(min(closed, key=lambda s: self._census[s].live_bytes))
                 return True
             if wasteful:
                 await self._committer.roll()
@@ -72,7 +72,7 @@ class Rewriter:
                 if census.scattered and now - census.since >= self._limits.sort_after_seconds:
                     if self._committer.journal.spare_bytes() < 2 * census.live_bytes:
                         break
-                    await self._rewrite(segment, REST_WHEN_SORTING)
+                    await self._rewrite(self._with_small_neighbours(segment), REST_WHEN_SORTING)
                     return True
         except DiskFull:
             pass
@@ -149,9 +149,17 @@ class Rewriter:
                 size, batches = size + census.live_bytes, batches + census.batches
         return segments[first : last + 1]
 
-    async def _rewrite(self, segment: Segment, rest: int) -> None:
+    async def _free(self, segment: Segment) -> None:
+        try:
+            await self._rewrite(self._with_small_neighbours(segment), REST_WHEN_FREEING)
+        except DiskFull:
+            # Even an empty run takes space. The indexes of segments with nothing left can give that.
+            emptied = [s.index_name for s, census in self._census.items() if not census.live_bytes]
+            await self._store.disk.run(partial(self._store.remove_files, emptied))
+            await self._rewrite([segment], REST_WHEN_FREEING)
+
+    async def _rewrite(self, sources: Sequence[Segment], rest: int) -> None:
         store, disk = self._store, self._store.disk
-        sources = self._with_small_neighbours(segment)
         generation = max(source.generation for source in sources) + 1
         run = Segment(sources[0].first, sources[-1].last, sources[0].start, generation)
         with running_out_of_space():

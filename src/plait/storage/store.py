@@ -74,7 +74,8 @@ class Store:
         while readers & self._views:
             self._view_closed.clear()
             await self._view_closed.wait()
-        await self.disk.run(lambda: self._remove(old))
+        names = [name for segment in old for name in (segment.name, segment.index_name)]
+        await self.disk.run(lambda: self.remove_files(names))
 
     def stored_bytes(self) -> int:
         """Blocks."""
@@ -88,9 +89,9 @@ class Store:
             file.close()
         return total
 
-    def _remove(self, segments: Sequence[Segment]) -> None:
-        names = {name for segment in segments for name in (segment.name, segment.index_name)}
-        for name in sorted(names.intersection(self.disk.names())):
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Blocks. Some may be missing."""
+        for name in sorted(set(names).intersection(self.disk.names())):
             self.disk.remove(name)
 
     async def _load(self, segment: Segment, end: int, kind: type[_Part]) -> _Part:
