@@ -23,7 +23,7 @@ from plait.client.session import (
     parse_servers,
 )
 from plait.client.values import Data, HeadersLike, as_natural
-from plait.errors import Conflict, Error, NotFound, WrongType
+from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Unavailable, WrongType
 from plait.runtime.system import SystemRuntime
 from plait.wire import messages as m
 from plait.wire.topics import Retention, check_topic_name
@@ -212,7 +212,19 @@ class AsyncLog:
             limits["ms"] = _as_ms(retention)
         if not isinstance(retention_bytes, Unchanged):
             limits["bytes"] = _as_bytes(retention_bytes)
-        return await self._channel().call(m.ConfigureTopic(name, limits), changes=True)
+        call, sent = self._channel().call, False
+        while True:
+            try:
+                layout = (await call(m.DescribeTopics(name, create=False))).layout
+                return await call(m.ConfigureTopic(name, limits, layout), changes=True)
+            except Conflict:  # with someone else, or with an earlier copy of this very request
+                sent = True
+            except Unavailable as error:
+                if sent:
+                    raise OutcomeUnknown(
+                        f"the change was sent, and may or may not be made: {error}"
+                    ) from None
+                raise
 
     async def trim(self, topic: str, *, before: int) -> None:
         """Remove the topic's records below a position, for good. The space comes back soon after."""

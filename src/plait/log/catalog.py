@@ -26,10 +26,7 @@ def apply_change(state: State, change: changes.Change) -> Topic | Shard:
         case changes.CreateTopic():
             return _create_topic(state, change)
         case changes.ConfigureTopic():
-            topic = state.topic(change.id)
-            topic.retention = replace(topic.retention, **{str(k): v for k, v in change.retention.items()})
-            state.layout = state.head.cut
-            return topic
+            return _configure_topic(state, state.topic(change.id), change)
         case changes.DeleteTopic():
             return _delete_topic(state, state.topic(change.id))
         case changes.TrimTopic():
@@ -108,13 +105,21 @@ def _create_topic(state: State, change: changes.CreateTopic) -> Topic:
         Partition(partition_key(number, index), home)
         for index, home in zip(range(change.partitions), _least_loaded(state), strict=False)
     ]
-    topic = Topic(change.name, change.id, number, change.retention, partitions)
+    topic = Topic(change.name, change.id, number, change.retention, partitions, configured=state.head.cut)
     state.topics[topic.name] = state.topics_by_id[topic.id] = state.topics_by_number[number] = topic
     for partition in partitions:
         state.partitions[partition.key] = partition
         state.shards[partition.home].partitions += 1
     state.topics_created += 1
     state.layout = state.head.cut
+    return topic
+
+
+def _configure_topic(state: State, topic: Topic, change: changes.ConfigureTopic) -> Topic:
+    if change.as_of is not None and topic.configured > change.as_of:
+        raise Conflict(f"topic {topic.name!r} has been configured meanwhile")
+    topic.retention = replace(topic.retention, **{str(k): v for k, v in change.retention.items()})
+    topic.configured = state.layout = state.head.cut
     return topic
 
 

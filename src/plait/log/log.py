@@ -126,9 +126,11 @@ class Log:
                 await self.create_topic(name, 1, Retention())
         return self.state.topics[name]
 
-    async def configure_topic(self, name: str, limits: dict[Literal["ms", "bytes"], int | None]) -> Topic:
+    async def configure_topic(
+        self, name: str, limits: dict[Literal["ms", "bytes"], int | None], as_of: int | None = None
+    ) -> Topic:
         check_retention(Retention(limits.get("ms"), limits.get("bytes")))
-        return await self._change(changes.ConfigureTopic(self.state.topic(name).id, limits), Topic)
+        return await self._change(changes.ConfigureTopic(self.state.topic(name).id, limits, as_of), Topic)
 
     async def delete_topic(self, topic_id: int) -> None:
         await self._change(changes.DeleteTopic(topic_id), Topic)

@@ -60,6 +60,7 @@ class Topic(Struct, eq=False):
     retention: Retention
     partitions: list[Partition]
     removal: Removal = Removal()  # spans those of its partitions
+    configured: int = 0  # the cut that made it, or last set its retention
 
     @property
     def end_position(self) -> int:

@@ -30,8 +30,11 @@ class CreateTopic(_Change, frozen=True):
 
 
 class ConfigureTopic(_Change, frozen=True):
+    """It is refused if the topic was made or configured after cut `as_of`."""
+
     id: int
     retention: dict[Literal["ms", "bytes"], int | None]
+    as_of: int | None = None
 
 
 class DeleteTopic(_Change, frozen=True):

@@ -94,7 +94,7 @@ class NativeFront:
                     await log.create_topic(request.name, request.partitions, request.retention, request.id)
                 )
             case m.ConfigureTopic():
-                return _topic_info(await log.configure_topic(request.name, request.retention))
+                return _topic_info(await log.configure_topic(request.name, request.retention, request.layout))
             case m.DeleteTopic():
                 await log.delete_topic(request.id)
             case m.Trim():

@@ -204,10 +204,14 @@ class CreateTopic(Request[TopicInfo]):
 
 
 class ConfigureTopic(Request[TopicInfo]):
-    """Sets the limits that it names, and leaves the others."""
+    """Sets the limits that it names, and leaves the others.
+
+    It is a Conflict if the topic was configured after `layout`, so a late copy cannot undo a newer change.
+    """
 
     name: str
     retention: dict[Literal["ms", "bytes"], int | None]
+    layout: Natural | None = None
 
 
 class DeleteTopic(Request[None]):

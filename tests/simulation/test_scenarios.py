@@ -1,0 +1,49 @@
+"""Scripts for situations that random seeds seldom reach."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.simulation import knobs, topics
+from tests.simulation.scenario import RECLAIM_SECONDS, as_client, eventually, judged
+from tests.simulation.workloads import create_topics
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("removal", ["trim", "delete"])
+def test_a_log_that_filled_its_disk_recovers_when_data_is_removed(seed, removal):
+    async def script(client):
+        await create_topics(client)
+        while (await client.append(topics.TRIMMED)).outcome == "stored":
+            pass
+        server.crash(power=True)
+        assert (await client.read()).outcome == "complete"
+        await client.remove(topics.TRIMMED, await client.tail() if removal == "trim" else None)
+        await eventually(lambda: server.drive.used_bytes() < 20_000, "no space came back", RECLAIM_SECONDS)
+        assert (await client.append(topics.KEPT[0])).outcome == "stored"
+
+    with judged(seed) as world:
+        server = world.add_server(
+            replace(knobs.small_limits(world.random("limits")), disk_reserve_bytes=1 << 20)
+        )
+        server.drive.capacity_bytes = 80_000
+        world.run(as_client(world, script))
+
+
+def test_a_late_copy_of_a_change_does_not_undo_a_newer_one():
+    async def script(client):
+        await create_topics(client)
+        await client.append(topics.KEPT[0])
+        [socket] = [
+            socket for socket in world.network.sockets if socket.process is asyncio.get_running_loop()
+        ]
+        socket.stall(20)  # so the client sends this again over a new connection
+        await client.log.configure_topic(topics.KEPT[0], retention_bytes=1 << 30)
+        await client.log.configure_topic(topics.KEPT[0], retention_bytes=None)
+        await asyncio.sleep(20)
+        assert (await client.log.describe_topic(topics.KEPT[0])).retention.bytes is None
+
+    with judged(0) as world:
+        world.add_server(knobs.small_limits(world.random("limits")))
+        world.run(as_client(world, script))
