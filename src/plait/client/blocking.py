@@ -15,7 +15,7 @@ from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.bulk import Bulk
 from plait.client.channel import Closed
 from plait.client.delivery import Delivery, Position
-from plait.client.engine import Engine
+from plait.client.engine import Engine, Work
 from plait.client.reading import Reader, Start, records_of
 from plait.client.records import Batch, Record, batches_of
 from plait.client.route import Placement
@@ -86,7 +86,7 @@ def _blocking(
 ) -> Callable[Concatenate["Log", P], T]:
     @wraps(method)
     def call(self: "Log", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._live().run(method(self._log, *args, **kwargs))
+        return self._live().run(lambda: method(self._log, *args, **kwargs))
 
     return call
 
@@ -105,7 +105,7 @@ class Log:
         self._finalizer = weakref.finalize(self, self._resources.close)
         clients.add(self)
         try:
-            self._live().run(self._log.open())
+            self._live().run(self._log.open)
         except BaseException:
             self.close()
             raise
@@ -216,8 +216,8 @@ class Log:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(interrupted=is_interrupt(error))
 
-    def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return self._live().run(work())
+    def _run(self, work: Work[T]) -> T:
+        return self._live().run(work)
 
     def _live(self) -> Engine:
         with self._starting:

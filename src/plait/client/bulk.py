@@ -26,7 +26,7 @@ Column = list[bytes | None]
 class Bulk(Completion):
     """One call of `append_many`. It is done when `slices` has ended and every slice has its outcome."""
 
-    __slots__ = ("_open", "_partition", "_positions", "_topic", "error")
+    __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "error")
 
     def __init__(self, topic: str, partition: int | None) -> None:
         super().__init__()
@@ -34,7 +34,8 @@ class Bulk(Completion):
         self._partition = partition if partition is None else as_natural("partition", partition)
         self._positions: list[int | None] = []
         self._open: set[object] = {self}  # a set, because both threads change it
-        self.error: Exception | None = None
+        self._bad_input: Exception | None = None
+        self.error: Exception | None = None  # of a slice; no more are sent after it
 
     def slices(self, values: Iterable[Data | None], keys: Iterable[Data | None] | None) -> Iterator["Slice"]:
         """A list is checked whole before any of it is sent. Any other iterable is read as there is room."""
@@ -48,18 +49,18 @@ class Bulk(Completion):
                     self._open.add(piece)
                     yield piece
         except Invalid as error:
-            self.error = self.error or error
+            self._bad_input = error  # the slices before it still go
         finally:
             self.close(self)
 
     def result(self) -> list[int]:
-        positions = self._positions
-        if self.error is None:
+        positions, error = self._positions, self.error or self._bad_input
+        if error is None:
             return cast(list[int], positions)
         if stored := len(positions) - positions.count(None):
-            message = f"{stored} record(s) were appended before this: {self.error}"
-            raise PartlyAppended(message, positions) from self.error
-        raise self.error
+            message = f"{stored} record(s) were appended before this: {error}"
+            raise PartlyAppended(message, positions) from error
+        raise error
 
     def split(self, whole: "Slice", pieces: Iterable["Slice"]) -> None:
         self._open.update(pieces)

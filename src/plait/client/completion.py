@@ -39,7 +39,7 @@ class Completion:
         if self._callbacks:
             self._run_callbacks()
 
-    def block(self, loop_thread: int, timeout: float | None = None) -> None:
+    def block(self, loop_thread: int | None = None, timeout: float | None = None) -> None:
         if self._done:
             return
         if threading.get_ident() == loop_thread:

@@ -2,18 +2,50 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import CancelledError
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 import uvloop
 
 from plait.client.aio import AsyncLog
 from plait.client.channel import Closed
+from plait.client.completion import Completion
 from plait.client.session import Session
 from plait.client.shortcut import Shortcut
 
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, T]]
+
+
+class _Call(Completion, Generic[T]):
+    """Ctrl-C can leave the lock of a `concurrent.futures.Future` held, and then the loop would hang on it."""
+
+    def __init__(self, work: Work[T]) -> None:
+        super().__init__()
+        self._work = work
+        self._task: asyncio.Task[T] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(self._ended)
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def result(self) -> T:
+        assert self._task
+        if self._task.cancelled():
+            raise Closed
+        return self._task.result()
+
+    async def _run(self) -> T:
+        return await self._work()
+
+    def _ended(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # an interrupted caller never asks
+        self.finish()
 
 
 class Engine:
@@ -25,27 +57,23 @@ class Engine:
         self._stopped = False
         self._thread = threading.Thread(target=self._main, name="plait-client", daemon=True)
         self._thread.start()
-        session = self.run(self._open_session())
+        session = self.run(self._open_session)
         self.outbox = session.outbox
         self.shortcut = Shortcut(session.channel, session.outbox)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Work[T]) -> T:
         """Wait for the work to be done on the loop. Ctrl-C cancels it."""
         if threading.current_thread() is self._thread:
-            work.close()
             raise RuntimeError("a callback cannot make a blocking call: it would wait for its own thread")
-        with self._accepting:
-            if self._stopped:
-                work.close()
-                raise Closed
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        call = _Call(work)
         try:
-            return future.result()
-        except CancelledError:
-            raise Closed from None
+            if not self._hand_over(call.start):
+                raise Closed
+            call.block()
         except BaseException:
-            future.cancel()
+            self._hand_over(call.cancel)
             raise
+        return call.result()
 
     def close(self, *, interrupted: bool = False) -> None:
         if self._stopped:
@@ -54,15 +82,20 @@ class Engine:
             threading.Thread(target=self.close, name="plait-close").start()
             return
         try:
-            self.run(self._log.close(interrupted=interrupted))
+            self.run(lambda: self._log.close(interrupted=interrupted))
         finally:
-            with self._accepting:
-                if not self._stopped:
-                    self._stopped = True
-                    self._loop.call_soon_threadsafe(self._stop.set)
+            self._hand_over(self._stop.set, last=True)
             self._thread.join()
             if self.outbox.take_baton(self):  # or else another thread is using the socket
                 self.shortcut.close()
+
+    def _hand_over(self, callback: Callable[[], object], *, last: bool = False) -> bool:
+        with self._accepting:
+            if self._stopped:
+                return False
+            self._loop.call_soon_threadsafe(callback)
+            self._stopped = last
+        return True
 
     async def _open_session(self) -> Session:
         return self._log._live()

@@ -13,7 +13,7 @@ class Allowance(Generic[Holder]):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._used = 0
-        self._held: dict[Holder, tuple[int, float]] = {}  # size, and since when
+        self._held: dict[Holder, int] = {}
         self._waiting: dict[Holder, tuple[int, Callable[[], None]]] = {}
 
     def holds(self, holder: Holder) -> bool:
@@ -30,13 +30,12 @@ class Allowance(Generic[Holder]):
 
     def charge(self, holder: Holder, size: int) -> None:
         """Count bytes that are in use already, whether or not they fit."""
-        before, since = self._held.get(holder) or (0, asyncio.get_running_loop().time())
-        self._held[holder] = (size, since)
-        self._used += size - before
+        self._used += size - self._held.get(holder, 0)
+        self._held[holder] = size
 
     def release(self, holder: Holder) -> None:
         self._waiting.pop(holder, None)
-        self._used -= self._held.pop(holder, (0, 0))[0]
+        self._used -= self._held.pop(holder, 0)
         while self._waiting:
             waiter, (size, granted) = next(iter(self._waiting.items()))
             if not self._fits(size):
@@ -45,12 +44,9 @@ class Allowance(Generic[Holder]):
             self.charge(waiter, size)
             asyncio.get_running_loop().call_soon(granted)
 
-    def hoarders(self, seconds: float) -> list[Holder]:
-        """Those who have held their bytes this long, if others are waiting."""
-        before = asyncio.get_running_loop().time() - seconds
-        return (
-            [holder for holder, (_, since) in self._held.items() if since <= before] if self._waiting else []
-        )
+    def in_the_way(self) -> list[Holder]:
+        """The holders, if others are waiting."""
+        return list(self._held) if self._waiting else []
 
     def _fits(self, size: int) -> bool:
         return not self._used or self._used + size <= self._limit

@@ -20,8 +20,9 @@ MAX_CONNECTIONS = 10_000
 INBOUND_BYTES = 48 << 20
 INBOUND_TURN_BYTES = 16 << 20
 OUTBOUND_BYTES = 48 << 20
-# A connection that keeps shared memory this long while others wait for it is closed.
-HOARDING_SECONDS = 2.0
+# A connection that holds shared memory while others wait for it is closed if it moves less than this.
+STALL_BYTES = 16 << 10
+STALL_SECONDS = 0.5
 MAX_CALL_FRAME_BYTES = 1 << 20  # any request but an append
 MAX_OPEN_CALL_BYTES = 16 << 20  # of one connection, with the overhead below
 CALL_OVERHEAD_BYTES = 4096
@@ -49,14 +50,21 @@ class Connections:
     def accept(self) -> "Connection":
         return Connection(self)
 
-    async def close_hoarders(self) -> None:
+    async def close_stalled(self) -> None:
+        before: dict[Connection, int] = {}
         while True:
-            await asyncio.sleep(HOARDING_SECONDS / 4)
-            for connection in self.inbound_turns.hoarders(HOARDING_SECONDS):
-                connection.abort("it is slow to finish a request, and others need the memory")
-            for connection in self.outbound.hoarders(HOARDING_SECONDS):
-                if not connection.writable.is_set():
-                    connection.abort("it is not reading its replies, and others need the memory")
+            await asyncio.sleep(STALL_SECONDS)
+            unread = [
+                connection for connection in self.outbound.in_the_way() if not connection.writable.is_set()
+            ]
+            now = {
+                connection: connection.moved_bytes()
+                for connection in self.inbound_turns.in_the_way() + unread
+            }
+            for connection, moved in now.items():
+                if connection in before and moved - before[connection] < STALL_BYTES:
+                    connection.abort("it has stalled within a request or reply, and others need the memory")
+            before = now
 
 
 class Connection(asyncio.Protocol):
@@ -67,6 +75,7 @@ class Connection(asyncio.Protocol):
         self._frames: deque[memoryview] = deque()
         self._closed = False
         self._reading = True
+        self._bytes = 0  # received, and given to the transport
         self._partial_bytes = 0
         self._appends = 0  # not yet answered
         self._appends_done: asyncio.Future[None] | None = None
@@ -81,10 +90,14 @@ class Connection(asyncio.Protocol):
     def local_address(self) -> Address:
         return Address(*self._transport.get_extra_info("sockname")[:2])
 
+    def moved_bytes(self) -> int:
+        return self._bytes - self._transport.get_write_buffer_size()
+
     # For the fronts
 
     def send(self, pieces: Sequence[Buffer]) -> None:
         if not self._closed and not self._transport.is_closing():
+            self._bytes += sum(map(len, pieces))
             self._transport.writelines(pieces)
 
     def append(
@@ -157,6 +170,7 @@ class Connection(asyncio.Protocol):
             self.abort(f"there are already {MAX_CONNECTIONS} connections")
 
     def data_received(self, data: bytes) -> None:
+        self._bytes += len(data)
         try:
             frames = self._splitter.feed(data)
         except TooLarge as error:

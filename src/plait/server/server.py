@@ -24,7 +24,7 @@ async def serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, 
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(log.run())
-                watchdog = tasks.create_task(connections.close_hoarders())
+                watchdog = tasks.create_task(connections.close_stalled())
                 await _open_shards(log, runtime, settings.shards)
                 await _listen(settings.listen, runtime, router, connections, ready, stop)
                 watchdog.cancel()

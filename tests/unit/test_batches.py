@@ -1,0 +1,119 @@
+import gzip
+import struct
+
+import cramjam
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kafka.record.default_records import DefaultRecordBatch
+
+import plait
+from plait.wire import compression, records
+from plait.wire.batch import HEADER_BYTES, MAX_BATCH_BYTES, MAX_EXPANDED_BATCH_BYTES, is_intact, read_header
+from tests.batches import altered, batch
+
+GOOD = batch(b"one", b"two", None)
+
+
+def xerial(data):
+    blocks = [bytes(cramjam.snappy.compress_raw(data[at : at + 32768])) for at in range(0, len(data), 32768)]
+    return (
+        b"\x82SNAPPY\0" + struct.pack(">ii", 1, 1) + b"".join(struct.pack(">i", len(b)) + b for b in blocks)
+    )
+
+
+CODECS = {
+    "gzip": (compression.GZIP, gzip.compress),
+    "snappy": (compression.SNAPPY, cramjam.snappy.compress_raw),
+    "xerial": (compression.SNAPPY, xerial),
+    "lz4": (compression.LZ4, cramjam.lz4.compress),
+    "zstd": (compression.ZSTD, cramjam.zstd.compress),
+}
+
+
+def check(data):
+    return records.check_batch(memoryview(data))
+
+
+def values_of(data):
+    return [record.value for record in records.records(records.uncompressed(memoryview(data)))]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_each_codec_is_read(name):
+    codec, compress = CODECS[name]
+    data = altered(GOOD, bytes(compress(GOOD[HEADER_BYTES:])), attributes=codec)
+    assert check(data)[2] == len(GOOD)
+    assert values_of(data) == [b"one", b"two", None]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_decompression_bomb_is_refused(name):
+    codec, compress = CODECS[name]
+    with pytest.raises(plait.TooLarge, match="expands past"):
+        check(altered(GOOD, bytes(compress(bytes(MAX_EXPANDED_BATCH_BYTES + 1))), attributes=codec))
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "cause"),
+    [
+        (b"", plait.Corrupt, "cut short"),
+        (GOOD[:-1], plait.Corrupt, "exactly one batch"),
+        (GOOD + GOOD, plait.Invalid, "exactly one batch"),
+        (GOOD[:-1] + b"?", plait.Corrupt, "CRC"),
+        (altered(GOOD, magic=1), plait.Invalid, "format v1"),
+        (altered(GOOD, count=4, last_offset_delta=3), plait.Corrupt, "4 records it declares"),
+        (altered(GOOD, count=2, last_offset_delta=1), plait.Corrupt, "2 records it declares"),
+        (altered(GOOD, count=0, last_offset_delta=-1), plait.Invalid, "0 records"),
+        (altered(GOOD, last_offset_delta=9), plait.Invalid, "last offset of 9"),
+        (altered(GOOD, count=1 << 30, last_offset_delta=(1 << 30) - 1), plait.TooLarge, "limit"),
+        (altered(GOOD, batch(b"x")[HEADER_BYTES:] * 3), plait.Invalid, "not numbered"),
+        (altered(GOOD, attributes=0x20), plait.Invalid, "control"),
+        (altered(GOOD, attributes=5), plait.Invalid, "codec 5"),
+        (altered(GOOD, attributes=1), plait.Corrupt, "not valid gzip"),
+        (altered(GOOD, producer=7, sequence=-1), plait.Invalid, "negative"),
+        (GOOD + bytes(MAX_BATCH_BYTES), plait.TooLarge, "limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_batch_is_refused_with_its_cause(data, error, cause):
+    with pytest.raises(error, match=cause):
+        check(data)
+
+
+def test_a_missing_max_timestamp_is_filled_in():
+    header, mended, _ = check(altered(GOOD, max_timestamp=-1))
+    assert header.max_timestamp == 1002
+    assert bytes(mended) == GOOD
+
+
+def test_every_bit_of_a_stored_batch_is_protected():
+    header = read_header(GOOD)
+    stamps = (header.base_offset, header.leader_epoch, header.crc)
+    assert is_intact(memoryview(GOOD), *stamps)
+    for bit in range(8 * len(GOOD)):
+        flipped = bytearray(GOOD)
+        flipped[bit // 8] ^= 1 << bit % 8
+        assert not is_intact(memoryview(flipped), *stamps)
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, len(GOOD) - HEADER_BYTES), st.binary(max_size=11)), min_size=1, max_size=3
+    ),
+    st.sampled_from([None, *CODECS]),
+    st.booleans(),
+)
+def test_a_mangled_batch_is_refused_or_reads_alike_in_another_parser(edits, codec_name, after_compression):
+    codec, compress = CODECS.get(codec_name, (0, bytes))
+    body = bytearray(compress(GOOD[HEADER_BYTES:]) if after_compression else GOOD[HEADER_BYTES:])
+    for at, junk in edits:
+        body[at : at + len(junk)] = junk
+    data = altered(GOOD, bytes(body if after_compression else compress(bytes(body))), attributes=codec)
+    try:
+        check(data)
+    except plait.Error:
+        return
+    plain = bytes(records.uncompressed(memoryview(data)))
+    assert values_of(data) == [record.value for record in DefaultRecordBatch(plain)]

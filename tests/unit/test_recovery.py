@@ -1,0 +1,182 @@
+"""What a restart and `verify` make of each kind of harm to the files."""
+
+import struct
+from contextlib import closing
+
+import pytest
+from google_crc32c import value as crc32c
+
+import plait
+from plait.log.verify import verify
+from plait.runtime.disk import LocalDisk
+from tests.embedded import open_log
+from tests.servers import wait_until
+
+VALUES = [b"record-%03d" % number + bytes(100) for number in range(60)]
+
+
+def fill(data, **limits):
+    with open_log(data, **limits) as log:
+        log.create_topic("t", partitions=3)
+        for number, value in enumerate(VALUES):
+            log.append("t", value, partition=number % 3)
+        if "sort_after_seconds" in limits:
+            wait_until(lambda: len(list(data.glob("*.journal"))) == 1)
+
+
+def stored(data):
+    with open_log(data) as log:
+        return [record.value for record in log.read()]
+
+
+def report(data):
+    with closing(LocalDisk(data)) as disk:
+        return verify(disk)
+
+
+def find(data, number):
+    """The file and byte where a record is."""
+    [path] = [path for path in data.iterdir() if VALUES[number] in path.read_bytes()]
+    return path, path.read_bytes().index(VALUES[number])
+
+
+def flip(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 0x10
+    path.write_bytes(content)
+
+
+def cut(path, at):
+    path.write_bytes(path.read_bytes()[:at])
+
+
+def zero_from(path, at):
+    path.write_bytes(path.read_bytes()[:at].ljust(path.stat().st_size, b"\0"))
+
+
+def contents(data):
+    return {path.name: path.read_bytes() for path in data.iterdir()}
+
+
+@pytest.mark.parametrize("harm", [flip, cut, zero_from])
+def test_a_torn_write_that_was_never_acknowledged_is_dropped(tmp_path, harm):
+    fill(tmp_path)
+    mark = (tmp_path / "synced").read_bytes()
+    with open_log(tmp_path) as log:
+        log.append("t", b"torn" * 50)
+    (tmp_path / "synced").write_bytes(mark)  # as if the crash came before the sync returned
+    [journal] = tmp_path.glob("*.journal")
+    harm(journal, journal.read_bytes().index(b"torn") + 20)
+
+    found = report(tmp_path)
+    assert not found.damage
+    assert "torn write" in found.notes[0]
+    with open_log(tmp_path) as log:
+        assert log.append("t", b"next") == len(VALUES)
+    assert stored(tmp_path) == [*VALUES, b"next"]
+    assert not report(tmp_path).notes
+
+
+@pytest.mark.parametrize("harm", [flip, cut, zero_from])
+@pytest.mark.parametrize("number", [0, 30, len(VALUES) - 1])
+def test_damage_to_acknowledged_data_is_refused_and_left_as_it_is(tmp_path, harm, number):
+    fill(tmp_path)
+    path, at = find(tmp_path, number)
+    harm(path, at)
+    before = contents(tmp_path)
+    with pytest.raises(plait.Corrupt, match=path.name):
+        stored(tmp_path)
+    assert path.name in report(tmp_path).damage[0]
+    assert contents(tmp_path) == before
+
+
+def test_later_blocks_show_damage_even_without_the_mark(tmp_path):
+    fill(tmp_path)
+    (tmp_path / "synced").unlink()
+    assert stored(tmp_path) == VALUES
+    (tmp_path / "synced").unlink()
+    flip(*find(tmp_path, 30))
+    with pytest.raises(plait.Corrupt, match="already synced"):
+        stored(tmp_path)
+
+
+@pytest.mark.parametrize("which", [0, 1, -1])
+def test_a_missing_segment_is_noticed(tmp_path, which):
+    fill(tmp_path, segment_batches=25)
+    sorted(tmp_path.glob("*.journal"))[which].unlink()
+    with pytest.raises(plait.Corrupt, match="missing"):
+        stored(tmp_path)
+    assert "missing" in report(tmp_path).damage[0]
+
+
+def test_a_lost_journal_is_not_taken_for_a_new_log(tmp_path):
+    fill(tmp_path)
+    next(tmp_path.glob("*.journal")).unlink()
+    with pytest.raises(plait.Corrupt, match="missing"):
+        stored(tmp_path)
+
+
+OLD_FILES = {"journals": {"segment_batches": 25}, "runs": {"segment_batches": 25, "sort_after_seconds": 0}}
+
+
+@pytest.mark.parametrize("limits", OLD_FILES.values(), ids=OLD_FILES)
+def test_damage_in_an_old_segment_stops_a_reader_there_and_nowhere_else(tmp_path, limits):
+    fill(tmp_path, **limits)
+    path, at = find(tmp_path, 10)
+    flip(path, at)
+    assert path.name in report(tmp_path).damage[0]
+    with open_log(tmp_path) as log:
+        seen = []
+        with pytest.raises(plait.Corrupt, match="positions 10 to 10"):
+            for record in log.read():
+                seen.append(record.value)
+        assert seen == VALUES[:10]
+        assert [record.value for record in log.read(start=11)] == VALUES[11:]
+        status = log.status()
+        assert status.writable
+        assert path.name in status.problems[0].message
+
+
+@pytest.mark.parametrize("limits", OLD_FILES.values(), ids=OLD_FILES)
+@pytest.mark.parametrize(
+    "harm", [lambda path: path.unlink(), lambda path: flip(path, -1), lambda path: cut(path, 9)]
+)
+def test_indexes_are_rebuilt(tmp_path, limits, harm):
+    fill(tmp_path, **limits)
+    indexes = {path: path.read_bytes() for path in tmp_path.glob("*.index")}
+    for path in indexes:
+        harm(path)
+    found = report(tmp_path)
+    assert (found.damage, len(found.notes), found.records) == ([], len(indexes), len(VALUES))
+    assert stored(tmp_path) == VALUES
+    assert {path: path.read_bytes() for path in indexes} == indexes
+
+
+@pytest.mark.parametrize("limits", OLD_FILES.values(), ids=OLD_FILES)
+def test_verify_sees_a_flip_anywhere_in_a_data_file(tmp_path, limits):
+    fill(tmp_path, **limits)
+    path, _ = find(tmp_path, 0)
+    for at in range(0, path.stat().st_size, 37):
+        flip(path, at)
+        assert report(tmp_path).damage, at
+        flip(path, at)
+    assert not report(tmp_path).damage
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    fill(tmp_path)
+    [journal] = tmp_path.glob("*.journal")
+    content = bytearray(journal.read_bytes())
+    struct.pack_into("<I", content, 8, 2)
+    struct.pack_into("<I", content, 20, crc32c(bytes(content[:20])))
+    journal.write_bytes(content)
+    with pytest.raises(plait.Corrupt, match=r"format 2.*upgrade"):
+        stored(tmp_path)
+
+
+def test_a_data_directory_serves_one_server_at_a_time(tmp_path):
+    with plait.open(tmp_path) as log:
+        log.append("t", b"x")
+        with pytest.raises(plait.Unavailable, match="in use"):
+            plait.open(tmp_path)
+    assert stored(tmp_path) == [b"x"]
