@@ -88,8 +88,10 @@ class Fetcher:
             behind = behind[first:] + behind[:first]
         size = 0
         outcomes = await self._log.fetch([wanted for wanted, _ in behind], max_bytes)
-        for (_, found), outcome in zip(behind, outcomes, strict=True):
-            if isinstance(outcome, Corrupt):
+        for (wanted, found), outcome in zip(behind, outcomes, strict=True):
+            if wanted.partition.key not in self._log.state.partitions:  # what is left of it may have gaps
+                found.code = Code.UNKNOWN_TOPIC_OR_PARTITION
+            elif isinstance(outcome, Corrupt):
                 found.code = code_of(outcome)
             else:
                 found.batches = outcome

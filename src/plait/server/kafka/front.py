@@ -6,7 +6,7 @@ from plait.errors import Invalid
 from plait.log.log import Log
 from plait.runtime.seams import Runtime
 from plait.server.connection import Connection
-from plait.server.kafka import producing
+from plait.server.kafka import coordination, producing
 from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.fetching import Fetcher
 from plait.server.kafka.offsets import Offsets
@@ -21,9 +21,6 @@ from plait.wire.kafka.codes import Code
 REPLY_BYTES_PER_REQUEST_BYTE = 4
 METADATA_PARTITION_BYTES = 64
 
-_GROUP = 0  # a kind of coordinator
-# The one refusal that makes every client give up on a transactional id, and not retry until it times out.
-_NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
 
 
@@ -84,16 +81,11 @@ class KafkaFront:
             case m.OffsetForLeaderEpochRequest():
                 return await self._offsets.ends_of_epochs(request)
             case m.InitProducerIdRequest():
-                if request.transactional_id is not None:
-                    return m.InitProducerIdReply(_NO_TRANSACTIONS)
-                return m.InitProducerIdReply(Code.NONE, self._random.getrandbits(63), 0)
+                return coordination.init_producer_id(request, self._random)
             case m.FindCoordinatorRequest():
-                if request.key_type != _GROUP:
-                    return m.FindCoordinatorReply(_NO_TRANSACTIONS, "Plait does not support transactions yet")
-                # A client waits for a coordinator that is missing, even to close. Given one, it sees
-                # at once that the calls of groups are not offered.
-                broker = self._brokers.this(connection)
-                return m.FindCoordinatorReply(Code.NONE, None, broker.node_id, broker.host, broker.port)
+                return coordination.find_coordinator(request, self._brokers.this(connection))
+            case m.OffsetFetchRequest():
+                return coordination.committed_offsets(request)
 
 
 async def _offer_versions(connection: Connection, correlation: int) -> None:

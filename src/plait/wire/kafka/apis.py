@@ -10,6 +10,7 @@ class Api(IntEnum):
     Fetch = 1
     ListOffsets = 2
     Metadata = 3
+    OffsetFetch = 9
     FindCoordinator = 10
     ApiVersions = 18
     CreateTopics = 19
@@ -28,6 +29,7 @@ SERVED: dict[int, range] = {
     Api.ListOffsets: _versions(1, 7),  # 7 can ask for the highest timestamp
     # Clients trust leader epochs from 9 on, and need topic ids to accept that a new topic's epoch is 0 again.
     Api.Metadata: _versions(0, 12),
+    Api.OffsetFetch: _versions(1, 5),
     Api.FindCoordinator: _versions(0, 2),  # without 0, librdkafka does not use lz4
     Api.ApiVersions: _versions(0, 4),
     Api.CreateTopics: _versions(2, 4),

@@ -194,7 +194,7 @@ class DeleteTopicsReply(Reply):
     responses: list[TopicResult]
 
 
-# InitProducerId and FindCoordinator
+# InitProducerId, FindCoordinator and OffsetFetch
 
 
 class InitProducerIdRequest(Struct):
@@ -219,6 +219,32 @@ class FindCoordinatorReply(Reply):
     port: int = -1
 
 
+class TopicPartitions(Struct):
+    name: str
+    partition_indexes: list[int]
+
+
+class OffsetFetchRequest(Struct):
+    topics: list[TopicPartitions] | None  # None is all that have a committed offset
+
+
+class CommittedOffset(Reply):
+    partition_index: int
+    committed_offset: int = -1
+    committed_leader_epoch: int = -1
+    metadata: str = ""
+    error_code: int = 0
+
+
+class CommittedOffsets(Reply):
+    name: str
+    partitions: list[CommittedOffset]
+
+
+class OffsetFetchReply(Reply):
+    topics: list[CommittedOffsets]
+
+
 Request = (
     ApiVersionsRequest
     | MetadataRequest
@@ -228,4 +254,5 @@ Request = (
     | DeleteTopicsRequest
     | InitProducerIdRequest
     | FindCoordinatorRequest
+    | OffsetFetchRequest
 )
