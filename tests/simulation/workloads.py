@@ -53,7 +53,10 @@ class Workload:
             self._repeat([self._subscribe], 0.5),
             self._repeat(changes, 0.6),
         )
-        await self._log.close()
+        try:
+            await self._log.close()
+        except (Unavailable, OutcomeUnknown):  # of a send that was cancelled while it waited for room
+            self._world.seen["call failed"] += 1
 
     async def _repeat(self, actions: list[Callable[[], Awaitable]], pause_seconds: float) -> None:
         random = self._random
