@@ -19,6 +19,7 @@ _HEADINGS = {
     "client_cpu": "Client CPU s/M",
     "server_mb": "Server MB",
     "client_mb": "Client MB",
+    "other_cores": "Other cores busy",
 }
 
 

@@ -19,6 +19,8 @@ class Sample:
     server_mb: float | None = None
     client_mb: float | None = None
     first_ack_seconds: float | None = None
+    other_cores: float | None = None
+    """Cores kept busy by anything else. Much above zero, the run was disturbed."""
 
     @classmethod
     def median(cls, samples: Sequence[Self]) -> Self:

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,11 +13,12 @@ from benchmarks.load import Load
 from benchmarks.results import Result, Sample
 from benchmarks.rig import Rig
 from benchmarks.servers import Kafka, Server
-from benchmarks.usage import Usage
+from benchmarks.usage import Usage, machine_cpu_seconds
 
 MAX_RUN_BYTES = 600_000_000
 FIRST_RUN_RECORDS = 200
 MAX_GROWTH = 20
+SETTLED_GROWTH = 2
 
 _topics = (f"topic-{number}" for number in itertools.count())
 
@@ -57,17 +59,21 @@ def measure(server: Usage, client: ClientProcess, workload: str, load: Load) -> 
     server.reset_peak()
     client.usage.reset_peak()
     server_before, client_before = server.cpu_seconds(), client.usage.cpu_seconds()
+    machine_before, started = machine_cpu_seconds(), time.perf_counter()
     timing: Timing = client.call(workload, load)
+    machine_cpu, elapsed = machine_cpu_seconds() - machine_before, time.perf_counter() - started
+    server_cpu, client_cpu = server.cpu_seconds() - server_before, client.usage.cpu_seconds() - client_before
     millions = load.records / 1e6
     return Sample(
         records_per_second=load.records / timing.seconds,
         mb_per_second=total_bytes(load) / 1e6 / timing.seconds,
         p50_ms=timing.p50_ms,
         p99_ms=timing.p99_ms,
-        server_cpu=(server.cpu_seconds() - server_before) / millions,
-        client_cpu=(client.usage.cpu_seconds() - client_before) / millions,
+        server_cpu=server_cpu / millions,
+        client_cpu=client_cpu / millions,
         server_mb=server.peak_mb(),
         client_mb=client.usage.peak_mb(),
+        other_cores=round(max(0, machine_cpu - server_cpu - client_cpu) / elapsed, 1),
     )
 
 
@@ -79,12 +85,14 @@ class _Trial:
         self._client = rig.client(side.server, side.client, side.workload)
 
     def warm_up(self) -> None:
-        """Work for as long as one run; much longer if a JVM is meeting this workload for the first time."""
+        """Work for half a run; much longer if a JVM is meeting this workload for the first time."""
         plan = self._rig.plan
-        has_jvm = isinstance(self.side.server, Kafka) or self.side.client == clients.JAVA
         goal = self._client.worked_seconds + plan.run_seconds / 2
-        if has_jvm:
+        on_kafka = isinstance(self.side.server, Kafka)
+        if on_kafka and not self.side.reads:
             goal = max(goal, plan.jvm_warmup_seconds)
+        elif on_kafka or self.side.client == clients.JAVA:
+            goal = max(goal, plan.jvm_warmup_seconds / 2)  # far less code to compile than a broker's writes
         while self._client.worked_seconds < goal:
             self._client.worked_seconds += self._rehearse()
 
@@ -105,6 +113,14 @@ class _Writing(_Trial):
     def __init__(self, rig: Rig, side: Side) -> None:
         super().__init__(rig, side)
         self._load = replace(side.load, records=FIRST_RUN_RECORDS)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        # A cold start can use up the warm-up's time while the count is still far too small.
+        previous = 0
+        while self._load.records > previous * SETTLED_GROWTH:
+            previous = self._load.records
+            self._rehearse()
 
     def run(self) -> Sample:
         self._create_topic()

@@ -8,6 +8,11 @@ import psutil
 _GONE = (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError)
 
 
+def machine_cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + times.steal)
+
+
 class Usage:
     def __init__(self, pid: int, *, include_root: bool = True) -> None:
         self._root = psutil.Process(pid)
