@@ -13,7 +13,14 @@ from plait.errors import Error
 
 # A command's module is imported only when it runs, so none pays for another's libraries.
 COMMANDS = {
-    "serve": ("serve:serve", "Run a server."),
+    "demo": ("demo:demo", "Write, kill -9 the server, and check the order, all on temporary data."),
+    "serve": ("serve:serve", "Run a server until Ctrl-C or SIGTERM."),
+    "append": ("append:append", "Append files or standard input to a topic, one record a line."),
+    "read": ("read:read", "Print records in the total order."),
+    "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
+    "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),
+    "shard": ("shard:app", "List, add and finalize shards."),
+    "verify": ("verify:verify", "Check every checksum in a stopped server's data. Exits 1 on damage."),
 }
 
 

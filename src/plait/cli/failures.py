@@ -14,6 +14,10 @@ class BadInput(Invalid):
         super().__init__(f"line {line}: {cause}")
 
 
+class Unreadable(Invalid):
+    """An input failed, and the message names it."""
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         reason = error.strerror[0].lower() + error.strerror[1:]

@@ -1,0 +1,1 @@
+"""Turns files and pipes into records, a large chunk at a time."""

@@ -1,0 +1,36 @@
+"""`plait status`."""
+
+import plait
+from plait.cli.options import Json, Server, connect
+from plait.cli.output import print_fields, print_json
+from plait.cli.units import show_size
+from plait.wire.messages import Problem
+
+
+def status(*, server: Server = None, json: Json = False) -> int:
+    try:
+        with connect(server) as log:
+            report = log.status()
+    except plait.Unavailable as error:
+        if json:
+            print_json({"writable": False, "problems": [Problem(error.layer, str(error))]})
+        raise
+    if json:
+        print_json(report)
+    else:
+        print_fields(
+            {
+                "appends": "accepted" if report.writable else "NOT ACCEPTED",
+                "servers": ", ".join(report.servers),
+                "sequencer": report.sequencer,
+                "open shards": report.open_shards,
+                "topics": report.topics,
+                "partitions": report.partitions,
+                "tail": f"position {report.tail}, cut {report.cut}",
+                "unordered records": report.unordered_records,
+                "disk": f"{show_size(report.stored_bytes)} used, {show_size(report.free_bytes)} free",
+            }
+        )
+        for problem in report.problems:
+            print(f"problem ({problem.layer}): {problem.message}")
+    return 0 if report.writable else 1

@@ -1,0 +1,204 @@
+"""`plait topic`."""
+
+import sys
+from contextlib import closing
+from datetime import datetime
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+import plait
+from plait.cli.failures import Misuse
+from plait.cli.options import Flag, Json, Server, check_range, connect
+from plait.cli.output import print_fields, print_json, print_table, say
+from plait.cli.units import (
+    counted,
+    parse_duration,
+    parse_place,
+    parse_size,
+    show_duration,
+    show_limit,
+    show_size,
+)
+from plait.client.aio import Unchanged
+from plait.wire.topics import MAX_TOPIC_PARTITIONS
+
+app = App(name="topic")
+
+Retention = Annotated[
+    str | None, Parameter(metavar="DURATION", help="Remove records older than this: 12h, 7d, forever.")
+]
+RetentionBytes = Annotated[
+    str | None,
+    Parameter(metavar="SIZE", help="Keep about this much of each partition: 10GB, 512MiB, forever."),
+]
+
+
+@app.command(sort_key=0)
+def create(
+    name: str,
+    /,
+    *,
+    partitions: int = 1,
+    retention: Retention = None,
+    retention_bytes: RetentionBytes = None,
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Make a topic. It is no error if one exists that is set up just so."""
+    check_range("--partitions", partitions, 1, MAX_TOPIC_PARTITIONS)
+    age = None if retention is None else parse_duration(retention)
+    size = None if retention_bytes is None else parse_size(retention_bytes)
+    with connect(server, name) as log:
+        _report(log.create_topic(name, partitions, retention=age, retention_bytes=size), json)
+
+
+@app.command(name="list", sort_key=1)
+def list_topics(*, server: Server = None, json: Json = False) -> None:
+    """List the topics."""
+    with connect(server) as log:
+        topics = log.topics()
+    if json:
+        print_json(list(map(_as_json, topics)))
+    else:
+        print_table(
+            ("name", "partitions", "records", "size", "retention"),
+            ((t.name, len(t.partitions), _records(t), show_size(_bytes(t)), _retention(t)) for t in topics),
+        )
+
+
+@app.command(sort_key=2)
+def describe(name: str, /, *, server: Server = None, json: Json = False) -> None:
+    """Show a topic and its partitions."""
+    with connect(server, name) as log:
+        topic = log.describe_topic(name)
+    if json:
+        print_json(_as_json(topic))
+        return
+    size = show_size(_bytes(topic))
+    print_fields({"topic": name, "records": _records(topic), "size": size, "retention": _retention(topic)})
+    print()
+    print_table(
+        ("partition", "shard", "start offset", "end offset", "size"),
+        ((p.index, p.shard, p.start_offset, p.end_offset, show_size(p.bytes)) for p in topic.partitions),
+    )
+
+
+@app.command(sort_key=3)
+def configure(
+    name: str,
+    /,
+    *,
+    retention: Retention = None,
+    retention_bytes: RetentionBytes = None,
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Change the limits that are given, and leave the others."""
+    if retention is None and retention_bytes is None:
+        raise Misuse("there is nothing to change; give --retention or --retention-bytes")
+    age = Unchanged.UNCHANGED if retention is None else parse_duration(retention)
+    size = Unchanged.UNCHANGED if retention_bytes is None else parse_size(retention_bytes)
+    with connect(server, name) as log:
+        _report(log.configure_topic(name, retention=age, retention_bytes=size), json)
+
+
+@app.command(sort_key=4)
+def trim(
+    name: str,
+    /,
+    *,
+    before: Annotated[str, Parameter(metavar="POSITION|TIME")],
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Remove a topic's oldest records, for good.
+
+    Args:
+        before: The first record to keep: a position, how long ago (7d), or an ISO 8601 time.
+    """
+    place = parse_place(before)
+    with connect(server, name) as log:
+        position = _position_at(log, name, place) if isinstance(place, datetime) else place
+        old = log.describe_topic(name)
+        log.trim(name, before=position)
+        new = log.describe_topic(name)
+    removed = sum(p.start_offset for p in new.partitions) - sum(p.start_offset for p in old.partitions)
+    if json:
+        print_json({"name": name, "before": position, "removed": removed, "records": _records(new)})
+    else:
+        say(f"removed {counted(removed, 'record')} before position {position}; {name} keeps {_records(new)}")
+
+
+@app.command(sort_key=5)
+def delete(
+    name: str,
+    /,
+    *,
+    yes: Annotated[Flag, Parameter(alias="-y")] = False,
+    server: Server = None,
+    json: Json = False,
+) -> int:
+    """Remove a topic and all its records, for good.
+
+    Args:
+        yes: Do not ask. Only a person at a terminal is ever asked.
+    """
+    with connect(server, name) as log:
+        records = _records(log.describe_topic(name))
+        if not yes and not _agrees(f"Delete {name} and its {counted(records, 'record')} for good?"):
+            say("nothing was deleted")
+            return 1
+        log.delete_topic(name)
+    if json:
+        print_json({"name": name, "removed": records})
+    else:
+        say(f"deleted {name} and its {counted(records, 'record')}")
+    return 0
+
+
+def _agrees(question: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return True
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _position_at(log: plait.Log, name: str, time: datetime) -> int:
+    tail = log.tail()  # first, so that a record that arrives meanwhile is kept
+    with closing(log.read(name, start=time)) as records:
+        return next((record.position for record in records), tail)
+
+
+def _report(topic: plait.TopicInfo, json: bool) -> None:
+    if json:
+        print_json(_as_json(topic))
+    else:
+        say(f"{topic.name} has {counted(len(topic.partitions), 'partition')}; retention: {_retention(topic)}")
+
+
+def _as_json(topic: plait.TopicInfo) -> dict[str, object]:
+    return {
+        "name": topic.name,
+        "records": _records(topic),
+        "bytes": _bytes(topic),
+        "retention": topic.retention,
+        "partitions": topic.partitions,
+    }
+
+
+def _records(topic: plait.TopicInfo) -> int:
+    return sum(partition.end_offset - partition.start_offset for partition in topic.partitions)
+
+
+def _bytes(topic: plait.TopicInfo) -> int:
+    return sum(partition.bytes for partition in topic.partitions)
+
+
+def _retention(topic: plait.TopicInfo) -> str:
+    limits = []
+    if topic.retention.ms is not None:
+        limits.append(show_duration(topic.retention.ms))
+    if topic.retention.bytes is not None:
+        limits.append(f"{show_limit(topic.retention.bytes)} a partition")
+    return " or ".join(limits) or "forever"

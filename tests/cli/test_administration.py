@@ -1,0 +1,71 @@
+import json
+import os
+import pty
+import socket
+
+import pytest
+
+
+def test_a_topics_life(cli, log):
+    cli("topic", "create", "t", "--partitions", 2, "--retention", "7d", "--retention-bytes", "512MiB")
+    log.append_many("t", ["a", "b", "c"])
+    cli("topic", "trim", "t", "--before", 1)
+    assert b"7d or 512MiB a partition" in cli("topic", "describe", "t")
+    cli("topic", "configure", "t", "--retention", "forever")
+    (topic,) = json.loads(cli("topic", "list", "--json"))
+    assert (topic["records"], topic["retention"]) == (2, {"ms": None, "bytes": 512 << 20})
+    cli("topic", "delete", "t")
+    assert "'t'" in cli.fails("topic", "delete", "t")
+
+
+def test_a_person_is_asked_before_a_delete(cli, log):
+    log.create_topic("t")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"n\n")
+    assert cli.start("topic", "delete", "t", stdin=terminal, stderr=terminal).wait() == 1
+    os.close(keyboard)
+    os.close(terminal)
+    assert log.describe_topic("t")
+
+
+def test_shards_and_status(cli, server):
+    added = json.loads(cli("shard", "add", "--json"))["id"]
+    cli("shard", "finalize", added)
+    *_, shard = json.loads(cli("shard", "list", "--json"))
+    assert shard.items() >= {"id": added, "state": "finalized", "primary": server.address}.items()
+    assert shard["backups"] == []
+    assert b"accepted" in cli("status")
+
+
+def test_an_unreachable_server(shell):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        out, err = shell.run("status", "--server", address, "--json", status=1)
+    assert json.loads(out)["writable"] is False
+    assert f"cannot reach Plait at {address}" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["raed"], "raed"),
+        (["append", "[/bold]"], "'[/bold]' is not a topic name"),
+        (["read", "--from", "2026-03-01"], "no time zone"),
+    ],
+)
+def test_misuse(cli, arguments, words):
+    assert words in cli.fails(*arguments, status=2)
+
+
+def test_verify(shell, server, log):
+    for value in ("precious", "later"):
+        log.append("t", value)
+    assert "another" in shell.fails("verify", server.data)
+    server.stop()
+    assert b"intact: 2 records" in shell("verify", server.data)
+    (path,) = (path for path in server.data.iterdir() if b"precious" in path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(b"precious", b"specious"))
+    assert json.loads(shell("verify", server.data, "--json", status=1))["damage"]
+    assert "no such file" in shell.fails("verify", "missing")
+    assert not (shell.folder / "missing").exists()
