@@ -35,6 +35,13 @@ class Allowance(Generic[Holder]):
 
     def release(self, holder: Holder) -> None:
         self._waiting.pop(holder, None)
+        self.refund(holder)
+
+    def waits(self, holder: Holder) -> bool:
+        return holder in self._waiting
+
+    def refund(self, holder: Holder) -> None:
+        """Give back the holder's bytes. If it is waiting for more, it keeps its place."""
         self._used -= self._held.pop(holder, 0)
         while self._waiting:
             waiter, (size, granted) = next(iter(self._waiting.items()))

@@ -190,8 +190,8 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self.writable.set()
-        if not self._reply_lock.locked():
-            self._shared.outbound.release(self)
+        if not self._reply_lock.locked() or self._shared.outbound.waits(self):
+            self._shared.outbound.refund(self)
         self._loop.call_soon(self._serve)
 
     def connection_lost(self, error: Exception | None) -> None:
