@@ -20,7 +20,7 @@ def history(sightings=(A, B), b=None, **parts):
 
 
 def scan(*records, outcome="complete", **where):
-    return [Scan((), 5, ended=6, outcome=outcome, records=list(records), **where)]
+    return [Scan(("kept",), 5, ended=6, outcome=outcome, records=list(records), **where)]
 
 
 BROKEN = {

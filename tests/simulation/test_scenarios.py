@@ -2,9 +2,11 @@
 
 import asyncio
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
+from plait.server import connection
 from tests.simulation import knobs, topics
 from tests.simulation.scenario import RECLAIM_SECONDS, as_client, eventually, judged
 from tests.simulation.workloads import create_topics
@@ -47,3 +49,24 @@ def test_a_late_copy_of_a_change_does_not_undo_a_newer_one():
     with judged(0) as world:
         world.add_server(knobs.small_limits(world.random("limits")))
         world.run(as_client(world, script))
+
+
+def test_a_connection_that_waits_for_reply_memory_does_not_wait_for_its_own():
+    async def fill(client):
+        await create_topics(client)
+        await client.append(topics.KEPT[0])
+
+    async def script(client):
+        # Reads queue for the memory while the other replies fill and drain the write buffer.
+        for _ in range(10):
+            calls = [call for _ in range(3) for call in (client.record_at(0), client.log.topics())]
+            await asyncio.gather(*calls)
+
+    async def main():
+        await as_client(world, fill)
+        await asyncio.gather(*(as_client(world, script) for _ in range(3)))
+
+    with judged(0) as world, patch.object(connection, "OUTBOUND_BYTES", 1):
+        world.network.window_bytes = 512
+        world.add_server(knobs.small_limits(world.random("limits")))
+        world.run(main())
