@@ -17,7 +17,8 @@ from plait.errors import (
     Trimmed,
     Unavailable,
 )
-from plait.wire.messages import PartitionInfo, ShardInfo, Status, TopicInfo
+from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
+from plait.wire.topics import Pin
 
 __all__ = [
     "AsyncLog",
@@ -33,8 +34,10 @@ __all__ = [
     "OutcomeUnknown",
     "PartitionInfo",
     "PartlyAppended",
+    "Pin",
     "Position",
     "Record",
+    "ServerInfo",
     "ShardInfo",
     "Status",
     "TooLarge",

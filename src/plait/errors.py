@@ -17,6 +17,14 @@ class Unavailable(Error):
         self.layer = layer
 
 
+class NotNow(Unavailable):
+    """A cluster could not apply the call at this moment. Clients try again until their timeout."""
+
+
+class Moved(NotNow):
+    """The partition's home is another server, or is not ready yet."""
+
+
 class OutcomeUnknown(Error):
     """The call may or may not have been applied. Read to find out before you make it again."""
 

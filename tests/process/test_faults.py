@@ -97,7 +97,7 @@ def test_a_full_disk_refuses_appends_serves_reads_and_recovers(server, log):
     log.trim("t", before=1)  # a change is still logged
 
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, unlimited)
-    assert log.status().writable
+    wait_until(lambda: log.status().writable)
     assert log.append("t", bytes(100_000)).offset == len(stored)
     server.kill()
     server.start()

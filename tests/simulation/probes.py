@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from plait.log.intake import Intake
 from plait.log.ordered_reads import OrderedReader
+from plait.storage.cache import IndexCache
 from plait.storage.store import Store
 from tests.simulation.world import World
 
@@ -16,7 +17,13 @@ CALLS = [
     ("rewrite", Store, "replace", lambda *_: True),
     ("merge", Store, "replace", lambda store, old, run: len(old) > 1),
     ("retry recognized", Intake, "_original", lambda *_: True),
-    ("producer forgotten", Intake, "_follows", lambda intake, *_: intake._state.producers_known_from),
+    (
+        "producer forgotten",
+        Intake,
+        "_follows",
+        lambda intake, partition, *_: partition.end.producers_known_from,
+    ),
+    ("index evicted", IndexCache, "_evict", lambda *_: True),
     ("paging", OrderedReader, "page", lambda reader, names, cursor: cursor.end and cursor.position),
 ]
 EXPECTED_LOGS = {
@@ -32,7 +39,6 @@ DAMAGE_LOG = r"damaged|cut short"
 def watch(world: World, stack: ExitStack) -> None:
     for path, owner, name, test in CALLS:
         stack.enter_context(patch.object(owner, name, _counting(world, path, getattr(owner, name), test)))
-    stack.enter_context(patch.object(Store, "_load", _counting_evictions(world, Store._load)))
     logger = logging.getLogger("plait")
     stack.enter_context(patch.multiple(logger, handlers=[_Logs(world)], propagate=False))
 
@@ -41,16 +47,6 @@ def _counting(world: World, path: str, method, test):
     def counted(*args):
         world.seen[path] += bool(test(*args))
         return method(*args)
-
-    return counted
-
-
-def _counting_evictions(world: World, load):
-    async def counted(store, *args):
-        oldest = next(iter(store._cache), None)
-        part = await load(store, *args)
-        world.seen["index evicted"] += oldest is not None and oldest not in store._cache
-        return part
 
     return counted
 

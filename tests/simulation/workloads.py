@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from plait.errors import Conflict, Corrupt, NotFound, OutcomeUnknown, Unavailable
-from plait.log.partition_reads import Wanted
+from plait.log.archive import Wanted
 from plait.wire import records
 from tests.simulation import topics
 from tests.simulation.client import Client
@@ -161,12 +161,12 @@ async def _fetch(world: World, server: Server) -> None:
     log, random = server.log, server.host.random
     partitions = list(log.state.partitions.values())
     wanted = [
-        Wanted(p, random.randint(p.start_offset, p.end_offset), random.choice([1, 500, 5000]))
+        Wanted(p, random.randint(p.start_offset, p.end.offset), random.choice([1, 500, 5000]))
         for p in random.sample(partitions, min(3, len(partitions)))
     ]
     names = [log.state.topic_of(partition.key).name for partition, _, _ in wanted]
-    behind = [want for want in wanted if want.offset < want.partition.end_offset]
-    results = await log.fetch(wanted, random.choice([1, 5000]))
+    behind = [want for want in wanted if want.offset < want.partition.end.offset]
+    results = await log.archive.fetch(wanted, random.choice([1, 5000]))
     for name, (partition, offset, _), batches in zip(names, wanted, results, strict=True):
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)

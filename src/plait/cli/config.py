@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,9 @@ import msgspec
 from cyclopts import Parameter
 
 from plait.cli.failures import Misuse, describe
+from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
+from plait.runtime.etcd_settings import EtcdSettings
 from plait.server.settings import Settings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
@@ -33,6 +36,12 @@ class Config:
     """Keep at least this many shards open; a new log gets 4."""
     insecure: Annotated[bool | None, Parameter(env_var="PLAIT_INSECURE", negative="--no-insecure")] = None
     """Allow addresses beyond loopback. Whoever reaches one can read and delete everything."""
+    etcd: Annotated[str | None, Parameter(env_var="PLAIT_ETCD", metavar="URL[,...]")] = None
+    """Join the cluster that this etcd orders, or found it."""
+    replicas: Annotated[int | None, Parameter(env_var="PLAIT_REPLICAS", metavar="N")] = None
+    """How many copies a new cluster keeps, from 1 to 3; 2 by default."""
+    zone: Annotated[str | None, Parameter(env_var="PLAIT_ZONE", metavar="NAME")] = None
+    """Where this server stands. A shard's copies are spread over zones."""
 
     def over(self, weaker: "Config") -> "Config":
         return replace(weaker, **{name: value for name, value in vars(self).items() if value is not None})
@@ -50,10 +59,21 @@ class Config:
         advertise = _address("advertise", self.advertise)
         try:
             return Settings(
-                listen=listen, advertise=advertise, shards=self.shards, insecure=bool(self.insecure)
+                listen=listen,
+                advertise=advertise,
+                shards=self.shards,
+                insecure=bool(self.insecure),
+                cluster=self._cluster(),
             )
         except Invalid as error:
             raise Misuse(str(error)) from None
+
+    def _cluster(self) -> ClusterSettings | None:
+        if self.etcd is None:
+            return None
+        from plait.runtime.etcd import Etcd
+
+        return ClusterSettings(partial(Etcd, EtcdSettings([self.etcd])), self.replicas, self.zone or "")
 
 
 def load(path: Path) -> Config:

@@ -21,7 +21,7 @@ def status(*, server: Server = None, json: Json = False) -> int:
         print_fields(
             {
                 "appends": "accepted" if report.writable else "NOT ACCEPTED",
-                "servers": ", ".join(report.servers),
+                "servers": ", ".join(server.address for server in report.servers),
                 "sequencer": report.sequencer,
                 "open shards": report.open_shards,
                 "topics": report.topics,

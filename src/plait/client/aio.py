@@ -9,7 +9,6 @@ from enum import Enum
 from typing import Any, Literal, Self, TypeVar
 
 from plait.client.bulk import Bulk
-from plait.client.channel import Channel, Closed
 from plait.client.delivery import Delivery, Position
 from plait.client.reading import AsyncReader, Reading, Start, records_of
 from plait.client.records import Batch, Record, batches_of
@@ -25,8 +24,9 @@ from plait.client.session import (
 from plait.client.values import Data, HeadersLike, as_natural
 from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Unavailable, WrongType
 from plait.runtime.system import SystemRuntime
+from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
-from plait.wire.topics import Retention, check_topic_name
+from plait.wire.topics import Pin, Retention, check_topic_name
 
 # How long leaving a block through Ctrl-C or cancellation waits for the records already sent.
 INTERRUPTED_FLUSH_SECONDS = 2.0
@@ -174,30 +174,34 @@ class AsyncLog:
         *,
         retention: timedelta | None = None,
         retention_bytes: int | None = None,
+        pin: Pin | None = None,
         exist_ok: bool = True,
     ) -> m.TopicInfo:
         """Make a topic. By default it keeps its records for ever; `retention_bytes` is for each partition.
 
+        In a cluster, `pin` keeps its partitions' primaries on some servers, or in one zone.
         If there is one of that name, it raises Conflict, unless `exist_ok` and it is set up just so.
         """
         check_topic_name(name)
         policy = Retention(_as_ms(retention), _as_bytes(retention_bytes))
-        request = m.CreateTopic(name, self._token(), as_natural("partitions", partitions), policy)
+        request = m.CreateTopic(
+            name, self._token(), as_natural("partitions", partitions), policy, pin or Pin()
+        )
         try:
             return await self._channel().call(request, changes=True)
         except Conflict:
             if exist_ok:
                 topic = await self.describe_topic(name)
-                if (len(topic.partitions), topic.retention) == (partitions, policy):
+                if (len(topic.partitions), topic.retention, topic.pin) == (partitions, policy, request.pin):
                     return topic
             raise
 
     async def topics(self) -> list[m.TopicInfo]:
-        return (await self._channel().call(m.DescribeTopics(None, create=False))).topics
+        return (await self._channel().call(m.DescribeTopics(None))).topics
 
     async def describe_topic(self, name: str) -> m.TopicInfo:
         check_topic_name(name)
-        return (await self._channel().call(m.DescribeTopics(name, create=False))).topics[0]
+        return (await self._channel().call(m.DescribeTopics(name))).topics[0]
 
     async def configure_topic(
         self,
@@ -205,8 +209,9 @@ class AsyncLog:
         *,
         retention: timedelta | Unchanged | None = Unchanged.UNCHANGED,
         retention_bytes: int | Unchanged | None = Unchanged.UNCHANGED,
+        pin: Pin | None = None,
     ) -> m.TopicInfo:
-        """Set the limits that are given. None lifts one."""
+        """Set what is given. None lifts a limit of retention, and `Pin()` lifts a pin."""
         limits: dict[Literal["ms", "bytes"], int | None] = {}
         if not isinstance(retention, Unchanged):
             limits["ms"] = _as_ms(retention)
@@ -215,8 +220,8 @@ class AsyncLog:
         call, sent = self._channel().call, False
         while True:
             try:
-                layout = (await call(m.DescribeTopics(name, create=False))).layout
-                return await call(m.ConfigureTopic(name, limits, layout), changes=True)
+                layout = (await call(m.DescribeTopics(name))).layout
+                return await call(m.ConfigureTopic(name, limits, layout, pin), changes=True)
             except Conflict:  # with someone else, or with an earlier copy of this very request
                 sent = True
             except Unavailable as error:
@@ -252,12 +257,32 @@ class AsyncLog:
     async def status(self) -> m.Status:
         return await self._channel().call(m.GetStatus())
 
+    # A cluster's servers, which `status` lists
+
+    async def drain_server(self, server: int) -> None:
+        """Stop writing to a server, and copy its shards elsewhere. `status` shows when it is drained."""
+        await self._set_role(server, "draining")
+
+    async def undrain_server(self, server: int) -> None:
+        await self._set_role(server, "active")
+
+    async def remove_server(self, server: int) -> None:
+        """Take a drained or dead server out for good. It is refused if records would be lost."""
+        await self._set_role(server, "removed")
+
+    async def recover(self, *, without: Iterable[int] = ()) -> int:
+        """Rebuild a lost or rolled-back etcd from the servers, and return the cut that it then holds.
+
+        Every server that was up must answer, but for those named in `without`.
+        """
+        return await self._channel().call(m.Recover([as_natural("server", s) for s in without]))
+
     # Opening and closing
 
     async def open(self) -> Self:
         """Reach a server, or raise Unavailable."""
         try:
-            await self._channel().call(m.Tail(), timeout=self._options.connect_timeout)
+            await self._channel().call(m.Ping(), timeout=self._options.connect_timeout)
         except BaseException:
             await self.close()
             raise
@@ -274,7 +299,7 @@ class AsyncLog:
                     await session.outbox.flush().wait()
         finally:
             session.outbox.close()
-            await session.channel.close()
+            await session.servers.close()
         try:
             session.outbox.raise_failures()
         except Error as error:
@@ -310,7 +335,10 @@ class AsyncLog:
         return Reading(self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack)
 
     def _channel(self) -> Channel:
-        return self._live().channel
+        return self._live().servers.any
+
+    async def _set_role(self, server: int, role: Literal["active", "draining", "removed"]) -> None:
+        await self._channel().call(m.SetServerRole(as_natural("server", server), role), changes=True)
 
     def _token(self) -> int:
         return self._options.runtime.random.getrandbits(63)

@@ -13,7 +13,6 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.bulk import Bulk
-from plait.client.channel import Closed
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
 from plait.client.reading import Reader, Start, records_of
@@ -28,6 +27,7 @@ from plait.client.session import (
 )
 from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
+from plait.transport.channel import Closed
 from plait.wire.address import Address
 
 P = ParamSpec("P")
@@ -199,6 +199,10 @@ class Log:
     add_shard = _blocking(AsyncLog.add_shard)
     finalize_shard = _blocking(AsyncLog.finalize_shard)
     status = _blocking(AsyncLog.status)
+    drain_server = _blocking(AsyncLog.drain_server)
+    undrain_server = _blocking(AsyncLog.undrain_server)
+    remove_server = _blocking(AsyncLog.remove_server)
+    recover = _blocking(AsyncLog.recover)
 
     def close(self, *, interrupted: bool = False) -> None:
         """Flush, disconnect, and raise the first failure of a send that nobody has been told of."""

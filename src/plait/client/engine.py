@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 import uvloop
 
 from plait.client.aio import AsyncLog
-from plait.client.channel import Closed
 from plait.client.completion import Completion
 from plait.client.session import Session
 from plait.client.shortcut import Shortcut
+from plait.transport.channel import Closed
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -59,7 +59,7 @@ class Engine:
         self._thread.start()
         session = self.run(self._open_session)
         self.outbox = session.outbox
-        self.shortcut = Shortcut(session.channel, session.outbox)
+        self.shortcut = Shortcut(session.servers, session.outbox)
 
     def run(self, work: Work[T]) -> T:
         """Wait for the work to be done on the loop. Ctrl-C cancels it."""

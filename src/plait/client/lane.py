@@ -2,10 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 
 from plait.client.bulk import Slice
 from plait.client.delivery import Delivery
+from plait.errors import Unavailable
 from plait.wire.batch import SEQUENCE_MODULUS
 from plait.wire.messages import OutgoingBatch
 from plait.wire.records import new_builder
@@ -21,41 +23,33 @@ class Batch:
     items: list[Item]
     message: OutgoingBatch
     sequence: int
-    # It was sent on a connection that broke, so it may be stored already, or yet be.
+    # An attempt went unanswered, so it may be stored already, or yet be.
     in_doubt: bool = False
 
 
 class Lane:
     """Sequences are dense, so once a batch is refused for good, none behind it can be stored."""
 
-    __slots__ = (
-        "_in_flight",
-        "_producer",
-        "_random",
-        "_sequence",
-        "partition",
-        "queued",
-        "topic",
-        "topic_id",
-        "unanswered",
-    )
-
-    def __init__(self, topic: str, topic_id: int, partition: int, random: Random) -> None:
+    def __init__(self, topic: str, topic_id: int, partition: int, server: str | None, random: Random) -> None:
         self.topic = topic
         self.topic_id = topic_id
         self.partition = partition
+        self.server = server  # None until a lookup finds it
         self._random = random
         self.queued: deque[Item] = deque()
         self.unanswered: deque[Batch] = deque()
+        self.round = 0  # replies to an earlier round mean nothing
+        self.silent_ticks = 0
+        self.cause: Unavailable | None = None  # of the silence, if a server has named one
         self.restart()
 
     def restart(self) -> list[Item]:
         """Go on as a new producer. Returns the items that were sent and not answered."""
         items = [item for batch in self.unanswered for item in batch.items]
         self.unanswered.clear()
-        self._in_flight = 0  # how many of the unanswered are on the present connection
         self._producer = self._random.getrandbits(63)
         self._sequence = 0
+        self._next_round()
         return items
 
     def items(self) -> list[Item]:
@@ -63,7 +57,9 @@ class Lane:
 
     def next_batch(self, since: int, now_ms: int) -> Batch | None:
         unanswered = self.unanswered
-        if self._in_flight == len(unanswered):
+        if self._bounced:
+            return None
+        if self._sent == len(unanswered):
             if not self.queued or len(unanswered) == MAX_UNANSWERED_BATCHES:
                 return None
             # A conditional batch travels alone, so that its conflict strands no other.
@@ -73,21 +69,40 @@ class Lane:
             ):
                 return None
             unanswered.append(self._build(since, now_ms))
-        self._in_flight += 1
-        return unanswered[self._in_flight - 1]
+        self._sent += 1
+        return unanswered[self._sent - 1]
 
     def answered(self) -> None:
         self.unanswered.popleft()
-        self._in_flight -= 1
+        self._sent -= 1
+        self.silent_ticks, self.cause = 0, None
 
     def conflicted(self) -> None:
         self._sequence = self.unanswered[0].sequence
         self.answered()
 
-    def disconnected(self) -> None:
-        for batch in self.unanswered:
+    def bounced(self) -> bool:
+        """A batch has come back, to go again. Returns whether all have, and a server must now be found."""
+        self._bounced += 1
+        if self._bounced == self._sent:
+            self._next_round()
+            self.server = None
+        return self.server is None
+
+    def send_again(self) -> None:
+        """What is in flight will not be answered."""
+        for batch in islice(self.unanswered, self._bounced, self._sent):
             batch.in_doubt = True
-        self._in_flight = 0
+        self._next_round()
+
+    def move(self, server: str | None) -> None:
+        if server != self.server:
+            self.send_again()
+            self.server = server
+
+    def _next_round(self) -> None:
+        self.round += 1
+        self._sent = self._bounced = 0  # how many of the unanswered have been, in this round
 
     def _build(self, since: int, now_ms: int) -> Batch:
         queued = self.queued

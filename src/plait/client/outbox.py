@@ -3,24 +3,27 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from plait.client.channel import Channel, Closed
 from plait.client.completion import Completion
 from plait.client.delivery import Delivery
 from plait.client.lane import Item
-from plait.client.producer import Producer
+from plait.client.producer import Flight, Producer
 from plait.client.route import Placement
-from plait.errors import Unavailable
+from plait.client.servers import Servers
+from plait.errors import NotNow, Unavailable
 from plait.runtime.seams import Runtime
+from plait.transport.channel import Closed
+from plait.transport.link import Link
 
 MAX_BUFFERED_BYTES = 8 << 20
 MAX_FAILURES_KEPT = 10_000
-# The timeout is counted in ticks without a reply, so a pause of this process does not use it up.
+# The timeout is counted in ticks without progress, so a pause of this process does not use it up.
 TICKS_PER_TIMEOUT = 20
+MAX_TICK_SECONDS = 0.25
 _DRIVER = "driver"
 
 T = TypeVar("T")
@@ -30,11 +33,14 @@ class Outbox:
     """Callers only add to a queue, so no thread switch or Ctrl-C can catch the producer half changed."""
 
     def __init__(
-        self, runtime: Runtime, channel: Channel, placement: Placement | None, *, threaded: bool
+        self, runtime: Runtime, servers: Servers, placement: Placement | None, *, threaded: bool
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._call_soon = self._loop.call_soon_threadsafe if threaded else self._loop.call_soon
-        self._channel = channel
+        self._servers = servers
+        servers.on_unreachable = self._unreachable
+        self._watched: dict[str, Link] = {}
+        self._tick_seconds = min(servers.any.timeout / TICKS_PER_TIMEOUT, MAX_TICK_SECONDS)
         self.loop_thread = threading.get_ident()
         self.new_producer = partial(Producer, runtime, placement, self._note_failure)
         self.producer = self.new_producer()
@@ -118,56 +124,58 @@ class Outbox:
         if not self.take_baton(self):
             return  # its holder wakes the loop when done
         producer = self.producer
-        flushes = (
-            list(_drain(self._flushes)) if self._flushes else ()
-        )  # first: they cover what is in the inbox
+        flushes = list(_drain(self._flushes)) if self._flushes else ()  # first: they cover the inbox
         producer.submit(_drain(self.inbox))
         for flushed in flushes:
             _finish_after(producer.unsettled(), flushed)
         if self.closed:
-            self._give_up(Unavailable("the client was closed first"))
-        elif link := self._channel.link:
-            link.on_lost[self._disconnected] = None
-            while flight := producer.next_flight():
-                link.send(flight.request, partial(self._land, flight.land))
-        elif not producer.idle:
-            self._channel.when_linked(self._pump)
+            producer.tick(0, lambda _: Unavailable("the client was closed first"))
+        while not self.closed and (flight := producer.next_flight(self._linked)):
+            link = self._servers.channel(flight.server).link
+            assert link
+            link.send(flight.request, partial(self._land, flight, link))
         if self._room and (producer.idle or self._put_bytes - producer.settled_bytes <= MAX_BUFFERED_BYTES):
             for room in _drain(self._room):
                 room.finish()
         if producer.idle:
             self.pass_baton()
-        elif self._ticker is None:
-            self._tick(producer.replies, 0)
+        elif self._ticker is None and not self.closed:
+            self._ticker = self._loop.call_later(self._tick_seconds, self._tick)
 
-    def _land(self, land: Callable[[Any], None], reply: object) -> None:
-        land(reply)
+    def _linked(self, server: str) -> bool:
+        channel = self._servers.channel(server)
+        link = channel.link
+        if link is None:
+            channel.when_linked(self._pump)
+        elif self._watched.get(server) is not link:
+            self._watched[server] = link
+            link.on_lost[partial(self._disconnected, server)] = None
+        return link is not None
+
+    def _land(self, flight: Flight, link: Link, reply: object) -> None:
+        flight.land(reply)
+        if isinstance(reply, NotNow):
+            self._servers.any.turn_away(link, str(reply))
         if not self._woken:  # not at once: the callers that this reply wakes may add to the next batch
             self.wake()
 
-    def _disconnected(self) -> None:
+    def _disconnected(self, server: str) -> None:
         if self.holds_baton(self):
-            self.producer.disconnected()
+            self.producer.disconnected(server)
             self.wake()
 
-    def _tick(self, replies: int, silent_ticks: int) -> None:
+    def _unreachable(self, server: str) -> None:
+        if self.holds_baton(self):
+            self.producer.unreachable(server)
+            self.wake()
+
+    def _tick(self) -> None:
         self._ticker = None
-        if not self.holds_baton(self):
-            return
-        silent_ticks = silent_ticks + 1 if replies == self.producer.replies else 1
-        if silent_ticks > TICKS_PER_TIMEOUT:
-            self._give_up(self._channel.unavailable())
-            self.wake()
-        else:
-            seconds = self._channel.timeout / TICKS_PER_TIMEOUT
-            self._ticker = self._loop.call_later(seconds, self._tick, self.producer.replies, silent_ticks)
-
-    def _give_up(self, cause: Unavailable) -> None:
-        self._channel.stop_waiting(self._pump)
-        if self._channel.link and not self.producer.idle:
-            self._channel.link.drop("it has stopped answering")
-        self.producer.disconnected()
-        self.producer.give_up(cause)
+        if self.holds_baton(self):
+            limit = round(self._servers.any.timeout / self._tick_seconds)
+            self.producer.tick(limit, lambda server: self._servers.channel(server).unavailable())
+            self._servers.stop_waiting(self._pump)  # it asks again for the servers that it still needs
+            self._pump()
 
     def _note_failure(self, item: Item, error: Exception) -> None:
         if isinstance(item, Delivery) and item.unreported:

@@ -1,5 +1,6 @@
-"""Decides what to send and what each reply means. It does no I/O, so any one thread can drive it."""
+"""Decides what to send where, and what each reply means. It does no I/O, so any one thread can drive it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,18 +8,29 @@ from typing import Any, NamedTuple
 from plait.client.bulk import Slice
 from plait.client.delivery import Delivery
 from plait.client.lane import MAX_UNANSWERED_BATCHES, Batch, Item, Lane
-from plait.client.route import Placement, Route
-from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Unavailable, UnknownProducer
+from plait.client.route import ANY_SERVER, Placement, Route
+from plait.errors import (
+    Conflict,
+    Error,
+    Moved,
+    NotFound,
+    NotNow,
+    OutcomeUnknown,
+    Unavailable,
+    UnknownProducer,
+)
 from plait.runtime.seams import Runtime
 from plait.wire import messages as m
 
 REQUEST_BYTES = 1 << 20
 MAX_LOOKUPS_IN_FLIGHT = 256
+TICKS_BEFORE_LOOKUP = 2  # a server that is this slow to answer may have been replaced
 
 
 class Flight(NamedTuple):
     """A request to send, and what to call with its reply or refusal."""
 
+    server: str
     request: m.Request[Any]
     land: Callable[[Any], None]
 
@@ -32,17 +44,17 @@ class Producer:
         self._on_failure = on_failure
         self._routes: dict[str, Route] = {}
         self._unplaced: dict[Route, None] = {}  # those with items that are in no lane
+        self._stale: dict[Route, int] = {}  # those whose homes may have moved, and as of which layout
+        self._looking_up: set[Route] = set()
         self._active: dict[Lane, None] = {}  # those with items, least recently served first
-        self._appends_in_flight = 0
-        self._lookups_in_flight = 0
+        self._in_flight: Counter[str] = Counter()  # appends, by server
         self._tail = 0
         self._layout = 0
-        self.replies = 0
         self.settled_bytes = 0
 
     @property
     def idle(self) -> bool:
-        return not (self._active or self._unplaced or self._appends_in_flight or self._lookups_in_flight)
+        return not (self._active or self._unplaced or self._looking_up or any(self._in_flight.values()))
 
     def submit(self, items: Iterable[Item]) -> None:
         name = None
@@ -65,83 +77,134 @@ class Producer:
         items += [item for route in self._unplaced for item in (*route.returned, *route.waiting)]
         return [item for item in items if isinstance(item, Delivery)]
 
-    def next_flight(self) -> Flight | None:
+    def next_flight(self, linked: Callable[[str], bool]) -> Flight | None:
+        """`linked` is asked about each server for which there is something to send."""
         for route in list(self._unplaced):
             if route.known:
+                self._place(route)
+            elif route.is_drained() and (flight := self._lookup(route, linked)):
+                return flight
+        for route in list(self._stale):
+            if route.is_drained() and route not in self._unplaced:
+                del self._stale[route]
+                route.known = False
+            elif flight := self._lookup(route, linked):
+                return flight
+        return self._append(linked) if self._active else None
+
+    def disconnected(self, server: str) -> None:
+        """No flight to this server will land."""
+        self._in_flight.pop(server, None)
+        for lane in self._active:
+            if lane.server == server:
+                lane.send_again()
+        if server == ANY_SERVER:
+            self._looking_up.clear()
+
+    def unreachable(self, server: str) -> None:
+        for lane in self._active:
+            if lane.server == server:
+                self._doubt(lane)
+
+    def tick(self, limit: int, cause: Callable[[str], Unavailable]) -> None:
+        """Fail whatever has made no progress for more than `limit` ticks."""
+        for lane in list(self._active):
+            lane.silent_ticks += 1
+            if lane.silent_ticks > limit:
+                lane.send_again()
+                told = lane.cause or self._routes[lane.topic].cause
+                self._fail_lane(lane, told if told and limit else cause(lane.server or ANY_SERVER))
+            elif lane.silent_ticks >= TICKS_BEFORE_LOOKUP and lane.server != ANY_SERVER:
+                self._doubt(lane)
+        for route in list(self._unplaced):
+            route.silent_ticks += route.is_drained()
+            if route.silent_ticks > limit:
                 del self._unplaced[route]
-                route.place(self._active, self._fail)
-            elif (
-                not route.looking_up
-                and self._lookups_in_flight < MAX_LOOKUPS_IN_FLIGHT
-                and route.is_drained()
-            ):
-                route.looking_up = True
-                self._lookups_in_flight += 1
-                return Flight(m.DescribeTopics(route.name, create=True), partial(self._looked_up, route))
-        if not self._active or self._appends_in_flight == MAX_UNANSWERED_BATCHES:
+                route.silent_ticks = 0
+                self._fail(route.take(), route.cause if route.cause and limit else cause(ANY_SERVER))
+
+    def _place(self, route: Route) -> None:
+        del self._unplaced[route]
+        route.silent_ticks = 0
+        route.place(self._active, self._fail)
+
+    def _doubt(self, lane: Lane, layout: int | None = None) -> None:
+        route = self._routes[lane.topic]
+        self._stale.setdefault(route, route.layout if layout is None else layout)
+
+    def _lookup(self, route: Route, linked: Callable[[str], bool]) -> Flight | None:
+        if (
+            route in self._looking_up
+            or len(self._looking_up) >= MAX_LOOKUPS_IN_FLIGHT
+            or not linked(ANY_SERVER)
+        ):
             return None
-        sent: list[tuple[Lane, Batch]] = []
+        self._looking_up.add(route)
+        request = m.FindTopic(route.name, self._stale.get(route), create=route.is_drained())
+        return Flight(ANY_SERVER, request, partial(self._looked_up, route))
+
+    def _append(self, linked: Callable[[str], bool]) -> Flight | None:
+        sent: list[tuple[Lane, Batch, int]] = []
+        server, full = None, set()
         size, now_ms = 0, self._runtime.now_ms()
         for lane in self._active:
+            if lane.server is None:
+                self._doubt(lane)
+                continue
+            if lane.server != server:
+                if sent or lane.server in full:
+                    continue
+                if self._in_flight[lane.server] == MAX_UNANSWERED_BATCHES or not linked(lane.server):
+                    full.add(lane.server)
+                    continue
+                server = lane.server
             if batch := lane.next_batch(self._tail, now_ms):
-                sent.append((lane, batch))
+                sent.append((lane, batch, lane.round))
                 size += len(batch.message.data)
                 if size >= REQUEST_BYTES or len(sent) == m.MAX_BATCHES_PER_APPEND:
-                    for served, _ in sent:  # the others go first next time
+                    for served, _, _ in sent:  # the others go first next time
                         self._active[served] = self._active.pop(served)
                     break
-        if not sent:
-            return None
-        self._appends_in_flight += 1
-        return Flight(m.Append([batch.message for _, batch in sent]), partial(self._appended, sent))
-
-    def disconnected(self) -> None:
-        """No flight will land."""
-        self._appends_in_flight = self._lookups_in_flight = 0
-        for lane in self._active:
-            lane.disconnected()
-        for route in self._unplaced:
-            route.looking_up = False
-
-    def give_up(self, cause: Unavailable) -> None:
-        """Fail everything. Call it after `disconnected`."""
-        for lane in list(self._active):
-            self._fail_lane(lane, cause)
-        unplaced, self._unplaced = self._unplaced, {}
-        for route in unplaced:
-            self._fail(route.take(), cause)
+        if server is None or not sent:
+            return next(filter(None, (self._lookup(route, linked) for route in self._stale)), None)
+        self._in_flight[server] += 1
+        request = m.Append([batch.message for _, batch, _ in sent])
+        return Flight(server, request, partial(self._appended, server, sent))
 
     def _looked_up(self, route: Route, reply: m.Topics | Error) -> None:
-        self.replies += 1
-        self._lookups_in_flight -= 1
-        route.looking_up = False
-        if isinstance(reply, Error):
-            del self._unplaced[route], self._routes[route.name]
+        self._looking_up.discard(route)
+        self._stale.pop(route, None)
+        if isinstance(reply, NotNow | OutcomeUnknown):
+            route.cause = reply if isinstance(reply, NotNow) else NotNow(str(reply), "sequencer")
+            self._stale[route] = route.layout
+        elif isinstance(reply, NotFound):
+            route.abandon()
+        elif isinstance(reply, Error):
+            self._unplaced.pop(route, None)
             self._fail(route.take(), reply)
         else:
             self._observe(reply.tail, reply.layout)
-            route.learn(reply.topics[0])
-            route.place(self._active, self._fail)
-            del self._unplaced[route]
+            route.learn(reply)
+            if route.known and route in self._unplaced:
+                self._place(route)
 
     def _observe(self, tail: int, layout: int) -> None:
-        self._tail = tail
-        if layout != self._layout:
+        self._tail = max(self._tail, tail)
+        if layout > self._layout:
             self._layout = layout
             if self._placement:  # it must see the shard map as it is now
                 for route in self._routes.values():
                     route.known = False
 
-    def _appended(self, sent: list[tuple[Lane, Batch]], reply: m.Appended | Error) -> None:
-        self.replies += 1
-        self._appends_in_flight -= 1
+    def _appended(self, server: str, sent: list[tuple[Lane, Batch, int]], reply: m.Appended | Error) -> None:
+        self._in_flight[server] -= 1
         if isinstance(reply, Error):
             reply = m.Appended([m.Failure.of(reply)] * len(sent), self._tail, self._layout)
         self._observe(reply.tail, reply.layout)
-        for (lane, batch), result in zip(sent, reply.results, strict=True):
-            if not lane.unanswered or lane.unanswered[0] is not batch:
-                continue  # the lane has restarted since
-            if isinstance(result, m.Stored):
+        for (lane, batch, round_), result in zip(sent, reply.results, strict=True):
+            if lane.round != round_:
+                continue  # the lane has begun again since
+            if isinstance(result, m.Stored) and lane.unanswered[0] is batch:
                 lane.answered()
                 number = 0
                 for item in batch.items:
@@ -149,13 +212,23 @@ class Producer:
                     number += item.count
                     self.settled_bytes += item.size
             else:
-                self._refused(lane, batch, result.error())
+                self._refused(
+                    lane, batch, result.error() if isinstance(result, m.Failure) else None, reply.layout
+                )
             if not (lane.queued or lane.unanswered):
                 self._active.pop(lane, None)
 
-    def _refused(self, lane: Lane, batch: Batch, error: Error) -> None:
+    def _refused(self, lane: Lane, batch: Batch, error: Error | None, layout: int) -> None:
         expected = batch.message.expect_offset
-        if isinstance(error, Conflict) and (not batch.in_doubt or (error.next_offset or 0) > (expected or 0)):
+        if error is None or lane.unanswered[0] is not batch or isinstance(error, NotNow | OutcomeUnknown):
+            batch.in_doubt |= error is None or isinstance(error, OutcomeUnknown)
+            if lane.unanswered[0] is batch and error and not isinstance(error, Moved):
+                lane.cause = error if isinstance(error, NotNow) else NotNow(str(error), "replicas")
+            if lane.bounced():
+                self._doubt(lane, layout)
+        elif isinstance(error, Conflict) and (
+            not batch.in_doubt or (error.next_offset or 0) > (expected or 0)
+        ):
             lane.conflicted()  # once the offset has passed, no stray copy of the batch can be stored either
             self._fail(batch.items, error)
         elif batch.in_doubt:
@@ -176,6 +249,7 @@ class Producer:
         in_doubt = bool(lane.unanswered) and lane.unanswered[0].in_doubt
         sent, queued = lane.restart(), list(lane.queued)
         lane.queued.clear()
+        lane.silent_ticks, lane.cause = 0, None
         del self._active[lane]
         if in_doubt:
             self._fail(sent, OutcomeUnknown(f"the records were sent, and may or may not be stored: {cause}"))

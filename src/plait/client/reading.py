@@ -8,10 +8,10 @@ from datetime import datetime
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from plait.client.channel import Channel, Closed
 from plait.client.records import Record, batches_of
 from plait.client.values import as_natural, as_topic
 from plait.errors import Error, Invalid, Unavailable
+from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
 
 LONG_POLL_MS = 20_000

@@ -7,11 +7,13 @@ from plait.client.bulk import Slice
 from plait.client.lane import Item, Lane
 from plait.client.partitioner import partitions_for
 from plait.client.values import as_natural
-from plait.errors import Invalid, NotFound
-from plait.wire.messages import TopicInfo
+from plait.errors import Invalid, NotFound, Unavailable
+from plait.wire.messages import TopicInfo, Topics
 
 # Takes a topic, with each partition's shard, and a key. Returns a partition, or None for the usual.
 Placement = Callable[[TopicInfo, bytes | None], int | None]
+
+ANY_SERVER = ""  # whichever the client is connected to
 
 
 class Route:
@@ -23,16 +25,31 @@ class Route:
         self._topic: TopicInfo | None = None
         self._sticky = 0  # takes the records that have no key, and so keeps their order
         self.known = False  # if not, its items wait until its lanes are empty and the topic is looked up
-        self.looking_up = False
+        self.layout = 0
+        self.silent_ticks = 0
+        self.cause: Unavailable | None = None  # why a lookup failed, or found a partition without a home
         self.returned: list[Item] = []  # by lanes whose topic is gone; older than those waiting
         self.waiting: list[Item] = []
 
-    def learn(self, topic: TopicInfo) -> None:
+    def learn(self, found: Topics) -> None:
+        [topic] = found.topics
         if self._topic is None or self._topic.id != topic.id:
+            if not self.is_drained():
+                self.abandon()
+                return
             self._lanes = {}
             self._sticky = self._random.randrange(len(topic.partitions))
-        self._topic = topic
-        self.known = True
+        self._topic, self.layout = topic, found.layout
+        self.cause = Unavailable(found.homeless.message, found.homeless.layer) if found.homeless else None
+        self.known |= self.is_drained()
+        for partition, lane in self._lanes.items():
+            lane.move(topic.partitions[partition].server)
+
+    def abandon(self) -> None:
+        """The topic is gone. Any server will say so to its lanes, which then give their items back."""
+        self.known = False
+        for lane in self._lanes.values():
+            lane.move(ANY_SERVER)
 
     def is_drained(self) -> bool:
         return not any(lane.queued or lane.unanswered for lane in self._lanes.values())
@@ -101,5 +118,6 @@ class Route:
             if partition >= (count := len(self._topic.partitions)):
                 self.known = False  # the topic may have been made anew, so look again next time
                 raise NotFound(f"topic {self.name!r} has partitions 0 to {count - 1}, not {partition}")
-            self._lanes[partition] = Lane(self.name, self._topic.id, partition, self._random)
+            server = self._topic.partitions[partition].server
+            self._lanes[partition] = Lane(self.name, self._topic.id, partition, server, self._random)
         return self._lanes[partition]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from plait.client.channel import Channel
 from plait.client.outbox import Outbox
 from plait.client.route import Placement
+from plait.client.servers import Servers
 from plait.errors import Invalid
 from plait.runtime.seams import Runtime
 from plait.wire.address import DEFAULT_ADDRESS, Address
@@ -42,8 +42,8 @@ class Session:
     """Make it on the loop that will run it."""
 
     def __init__(self, options: Options) -> None:
-        self.channel = Channel(options.runtime, options.addresses, options.timeout)
-        self.outbox = Outbox(options.runtime, self.channel, options.placement, threaded=options.threaded)
+        self.servers = Servers(options.runtime, options.addresses, options.timeout)
+        self.outbox = Outbox(options.runtime, self.servers, options.placement, threaded=options.threaded)
 
 
 class Forkable(Protocol):

@@ -5,28 +5,49 @@ the caller borrows it and drives it over a plain socket. At any hitch, the event
 """
 
 import select
-import socket
+from contextlib import suppress
+from typing import Any
 
-from plait.client.channel import Channel
 from plait.client.delivery import Delivery
 from plait.client.outbox import Outbox
+from plait.client.servers import Servers
 from plait.errors import Error
 from plait.runtime.system import connect_blocking
+from plait.transport.link import Link
 from plait.wire import native
+from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
+from plait.wire.messages import Request
 
 MAX_SHORTCUT_BYTES = 32 << 10  # so that it fits the socket's buffer
+MAX_FLIGHTS = 2  # a lookup and an append
 PATIENCE_SECONDS = 1
 _RECEIVE_BYTES = 16 << 10
 
 
-class Shortcut:
-    def __init__(self, channel: Channel, outbox: Outbox) -> None:
-        self._channel = channel
-        self._outbox = outbox
-        self._socket: socket.socket | None = None
-        self._readable = select.poll()
+class _Line:
+    """A plain socket to one server."""
+
+    def __init__(self, address: Address) -> None:
+        self.socket = connect_blocking(*address, PATIENCE_SECONDS)
+        self.socket.setblocking(True)
+        self.readable = select.poll()
+        self.readable.register(self.socket, select.POLLIN)
         self._splitter = FrameSplitter()
+
+    def exchange(self, request: Request[Any]) -> object:
+        self.socket.sendall(native.encode_request(0, request))
+        while self.readable.poll(PATIENCE_SECONDS * 1000) and (data := self.socket.recv(_RECEIVE_BYTES)):
+            if frames := self._splitter.feed(data):
+                return native.decode_reply(request, frames[0])
+        raise ConnectionError
+
+
+class Shortcut:
+    def __init__(self, servers: Servers, outbox: Outbox) -> None:
+        self._channels = servers.channels
+        self._outbox = outbox
+        self._lines: dict[str, tuple[Link, _Line]] = {}  # each is trusted as long as the loop's own link
 
     def take(self, delivery: Delivery) -> bool:
         """Whether the delivery is now done or under way. If not, put it in the outbox."""
@@ -36,7 +57,7 @@ class Shortcut:
         try:
             if not outbox.take_baton(delivery):
                 return False
-            taken = not outbox.inbox and self._is_ready()
+            taken = not outbox.inbox
             if taken:
                 self._drive(delivery)
             outbox.pass_baton()
@@ -50,40 +71,33 @@ class Shortcut:
         return taken
 
     def close(self) -> None:
-        connection, self._socket = self._socket, None
-        if connection:
-            connection.close()
-
-    def _is_ready(self) -> bool:
-        if self._socket and self._readable.poll(0):  # the server has hung up
-            self.close()
-        link = self._channel.link
-        if link and not self._socket:
-            try:
-                connection = connect_blocking(*link.address, PATIENCE_SECONDS)
-            except OSError:
-                return False
-            connection.setblocking(True)
-            self._readable = select.poll()
-            self._readable.register(connection, select.POLLIN)
-            self._splitter = FrameSplitter()
-            self._socket = connection
-        return link is not None
+        for server in list(self._lines):
+            self._hang_up(server)
 
     def _drive(self, delivery: Delivery) -> None:
-        assert self._socket
         producer = self._outbox.producer
         producer.submit((delivery,))
-        try:
-            while not delivery.done() and (flight := producer.next_flight()):
-                self._socket.sendall(native.encode_request(0, flight.request))
-                flight.land(native.decode_reply(flight.request, self._receive(self._socket)))
-        except (OSError, Error):
-            self.close()
-            producer.disconnected()
+        for _ in range(MAX_FLIGHTS):
+            if delivery.done() or not (flight := producer.next_flight(self._linked)):
+                return
+            try:
+                reply = self._lines[flight.server][1].exchange(flight.request)
+            except (OSError, Error):
+                self._hang_up(flight.server)
+                producer.disconnected(flight.server)
+                return
+            flight.land(reply)
 
-    def _receive(self, connection: socket.socket) -> memoryview:
-        while self._readable.poll(PATIENCE_SECONDS * 1000) and (data := connection.recv(_RECEIVE_BYTES)):
-            if frames := self._splitter.feed(data):
-                return frames[0]
-        raise ConnectionError
+    def _linked(self, server: str) -> bool:
+        link = channel.link if (channel := self._channels.get(server)) else None
+        if known := self._lines.get(server):
+            if known[0] is link and not known[1].readable.poll(0):
+                return True
+            self._hang_up(server)  # the server has
+        elif link:
+            with suppress(OSError):
+                self._lines[server] = (link, _Line(link.address))
+        return server in self._lines
+
+    def _hang_up(self, server: str) -> None:
+        self._lines.pop(server)[1].socket.close()

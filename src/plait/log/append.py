@@ -2,20 +2,31 @@
 
 from msgspec import Struct
 
-from plait.log.state import Partition
+from plait.errors import Error
 from plait.wire.batch import BatchHeader
 
 UNORDERED = -1
 
 
 class Append(Struct, eq=False, gc=False):
-    partition: Partition
+    """It ends with a `position` or a `void`."""
+
+    key: int  # its partition's
     header: BatchHeader
     data: memoryview
     offset: int
-    # Set when it is written:
+    # Set when it joins a shard:
     shard: int = -1
     leader_epoch: int = -1
+    place: int = -1  # the shard's length before it
+    # Set when it is written:
     location: int = -1
-    # Set when a cut includes it:
     position: int = UNORDERED
+    void: Error | None = None
+
+    @property
+    def settled(self) -> bool:
+        return self.position != UNORDERED or self.void is not None
+
+
+Outcome = Append | Error

@@ -1,46 +1,56 @@
 """Judges batches as they arrive, against the ordered state and the batches still on their way to it."""
 
 from collections import deque
+from collections.abc import Iterable
+
+from msgspec import Struct
 
 from plait.errors import Conflict, OutOfSequence, StaleProducer, UnknownProducer
 from plait.log import producers
 from plait.log.append import Append
-from plait.log.state import Partition, State
+from plait.log.state import Partition
 from plait.wire.batch import NO_PRODUCER, BatchHeader
 
-MAX_VOIDED_PRODUCERS = 100_000
+MAX_TURNED_AWAY_PRODUCERS = 100_000
+
+
+class Offer(Struct, gc=False):
+    """A batch whose bytes have been checked."""
+
+    partition: Partition
+    header: BatchHeader
+    data: memoryview
+    since: int | None
+    expect_offset: int | None
 
 
 class Intake:
-    """Whatever `admit` returns or raises may be told only once all that was admitted before is ordered."""
+    """What `admit` returns or raises may be told only once the partition's earlier batches are ordered."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self) -> None:
         self._unordered: dict[int, deque[Append]] = {}  # by partition key, oldest first
         self._newest: dict[tuple[int, int], BatchHeader] = {}  # unordered, by partition key and producer
         # The epoch and sequence with which an otherwise unknown producer must begin again.
-        self._voided: dict[tuple[int, int], tuple[int, int]] = {}
+        self._turned_away: dict[tuple[int, int], tuple[int, int]] = {}
         self.unwritten: list[Append] = []
 
     def unordered_records(self) -> int:
         return sum(append.header.count for queue in self._unordered.values() for append in queue)
 
-    def admit(
-        self,
-        partition: Partition,
-        header: BatchHeader,
-        data: memoryview,
-        expect_offset: int | None,
-        since: int | None,
-    ) -> Append:
+    def newest(self, key: int) -> Append | None:
+        queue = self._unordered.get(key)
+        return queue[-1] if queue else None
+
+    def admit(self, offer: Offer) -> Append:
         """Give the batch its offset, or return the earlier batch of which it is a repeat."""
+        partition, header = offer.partition, offer.header
         queue = self._unordered.get(partition.key)
-        if header.producer != NO_PRODUCER and not self._follows(partition, header, since):
+        if header.producer != NO_PRODUCER and not self._follows(partition, header, offer.since):
             return self._original(partition, header)
-        offset = queue[-1].offset + queue[-1].header.count if queue else partition.end_offset
-        if expect_offset is not None and expect_offset != offset:
-            raise Conflict(f"the partition's next offset is {offset}, not {expect_offset}", offset)
-        append = Append(partition, header, data, offset)
+        offset = queue[-1].offset + queue[-1].header.count if queue else partition.end.offset
+        if offer.expect_offset is not None and offer.expect_offset != offset:
+            raise Conflict(f"the partition's next offset is {offset}, not {offer.expect_offset}", offset)
+        append = Append(partition.key, header, offer.data, offset)
         if queue is None:
             queue = self._unordered[partition.key] = deque()
         queue.append(append)
@@ -48,45 +58,45 @@ class Intake:
         self.unwritten.append(append)
         return append
 
-    def settle(self, appends: list[Append]) -> None:
-        """These, the oldest that were admitted, are now part of the state or have lost their topic."""
+    def settle(self, appends: Iterable[Append]) -> None:
+        """These, the oldest that their partitions admitted, are now ordered or void."""
         for append in appends:
-            key = append.partition.key
-            queue = self._unordered[key]
+            queue = self._unordered[append.key]
             queue.popleft()
             if not queue:
-                del self._unordered[key]
-            writer = (key, append.header.producer)
+                del self._unordered[append.key]
+            writer = (append.key, append.header.producer)
             if self._newest[writer] is append.header:
                 del self._newest[writer]
-            if self._voided:
-                self._voided.pop(writer, None)
+            if append.void:
+                self.turn_away(append.key, append.header)
+            elif self._turned_away:
+                self._turned_away.pop(writer, None)
 
-    def void(self) -> None:
-        """Nothing that is unordered will be stored."""
-        for key, queue in self._unordered.items():
-            for append in reversed(queue):
-                header = append.header
-                self._voided[key, header.producer] = (header.producer_epoch, header.sequence)
-        for writer in list(self._voided)[:-MAX_VOIDED_PRODUCERS]:
-            del self._voided[writer]
-        self._unordered.clear()
-        self._newest.clear()
-        self.unwritten = []
+    def turn_away(self, key: int, header: BatchHeader) -> None:
+        """The batch will come again, and the producer's later ones must not get in ahead of it."""
+        writer, turned_away = (key, header.producer), self._turned_away
+        epoch, sequence = turned_away.get(writer, (-1, 0))
+        if header.producer_epoch > epoch or (header.producer_epoch == epoch and header.sequence < sequence):
+            turned_away[writer] = (header.producer_epoch, header.sequence)
+        if len(turned_away) > MAX_TURNED_AWAY_PRODUCERS:
+            self._turned_away = dict(list(turned_away.items())[MAX_TURNED_AWAY_PRODUCERS // 2 :])
 
     def _follows(self, partition: Partition, header: BatchHeader, since: int | None) -> bool:
         writer = (partition.key, header.producer)
         if newest := self._newest.get(writer):
             epoch, sequence = newest.producer_epoch, producers.sequence_after(newest)
-        elif known := partition.producers.get(header.producer):
+        elif known := partition.end.producers.get(header.producer):
             epoch, sequence = known.epoch, known.next_sequence
         elif since is not None:
             # No guessing for Plait's own client: a new producer begins at 0, too lately to be forgotten.
-            if header.sequence or since < self._state.producers_known_from:
+            if header.sequence or since < partition.end.producers_known_from:
                 raise UnknownProducer("the server no longer remembers what this client has sent")
             return True
-        elif writer in self._voided:
-            epoch, sequence = self._voided[writer]
+        elif writer in self._turned_away:
+            epoch, sequence = self._turned_away[writer]
+            if header.producer_epoch == epoch and header.sequence < sequence:
+                return True  # an even earlier one, which went to another server
         else:
             return True  # Kafka's rule: a producer whose state has expired goes on from any sequence
         if header.producer_epoch < epoch:

@@ -1,16 +1,39 @@
 """Applies cuts: gives written batches their positions, and brings the state and the index up to date."""
 
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Iterable, Iterator
 
-from plait.errors import Corrupt, Error
+from msgspec import Struct
+
+from plait.errors import Corrupt, Moved, NotFound
 from plait.log import catalog, producers
 from plait.log.append import Append
-from plait.log.state import Shard, State, Topic
+from plait.log.catalog import ChangeResult
+from plait.log.state import Partition, State
 from plait.ordering.cut import Cut
-from plait.storage.index import Entry, OpenIndex
+from plait.ordering.sequencer import Durable
+from plait.storage.index import PARTITION_BITS, Entry, OpenIndex
 from plait.wire.batch import NO_PRODUCER
 
-ChangeResult = Topic | Shard | Error
+OLD_COPY = (
+    "this data directory lacks records that the server had synced: it is an old copy, or was rolled back"
+)
+
+
+class Snapshot(Struct, array_like=True, tag=1):
+    """Another server's state, for one that has missed cuts which the box no longer holds."""
+
+    checkpoint: bytes
+
+
+def durable_of(appends: Iterable[Append]) -> dict[int, Durable]:
+    shards: dict[int, Durable] = {}
+    for append in appends:
+        durable = shards.get(append.shard)
+        if durable is None:
+            durable = shards[append.shard] = Durable(0, {})
+        durable.length = durable.topics[append.key >> PARTITION_BITS] = append.place + append.header.count
+    return shards
 
 
 class Ledger:
@@ -18,53 +41,115 @@ class Ledger:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self._written: defaultdict[int, deque[Append]] = defaultdict(deque)  # by shard, not yet in a cut
+        self._written: dict[int, deque[Append]] = {}  # by shard, not yet in a cut
 
     def stage(self, append: Append) -> None:
-        self._written[append.shard].append(append)
+        if self.is_final(append.shard):
+            void(append)
+        elif (written := self._written.get(append.shard)) is None:
+            self._written[append.shard] = deque((append,))
+        else:
+            written.append(append)
+
+    def is_final(self, shard: int) -> bool:
+        """A backup can be sent a shard's batches before the cut that opens it."""
+        return shard < self.state.shards_opened and shard not in self.state.open_shards
+
+    def unordered(self) -> Iterator[Append]:
+        for written in self._written.values():
+            yield from written
 
     def apply(self, cut: Cut, index: OpenIndex) -> list[ChangeResult]:
         state, head = self.state, self.state.head
-        if (cut.number, cut.start) != (head.cut + 1, head.tail):
+        if (cut.number, cut.previous, cut.start) != (head.cut + 1, head.id, head.tail):
             raise Corrupt(f"cut {cut.number} at position {cut.start} does not follow cut {head.cut}")
-        for shard, position, end in cut.shares():
-            state.shards[shard].length += end - position
-            written = self._written[shard]
-            while position < end and written:
-                position = _order(written.popleft(), position, cut.time_ms, index)
-            if position != end:
-                raise Corrupt(f"cut {cut.number} does not match the batches of shard {shard}")
-            head.tail = end
-        head.cut, head.time_ms = cut.number, cut.time_ms
+        for number, position, end in cut.shares():
+            shard = state.shards[number]
+            if state.me in shard.replicas:
+                self._order(number, position, end, cut.time_ms, index)
+            if not shard.length:
+                shard.first_position = position
+            shard.length += end - position
+            shard.end_position = head.tail = end
+        for number, end in cut.topic_ends.items():
+            if topic := state.topics_by_number.get(number):
+                if not topic.end_position:
+                    topic.first_position = cut.start
+                topic.end_position = end
+        head.cut, head.id, head.time_ms = cut.number, cut.id, cut.time_ms
 
-        results: list[ChangeResult] = []
-        for change in cut.changes:
-            try:
-                results.append(catalog.apply_change(state, change))
-            except Error as refusal:
-                results.append(refusal)
+        results = catalog.apply_changes(state, [p.change for p in cut.proposals]) if cut.proposals else []
+        if results:
+            self._void_final()
+        if state.servers:
+            state.boxed_cuts[cut.number] = cut
         return results
 
+    def adopt(self, snapshot: Snapshot) -> None:
+        """Skip to another server's state. None of the cuts in between may concern this server's records."""
+        state, theirs = self.state, State.restore(snapshot.checkpoint)
+        theirs.owner = state.owner
+        theirs.__post_init__()
+        for shard in theirs.shards.values():
+            mine = state.shards.get(shard.id)
+            if theirs.me in shard.replicas and shard.length != (mine.length if mine else 0):
+                raise Corrupt(OLD_COPY)
+        for key, partition in theirs.partitions.items():
+            if not theirs.knows_end_of(partition):
+                partition.end.producers = {}
+            elif partition.shard in theirs.shards:
+                known = state.partitions.get(key)
+                if known is None or known.epoch != partition.epoch:
+                    raise Corrupt(OLD_COPY)
+                partition.end = known.end
+        for name in State.__struct_fields__:
+            setattr(state, name, getattr(theirs, name))
+        state.__post_init__()
+        self._void_final()
 
-def _order(append: Append, position: int, time_ms: int, index: OpenIndex) -> int:
-    partition, header = append.partition, append.header
-    if append.offset != partition.end_offset:
-        raise Corrupt(f"position {position} has offset {append.offset}, but {partition.end_offset} is next")
-    append.position = position
-    size = len(append.data)
+    def _order(self, shard: int, position: int, end: int, time_ms: int, index: OpenIndex) -> None:
+        written, partitions = self._written.get(shard), self.state.partitions
+        while position < end and written:
+            append = written.popleft()
+            if partition := partitions.get(append.key):
+                append.position = position
+                _record(partition, append, time_ms, index)
+            else:
+                append.void = NotFound("the topic has been deleted")
+            position += append.header.count
+        if position != end:
+            raise Corrupt(OLD_COPY)
+        if not written:
+            del self._written[shard]
+
+    def _void_final(self) -> None:
+        """What lies beyond a shard's final cut was never acknowledged or read."""
+        for shard in [shard for shard in self._written if self.is_final(shard)]:
+            for append in self._written.pop(shard):
+                void(append)
+
+
+def void(append: Append) -> None:
+    append.void = Moved(f"shard {append.shard} was finalized before it had ordered the batch", "replicas")
+
+
+def _record(partition: Partition, append: Append, time_ms: int, index: OpenIndex) -> None:
+    header, end, size = append.header, partition.end, len(append.data)
+    if (append.offset, append.leader_epoch) != (end.offset, partition.epoch):
+        raise Corrupt(f"position {append.position} has offset {append.offset}, but {end.offset} is next")
     if not append.offset:
-        partition.first_position = position
-    if header.max_timestamp > partition.peak_timestamp:
-        partition.peak_timestamp = header.max_timestamp
+        end.first_position = append.position
+    if header.max_timestamp > end.peak_timestamp:
+        end.peak_timestamp = header.max_timestamp
     index.add(
         Entry(
-            position,
-            partition.key,
+            append.position,
+            append.key,
             append.offset,
             header.max_timestamp,
-            partition.peak_timestamp,
+            end.peak_timestamp,
             time_ms,
-            partition.end_bytes,
+            end.bytes,
             append.location,
             size,
             header.count,
@@ -73,9 +158,9 @@ def _order(append: Append, position: int, time_ms: int, index: OpenIndex) -> int
             header.crc,
         )
     )
-    partition.end_offset += header.count
-    partition.end_bytes += size
-    partition.end_position = position + header.count
+    end.offset += header.count
+    end.bytes += size
+    end.position = append.position + header.count
+    end.appended_ms = time_ms
     if header.producer != NO_PRODUCER:
-        producers.remember(append, time_ms)
-    return partition.end_position
+        producers.remember(end, append, time_ms)

@@ -1,28 +1,31 @@
 """Reading in the total order, a page at a time."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from plait.errors import Corrupt, NotFound, Trimmed
-from plait.log import partition_reads
+from plait.log import shards
+from plait.log.archive import Archive
 from plait.log.state import Removal, State, Topic
 from plait.storage.index import Entry
 from plait.storage.limits import Limits
-from plait.storage.store import Store, View
 from plait.wire.messages import Cursor, Page, Span
 
+REPLACED = "the server's data was replaced or rolled back since this read began"
 _NO_DATA = memoryview(b"")
 
 
 class OrderedReader:
     """No names of topics means all topics."""
 
-    def __init__(self, state: State, store: Store, limits: Limits) -> None:
+    def __init__(self, state: State, archive: Archive, limits: Limits) -> None:
         self._state = state
-        self._store = store
+        self._archive = archive
         self._limits = limits
+        self._shards: dict[int | None, set[int]] = {}  # by topic's number, or None for all
+        self._shards_as_of = (0, 0)
 
     def has_news(self, names: Sequence[str], cursor: Cursor) -> bool:
         """Whether a page might hold records. Raises Trimmed if some ahead of the cursor are gone."""
@@ -37,37 +40,25 @@ class OrderedReader:
         return Page([], _NO_DATA, replace(cursor, position=max(cursor.position, head.tail), as_of=head.cut))
 
     async def page(self, names: Sequence[str], cursor: Cursor) -> Page:
-        """Records from the cursor on, out of one segment. An empty page still moves the cursor."""
+        """Records from the cursor on. An empty page still moves the cursor."""
         state = self._state
         end = state.head.tail if cursor.end is None else min(state.head.tail, cursor.end)
-        numbers = {topic.number for topic in self._topics(names)} if names else None
-        with self._store.view() as view:
-            place = await _first_place(view, view.place_of(cursor.position), numbers)
-            index = await view.index(place)
-            if place < view.open:
-                end = min(end, view.segments[place + 1].start)
-            # Nothing is awaited from here until the plan is made, so no removal can slip in between.
-            self._check_intact(names, cursor)
-            as_of = state.head.cut
-            entries, spans, end = self._plan(
-                index.ordered_entries(cursor.position, numbers), cursor.position, end
-            )
-            batches = await view.read(place, entries) if entries else []
-        if len(batches) < len(entries):  # the next page will begin with the damage, and report it
-            spans, end = spans[: len(batches)], entries[len(batches)].position
-        return Page(
-            spans,
-            memoryview(b"".join(batches)),
-            replace(cursor, position=max(end, cursor.position), as_of=as_of),
-        )
+        topics = self._topics(names) if names else None
+        numbers = None if topics is None else [topic.number for topic in topics]
+        found, end = await self._archive.scan(self._shards_of(topics), numbers, cursor.position, end)
+        # Only now, so that whatever removal made the scan leave something out is seen.
+        self._check_intact(names, cursor)
+        spans, batches, end = self._fit(found, cursor.position, end)
+        following = replace(cursor, position=max(end, cursor.position), as_of=state.head.cut)
+        return Page(spans, memoryview(b"".join(batches)), following)
 
     async def record_at(self, position: int) -> Page:
-        head = self._state.head
-        if position >= head.tail:
-            raise NotFound(f"position {position} has not been given yet; the tail is {head.tail}")
+        state = self._state
+        if position >= state.head.tail:
+            raise NotFound(f"position {position} has not been given yet; the tail is {state.head.tail}")
         while True:
             try:
-                page = await self.page((), Cursor(self._state.cluster_id, position, position + 1, head.cut))
+                page = await self.page((), Cursor(state.cluster_id, position, position + 1, state.head.cut))
             except Trimmed:
                 continue  # something near it was removed meanwhile; look again
             if not page.spans:
@@ -77,43 +68,52 @@ class OrderedReader:
     async def position_at_time(self, names: Sequence[str], time_ms: int) -> int:
         """The first position whose record's time is `time_ms` or later, or else the tail."""
         position = self._state.head.tail
-        with self._store.view() as view:
-            for partition in [partition for topic in self._topics(names) for partition in topic.partitions]:
-                if found := await partition_reads.first_at_time(view, partition, time_ms, below=position):
-                    position = min(position, found.position)
-                await asyncio.sleep(0)
+        for partition in [partition for topic in self._topics(names) for partition in topic.partitions]:
+            if found := await self._archive.first_at_time(partition, time_ms, below=position):
+                position = min(position, found.position)
+            await asyncio.sleep(0)
         return position
 
-    def _topics(self, names: Sequence[str]) -> Iterable[Topic]:
+    def _topics(self, names: Sequence[str]) -> list[Topic]:
         topics = self._state.topics
-        return [topics[name] for name in names if name in topics] if names else topics.values()
+        return [topics[name] for name in names if name in topics] if names else list(topics.values())
 
-    def _plan(self, candidates: Iterator[Entry], start: int, end: int) -> tuple[list[Entry], list[Span], int]:
-        """The kept batches that fit a page, and the position where the next page begins."""
-        state, limits = self._state, self._limits
-        entries: list[Entry] = []
+    def _shards_of(self, topics: list[Topic] | None) -> set[int]:
+        state, known = self._state, self._shards
+        if self._shards_as_of != (state.layout, state.last_removal_cut):
+            self._shards_as_of = (state.layout, state.last_removal_cut)
+            known.clear()
+        wanted = {None: state.topics.values()} if topics is None else {t.number: [t] for t in topics}
+        for key, some in wanted.items():
+            if key not in known:
+                known[key] = shards.holding(some)
+        return set().union(*(known[key] for key in wanted))
+
+    def _fit(
+        self, found: list[tuple[Entry, memoryview]], start: int, end: int
+    ) -> tuple[list[Span], list[memoryview], int]:
+        """The kept records that fit a page, and the position where the next page begins."""
+        state = self._state
         spans: list[Span] = []
-        size = count = 0
-        for seen, entry in enumerate(candidates):
-            if entry.position >= end:
-                break
-            if size >= limits.page_bytes or count >= limits.page_records or seen >= limits.page_batches:
-                return entries, spans, entry.position
+        batches: list[memoryview] = []
+        size = 0
+        for entry, batch in found:
+            if size >= 2 * self._limits.page_bytes:
+                return spans, batches, entry.position
             if partition := state.partitions.get(entry.key):
                 skip = max(start - entry.position, partition.start_offset - entry.offset, 0)
                 stop = min(entry.count, end - entry.position)
                 if skip < stop:
                     topic = state.topic_of(entry.key).name
                     spans.append(Span(topic, partition.index, entry.position, skip, stop, entry.size))
-                    entries.append(entry)
+                    batches.append(batch)
                     size += entry.size
-                    count += entry.count
-        return entries, spans, end
+        return spans, batches, end
 
     def _check_intact(self, names: Sequence[str], cursor: Cursor) -> None:
         state = self._state
         if cursor.log_id != state.cluster_id or cursor.as_of > state.head.cut:
-            raise Corrupt("the server's data was replaced or rolled back since this read began")
+            raise Corrupt(REPLACED)
         if state.last_removal_cut <= cursor.as_of:
             return
 
@@ -138,12 +138,3 @@ class OrderedReader:
                 f"{cause}, so records between positions {cursor.position} and {intact_from} are gone",
                 intact_from,
             )
-
-
-async def _first_place(view: View, place: int, topics: set[int] | None) -> int:
-    """Skip the segments that hold none of these topics."""
-    while topics is not None and place < view.open:
-        if any(map((await view.directory(place)).has_topic, topics)):
-            break
-        place += 1
-    return place

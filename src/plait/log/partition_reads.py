@@ -1,55 +1,43 @@
-"""Reading and searching within one partition. Only that partition's batches are ever read."""
+"""Reading and searching one partition in one store. Only that partition's batches are ever read."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import takewhile
 
 from plait.errors import Corrupt
+from plait.log.queries import Bounds, Stay, Timed
 from plait.log.state import Partition
+from plait.ordering.changes import NewStart
 from plait.storage.index import Entry, Test
 from plait.storage.store import View
 from plait.wire import records
 
 
-class Wanted(NamedTuple):
-    partition: Partition
-    offset: int
-    max_bytes: int
-
-
-class Timed(NamedTuple):
-    """A record found by its time."""
-
-    offset: int
-    position: int
-    timestamp: int
-    leader_epoch: int
-
-
 async def fetch(
-    view: View, wanted: Sequence[Wanted], max_bytes: int, max_batches: int
+    view: View, wanted: Sequence[tuple[Partition, int, int]], max_bytes: int, max_batches: int
 ) -> list[list[memoryview] | Corrupt]:
-    """Whole batches for each partition, from the one that holds its offset.
+    """For each partition, offset and size: whole batches, from the one that holds the offset.
 
     The very first batch is given whatever its size, so no limit can hide a record.
     """
     plans: defaultdict[int, list[tuple[int, list[Entry]]]] = defaultdict(list)  # by the segment's place
     results: list[list[memoryview] | Corrupt] = [[] for _ in wanted]
     for number, (partition, offset, partition_bytes) in enumerate(wanted):
-        if offset >= partition.end_offset or (plans and min(max_bytes, max_batches) <= 0):
-            continue
+        if plans and min(max_bytes, max_batches) <= 0:
+            break
         try:
             place, entries = await _from_offset(view, partition, offset)
         except Corrupt as damage:
             results[number] = damage
             continue
-        if offset < partition.start_offset:  # trimmed meanwhile; what was found may begin past the offset
-            continue
         taken: list[Entry] = []
         for entry in entries:
+            if entry.offset > offset:  # those between were trimmed meanwhile, or are on other servers
+                break
             if (plans or taken) and (entry.size > min(partition_bytes, max_bytes) or max_batches <= 0):
                 break
             taken.append(entry)
+            offset = entry.offset + entry.count
             partition_bytes -= entry.size
             max_bytes -= entry.size
             max_batches -= 1
@@ -63,31 +51,15 @@ async def fetch(
     return results
 
 
-async def first_entry(view: View, partition: Partition, test: Test) -> Entry | None:
-    """The first kept batch that passes a test which, once passed, all later batches pass."""
-    _, entries = await _search(view, partition, _kept_and(partition, test))
-    return next(entries, None)
-
-
-async def entry_at(view: View, partition: Partition, offset: int) -> Entry | None:
-    _, entries = await _from_offset(view, partition, offset)
-    return next(entries, None)
-
-
 async def first_at_time(
-    view: View, partition: Partition, time_ms: int, below: int | None = None
+    view: View, partition: Partition, stay: Stay, time_ms: int, below: int | None
 ) -> Timed | None:
-    """The first kept record whose time is `time_ms` or later, if its batch lies below position `below`."""
-    if partition.peak_timestamp < time_ms:
-        return None
-    start = partition.start_offset
-    place, entries = await _search(
-        view, partition, _kept_and(partition, lambda e: e.peak_timestamp >= time_ms)
-    )
+    start = max(stay.start, partition.start_offset)
+    place, entries = await _search(view, partition, Bounds(offset=start, timestamp=time_ms - 1).passed_by)
     # The first batch nearly always has the record. It may not, if the peak came from a removed one.
     while True:
         entry = None
-        for entry in entries:
+        for entry in _within(stay, entries):
             if below is not None and entry.position >= below:
                 return None
             if entry.timestamp >= time_ms:
@@ -101,9 +73,27 @@ async def first_at_time(
         place, entries = await _from_offset(view, partition, entry.end_offset)
 
 
-def _kept_and(partition: Partition, test: Test) -> Test:
-    start = partition.start_offset
-    return lambda entry: entry.end_offset > start and test(entry)
+async def new_start(view: View, partition: Partition, stay: Stay, bounds: Bounds) -> NewStart | None:
+    start = max(stay.start, partition.start_offset)
+    offset = partition.end.offset if stay.end is None else stay.end
+    _, entries = await _search(
+        view, partition, lambda entry: entry.end_offset > start and bounds.passed_by(entry)
+    )
+    if kept := next(_within(stay, entries), None):
+        offset = kept.offset + max(0, bounds.position - kept.position)
+    if offset <= start:
+        return None
+    last = next((await _from_offset(view, partition, offset - 1))[1], None)
+    if last is None or offset <= partition.start_offset:
+        return None
+    freed = last.size if offset == last.end_offset else 0
+    return NewStart(partition.index, offset, last.position + offset - last.offset, last.bytes_before + freed)
+
+
+def _within(stay: Stay, entries: Iterator[Entry]) -> Iterator[Entry]:
+    return takewhile(
+        lambda entry: entry.shard == stay.shard and (stay.end is None or entry.offset < stay.end), entries
+    )
 
 
 async def _from_offset(view: View, partition: Partition, offset: int) -> tuple[int, Iterator[Entry]]:
@@ -119,8 +109,8 @@ async def _search(
     Given the `offset` that is sought, it ends as soon as it meets it.
     """
     key = partition.key
-    low = view.place_of(max(partition.first_position, partition.removal.below))
-    middle = high = view.place_of(partition.end_position - 1)
+    low = view.place_of(max(partition.end.first_position, partition.removal.below))
+    middle = high = view.place_of(partition.end.position - 1)
     found = None
     while low <= high:
         place, share = middle, None

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from random import Random
 
 from plait.errors import Corrupt
 from plait.log.append import Append
-from plait.log.ledger import Ledger
+from plait.log.ledger import Ledger, Snapshot
+from plait.log.scribe import decode_trailer
 from plait.log.state import State
-from plait.ordering.box import decode_trailer
-from plait.runtime.seams import Disk
+from plait.runtime.seams import Disk, Runtime
 from plait.storage.blocks import BLOCK_HEADER_BYTES, TEMPORARY_SUFFIX, Block, BlockFile, Kind
 from plait.storage.index import OpenIndex
 from plait.storage.journal import MARK_NAME, Journal, Mark, create_segment, recover_blocks
@@ -24,32 +23,25 @@ from plait.wire.batch import read_header
 class Replayed:
     ledger: Ledger
     index: OpenIndex
-    first_cut: int  # the checkpoint's
+    steps: int
     end: int  # of the last good block
 
 
-@dataclass(frozen=True)
-class Recovered:
-    segments: list[Segment]
-    replayed: Replayed
-    journal: Journal
-
-
-def recover(disk: Disk, random: Random, limits: Limits) -> Recovered:
+def recover(disk: Disk, runtime: Runtime, limits: Limits) -> tuple[list[Segment], Replayed, Journal]:
     """Blocks. Raises Corrupt, having changed nothing, if acknowledged data is missing from the journal."""
     segments, leftovers = survey(disk.names())
     mark = Mark.read(disk)
     if not segments:
         if mark is not None or any(not name.endswith(TEMPORARY_SUFFIX) for name in leftovers):
             raise Corrupt(f"the journal is missing, though the file {MARK_NAME!r} or an index shows one")
-        segments = [Segment(0, 0, 0)]
-        state = State(f"{random.getrandbits(88):022x}")
-        create_segment(disk, segments[0], random.getrandbits(64), state.checkpoint(), limits)
+        segments, random = [Segment(0, 0, 0)], runtime.random
+        state = State(f"{random.getrandbits(88):022x}", owner=random.getrandbits(63))
+        create_segment(disk, segments[0], random.getrandbits(64), [((), state.checkpoint())], limits)
     replayed = replay_open_segment(disk, segments[-1], mark)
     journal = Journal.resume(disk, segments[-1], replayed.end, mark, limits)
     for name in survey(disk.names())[1]:
         disk.remove(name)
-    return Recovered(segments, replayed, journal)
+    return segments, replayed, journal
 
 
 def replay_open_segment(disk: Disk, segment: Segment, mark: Mark | None) -> Replayed:
@@ -68,35 +60,34 @@ def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, byt
     return replayed.index.encode(replayed.end)
 
 
+def unpack_batches(data: memoryview, labels: list[tuple[int, int]], location: int = 0) -> Iterator[Append]:
+    """Stamped batches that lie end to end, each with its shard and partition key."""
+    at = 0
+    for shard, key in labels:
+        header = read_header(data, at)
+        batch = data[at : at + header.size]
+        yield Append(
+            key, header, batch, header.base_offset, shard, header.leader_epoch, location=location + at
+        )
+        at += len(batch)
+
+
 def _replay(segment: Segment, blocks: Iterator[Block]) -> Replayed:
     block = next(blocks, None)
     if block is None:
         raise Corrupt(f"{segment.name} has a damaged checkpoint")
     ledger, index = Ledger(State.restore(block.trailer)), OpenIndex()
-    state = ledger.state
-    if state.head.tail != segment.start:
-        raise Corrupt(f"{segment.name} has been renamed: it begins at position {state.head.tail}")
-    first_cut, end = state.head.cut, block.end
+    if (start := ledger.state.head.tail) != segment.start:
+        raise Corrupt(f"{segment.name} has been renamed: it begins at position {start}")
+    steps, end = 0, block.end
     for block in blocks:
         trailer = decode_trailer(block.trailer)
-        at = 0
-        for shard, key in trailer.labels:
-            header = read_header(block.body, at)
-            data = block.body[at : at + header.size]
-            location = block.at + BLOCK_HEADER_BYTES + at
-            ledger.stage(
-                Append(
-                    state.partitions[key],
-                    header,
-                    data,
-                    header.base_offset,
-                    shard,
-                    header.leader_epoch,
-                    location,
-                )
-            )
-            at += header.size
-        for cut in trailer.cuts:
-            ledger.apply(cut, index)
-        end = block.end
-    return Replayed(ledger, index, first_cut, end)
+        for append in unpack_batches(block.body, trailer.labels, block.at + BLOCK_HEADER_BYTES):
+            ledger.stage(append)
+        for step in trailer.steps:
+            if isinstance(step, Snapshot):
+                ledger.adopt(step)
+            else:
+                ledger.apply(step, index)
+        steps, end = steps + len(trailer.steps), block.end
+    return Replayed(ledger, index, steps, end)

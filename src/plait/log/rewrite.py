@@ -8,15 +8,15 @@ from functools import partial
 from itertools import groupby
 
 from plait.errors import Corrupt
-from plait.log.commit import Committer
+from plait.log.scribe import Scribe
 from plait.log.state import State
 from plait.runtime.seams import Runtime
 from plait.storage.batches import read_batches
 from plait.storage.blocks import Kind
 from plait.storage.index import Entry, Index
-from plait.storage.journal import DiskFull, running_out_of_space
+from plait.storage.journal import DiskFull
 from plait.storage.limits import Limits
-from plait.storage.runs import RunWriter
+from plait.storage.runs import RunWriter, write_run
 from plait.storage.segments import Segment
 from plait.storage.store import Store, View
 
@@ -43,13 +43,11 @@ class Census:
 
 
 class Rewriter:
-    def __init__(
-        self, runtime: Runtime, state: State, store: Store, committer: Committer, limits: Limits
-    ) -> None:
+    def __init__(self, runtime: Runtime, state: State, store: Store, scribe: Scribe, limits: Limits) -> None:
         self._runtime = runtime
         self._state = state
         self._store = store
-        self._committer = committer
+        self._scribe = scribe
         self._limits = limits
         self._census: dict[Segment, Census] = {}
         self._open = store.segments[-1]
@@ -66,11 +64,11 @@ class Rewriter:
                 await self._free(min(closed, key=lambda s: self._census[s].live_bytes))
                 return True
             if wasteful:
-                await self._committer.roll()
+                await self._scribe.roll()
                 return self._store.segments[-1] != self._open
             for segment, census in self._census.items():
                 if census.scattered and now - census.since >= self._limits.sort_after_seconds:
-                    if self._committer.journal.spare_bytes() < 2 * census.live_bytes:
+                    if self._scribe.journal.spare_bytes() < 2 * census.live_bytes:
                         break
                     await self._rewrite(self._with_small_neighbours(segment), REST_WHEN_SORTING)
                     return True
@@ -159,26 +157,14 @@ class Rewriter:
             await self._rewrite([segment], REST_WHEN_FREEING)
 
     async def _rewrite(self, sources: Sequence[Segment], rest: int) -> None:
-        store, disk = self._store, self._store.disk
         generation = max(source.generation for source in sources) + 1
         run = Segment(sources[0].first, sources[-1].last, sources[0].start, generation)
-        with running_out_of_space():
-            writer = await disk.run(partial(RunWriter, disk, run, self._runtime.random.getrandbits(64)))
-        try:
-            with running_out_of_space():
-                if not await self._copy(sources, writer, rest):
-                    await disk.run(writer.file.close)
-                    return
-                index = await disk.run(writer.finish)
-        except DiskFull:
-            await disk.run(writer.file.close)
-            raise
-        await disk.run(writer.file.publish)
-        await disk.run(partial(store.save_index, run, index))
-        await store.replace(sources, run)
+        salt = self._runtime.random.getrandbits(64)
+        with suppress(Corrupt):  # the store has reported it, and the next census leaves the file out
+            await write_run(self._store, run, salt, partial(self._copy, sources, rest))
+            await self._store.replace(sources, run)
 
-    async def _copy(self, sources: Sequence[Segment], writer: RunWriter, rest: int) -> bool:
-        """Returns False if a source is damaged."""
+    async def _copy(self, sources: Sequence[Segment], rest: int, writer: RunWriter) -> None:
         store, loop = self._store, asyncio.get_running_loop()
         indexes: list[tuple[Segment, Index]] = []
         keys: set[int] = set()
@@ -186,11 +172,8 @@ class Rewriter:
             for source in sources:
                 if self._census[source].live_bytes:
                     place = view.segments.index(source)
-                    try:
-                        indexes.append((source, await view.index(place)))
-                        keys.update((await view.directory(place)).keys)
-                    except Corrupt:
-                        return False
+                    indexes.append((source, await view.index(place)))
+                    keys.update((await view.directory(place)).keys)
 
         def copy(block: list[tuple[Segment, Entry]]) -> tuple[Segment, Corrupt] | None:
             batches: dict[int, memoryview] = {}
@@ -209,10 +192,9 @@ class Rewriter:
             began, activity = loop.time(), (self._state.head.cut, store.reads)
             if damaged := await store.disk.run(partial(copy, block)):
                 store.report(*damaged)
-                return False
+                raise damaged[1]
             if activity != (self._state.head.cut, store.reads):
                 await asyncio.sleep(min(rest * (loop.time() - began), MAX_REST_SECONDS))
-        return True
 
     def _blocks(
         self, keys: list[int], indexes: list[tuple[Segment, Index]]

@@ -1,25 +1,19 @@
-"""Everything that is known as of the last cut. Only applying a cut changes it."""
+"""Everything that is known as of the last cut. Only applying a cut changes it.
 
-from operator import attrgetter
+Every server that has applied the same cut has the same state, but for `owner` and the `Progress` of
+the partitions that are being written.
+"""
 
 import msgspec
 from msgspec import Struct, field
 
 from plait.errors import NotFound
-from plait.ordering.cut import Head
+from plait.ordering.changes import Progress, Role
+from plait.ordering.cut import Cut, Head
 from plait.storage.index import PARTITION_BITS
-from plait.wire.topics import Retention
+from plait.wire.topics import Pin, Retention
 
-_end_position: "attrgetter[int]" = attrgetter("end_position")
-
-
-class Producer(Struct, array_like=True, gc=False):
-    """An idempotent producer in one partition. `receipts` packs its last batches: see producers.py."""
-
-    epoch: int
-    next_sequence: int
-    last_ms: int
-    receipts: bytes
+NO_SHARD = NO_SERVER = -1
 
 
 class Removal(Struct, array_like=True, frozen=True, gc=False):
@@ -34,23 +28,40 @@ class Removal(Struct, array_like=True, frozen=True, gc=False):
         return Removal(max(self.cut, other.cut), first, max(self.below, other.below))
 
 
+class Stint(Struct, array_like=True, frozen=True, gc=False):
+    """A partition's past stay on a shard, and where it ended. It began where the one before ended."""
+
+    shard: int
+    epoch: int
+    offset: int
+    bytes: int
+    position: int
+    peak_timestamp: int
+    appended_ms: int
+
+
 class Partition(Struct, array_like=True, eq=False):
+    """It is written on `shard` under `epoch`. A move names a new `home` and raises `leader_epoch` at
+    once; the partition then takes no appends until a hand-over makes the two pairs equal again."""
+
     key: int
     home: int
-    leader_epoch: int = 0  # rises at every move
-    start_offset: int = 0  # never above end_offset
-    end_offset: int = 0
+    shard: int
+    leader_epoch: int = 0
+    epoch: int = 0
+    stints: list[Stint] = []  # those that have kept records
+    start_offset: int = 0
     start_bytes: int = 0
-    end_bytes: int = 0
-    first_position: int = 0  # of its first record ever
-    end_position: int = 0  # just past its newest record
-    peak_timestamp: int = -1
     removal: Removal = Removal()
-    producers: dict[int, Producer] = {}
+    end: Progress = field(default_factory=Progress)
 
     @property
     def index(self) -> int:
         return self.key & ((1 << PARTITION_BITS) - 1)
+
+    @property
+    def moving(self) -> bool:
+        return self.epoch != self.leader_epoch
 
 
 class Topic(Struct, eq=False):
@@ -58,13 +69,12 @@ class Topic(Struct, eq=False):
     id: int  # random, and what clients name it by
     number: int  # never reused, and what files name it by
     retention: Retention
+    pin: Pin
     partitions: list[Partition]
+    configured: int  # the cut that made it, or last configured it
+    first_position: int = 0  # none of its records lies below this
+    end_position: int = 0  # just past its newest record
     removal: Removal = Removal()  # spans those of its partitions
-    configured: int = 0  # the cut that made it, or last set its retention
-
-    @property
-    def end_position(self) -> int:
-        return max(map(_end_position, self.partitions))
 
     def partition(self, index: int) -> Partition:
         if not 0 <= index < len(self.partitions):
@@ -75,23 +85,49 @@ class Topic(Struct, eq=False):
 class Shard(Struct, eq=False):
     id: int
     token: int
+    replicas: tuple[int, ...]  # the servers that write it, the primary first
+    copies: tuple[int, ...] = ()  # those that copied it once it was final
     length: int = 0  # ordered records
+    first_position: int = 0
+    end_position: int = 0
     partitions: int = 0  # that have their home here
     final_cut: int | None = None
 
 
+class Server(Struct, eq=False):
+    id: int
+    token: int  # names its data directory
+    incarnation: int = 0  # names its present run
+    address: str = ""
+    zone: str = ""
+    shards: int = 1  # of which it should be primary
+    role: Role = "active"
+    up: bool = False
+    down_ms: int = 0
+    # While it is down, the box keeps these cuts for it: they may order records that it holds.
+    kept_after: int = 0
+    down_cut: int = 0
+
+
 class State(Struct, dict=True, eq=False):
     cluster_id: str
+    owner: int  # the token of the data directory that this state is in
     head: Head = field(default_factory=Head)
-    layout: int = 0  # the last cut that changed topics or homes
+    layout: int = 0  # the last cut that changed topics, homes or servers
     shards: dict[int, Shard] = {}
+    shards_opened: int = 0
     topics: dict[str, Topic] = {}
     topics_created: int = 0
     # By name, oldest first. The name "" stands for all that were too many to list.
     deleted_topics: dict[str, Removal] = {}
     last_removal_cut: int = 0
-    # Every producer that has written at or above this position is still remembered.
-    producers_known_from: int = 0
+
+    # A single server has none of these.
+    servers: dict[int, Server] = {}
+    replicas: int = 1
+    sequencer: int = NO_SERVER
+    pruned_through: int = 0
+    boxed_cuts: dict[int, Cut] = {}  # those that the box holds, so that it can be rebuilt
 
     def __post_init__(self) -> None:
         self.topics_by_id: dict[int, Topic] = {topic.id: topic for topic in self.topics.values()}
@@ -99,6 +135,10 @@ class State(Struct, dict=True, eq=False):
         self.partitions: dict[int, Partition] = {
             partition.key: partition for topic in self.topics.values() for partition in topic.partitions
         }
+        self.open_shards: dict[int, Shard] = {s.id: s for s in self.shards.values() if s.final_cut is None}
+        self.moving: dict[int, Partition] = {key: p for key, p in self.partitions.items() if p.moving}
+        mine = (server.id for server in self.servers.values() if server.token == self.owner)
+        self.me: int = next(mine, NO_SERVER) if self.servers else 0
 
     def topic(self, name_or_id: str | int) -> Topic:
         if isinstance(name_or_id, str):
@@ -112,12 +152,29 @@ class State(Struct, dict=True, eq=False):
     def topic_of(self, key: int) -> Topic:
         return self.topics_by_number[key >> PARTITION_BITS]
 
-    def open_shards(self) -> list[int]:
-        return [shard.id for shard in self.shards.values() if shard.final_cut is None]
+    def members(self) -> list[Server]:
+        return [server for server in self.servers.values() if server.role != "removed"]
+
+    def holders(self, shard: Shard) -> list[int]:
+        """The servers that have the shard's records, whether or not they are up."""
+        servers = self.servers
+        return [s for s in shard.replicas + shard.copies if not servers or servers[s].role != "removed"]
+
+    def primary_of(self, partition: Partition) -> int:
+        """The server that takes its appends now, if any does."""
+        if partition.moving or partition.shard == NO_SHARD:
+            return NO_SERVER
+        return self.shards[partition.shard].replicas[0]
+
+    def knows_end_of(self, partition: Partition) -> bool:
+        return partition.shard == NO_SHARD or self.me in self.shards[partition.shard].replicas
+
+    def kept_cuts(self) -> list[range]:
+        return [range(s.kept_after + 1, s.down_cut + 1) for s in self.members() if not s.up]
 
     def checkpoint(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
     @classmethod
-    def restore(cls, checkpoint: memoryview) -> "State":
+    def restore(cls, checkpoint: bytes | memoryview) -> "State":
         return msgspec.msgpack.decode(checkpoint, type=cls)

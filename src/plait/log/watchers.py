@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Collection, Iterable
 
 EVERYTHING = None
-# A partition's key, a topic's name, or EVERYTHING.
+LAYOUT = -1  # woken only with all the others, by a change of configuration
+# A partition's key, a topic's name, or one of those.
 Subject = int | str | None
 
 

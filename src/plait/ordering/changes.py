@@ -7,19 +7,37 @@ from typing import Literal
 
 from msgspec import Struct
 
-from plait.wire.topics import Retention
+from plait.wire.topics import Pin, Retention
+
+Role = Literal["active", "draining", "removed"]
 
 
 class _Change(Struct, tag=True, frozen=True):
     pass
 
 
+# Shards
+
+
 class AddShard(_Change, frozen=True):
+    """`replicas` are servers, the primary first. A single server is number 0."""
+
     token: int
+    replicas: tuple[int, ...] = (0,)
 
 
 class FinalizeShard(_Change, frozen=True):
     id: int
+
+
+class AddCopy(_Change, frozen=True):
+    """The server has copied a finalized shard."""
+
+    shard: int
+    server: int
+
+
+# Topics
 
 
 class CreateTopic(_Change, frozen=True):
@@ -27,6 +45,7 @@ class CreateTopic(_Change, frozen=True):
     id: int
     partitions: int
     retention: Retention
+    pin: Pin = Pin()
 
 
 class ConfigureTopic(_Change, frozen=True):
@@ -35,6 +54,7 @@ class ConfigureTopic(_Change, frozen=True):
     id: int
     retention: dict[Literal["ms", "bytes"], int | None]
     as_of: int | None = None
+    pin: Pin | None = None
 
 
 class DeleteTopic(_Change, frozen=True):
@@ -58,4 +78,81 @@ class TrimTopic(_Change, frozen=True):
     policy: Retention | None = None
 
 
-Change = AddShard | FinalizeShard | CreateTopic | ConfigureTopic | DeleteTopic | TrimTopic
+class Producer(Struct, array_like=True, gc=False):
+    """An idempotent producer in one partition. `receipts` packs its last batches."""
+
+    epoch: int
+    next_sequence: int
+    last_ms: int
+    receipts: bytes
+
+
+class Progress(Struct, array_like=True):
+    """How far a partition has come. Between hand-overs, only the replicas of its shard know."""
+
+    offset: int = 0  # the next
+    bytes: int = 0  # of all its batches ever
+    first_position: int = 0
+    position: int = 0  # just past its newest record
+    peak_timestamp: int = -1
+    appended_ms: int = 0
+    producers: dict[int, Producer] = {}
+    # Every producer that has written at or above this position is still remembered.
+    producers_known_from: int = 0
+
+
+class Handed(Struct, array_like=True, frozen=True):
+    key: int
+    epoch: int  # under which the old shard wrote
+    progress: Progress
+
+
+class HandOver(_Change, frozen=True):
+    """A replica says where partitions ended on the shard that they are leaving."""
+
+    partitions: list[Handed]
+
+
+# Servers
+
+
+class Join(_Change, frozen=True):
+    """A server has started. `previous` is the incarnation that it follows, or 0 if it is new."""
+
+    token: int
+    previous: int
+    incarnation: int
+    address: str
+    zone: str
+    shards: int
+    replicas: int
+
+
+class MarkDown(_Change, frozen=True):
+    server: int
+
+
+class MarkUp(_Change, frozen=True):
+    server: int
+
+
+class SetRole(_Change, frozen=True):
+    server: int
+    role: Role
+
+
+class TakeOver(_Change, frozen=True):
+    server: int
+
+
+class Prune(_Change, frozen=True):
+    """Every server that is up has the cuts through this one on its disk."""
+
+    through: int
+
+
+Change = (
+    AddShard | FinalizeShard | AddCopy
+    | CreateTopic | ConfigureTopic | DeleteTopic | TrimTopic | HandOver
+    | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune
+)  # fmt: skip

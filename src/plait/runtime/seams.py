@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Protocol, TypeVar
@@ -12,6 +13,12 @@ Buffer = bytes | bytearray | memoryview
 
 def is_out_of_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def reason_of(error: Exception) -> str:
+    """Why a connection failed, in a few words."""
+    number = getattr(error, "errno", None) or 0
+    return (os.strerror(number) if number > 0 else str(error) or "timed out").lower()
 
 
 class File(Protocol):

@@ -5,10 +5,13 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from plait.errors import Error, TooLarge
-from plait.log.log import Log, Outcome
+from plait.log.append import Outcome
+from plait.log.log import Log
 from plait.runtime.seams import Buffer
 from plait.server.allowance import Allowance
 from plait.wire.address import Address
@@ -33,6 +36,13 @@ TURN_SECONDS = 0.02
 logger = logging.getLogger("plait")
 
 Handler = Callable[["Connection", memoryview], None]
+
+
+@dataclass(slots=True)
+class _Slot:
+    reply: Callable[[list[Outcome]], None]
+    cost: int
+    outcomes: list[Outcome] | None = None
 
 
 class Connections:
@@ -77,7 +87,7 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._bytes = 0  # received, and given to the transport
         self._partial_bytes = 0
-        self._appends = 0  # not yet answered
+        self._appends: deque[_Slot] = deque()  # not yet answered
         self._appends_done: asyncio.Future[None] | None = None
         self._calls: dict[asyncio.Task[None], int] = {}  # with their cost in bytes
         self._call_bytes = 0
@@ -106,21 +116,10 @@ class Connection(asyncio.Protocol):
         """Append the batches of a request. A connection's appends overlap, and are answered in order."""
         cost = len(frame) + CALL_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES * len(batches)
 
-        def answer(outcomes: list[Outcome]) -> None:
-            self._appends -= 1
-            self._shared.inbound_bytes -= cost
-            try:
-                reply(outcomes)
-            except Exception:  # this runs inside the commit, which one client must not be able to stop
-                self._fail()
-            if not self._appends and self._appends_done and not self._appends_done.done():
-                self._appends_done.set_result(None)
-            if not self._reading:
-                self._loop.call_soon(self._serve)
-
-        self._shared.log.append(batches, answer)
-        self._appends += 1
+        slot = _Slot(reply, cost)
+        self._appends.append(slot)
         self._shared.inbound_bytes += cost
+        self._shared.log.append(batches, partial(self._answer, slot))
 
     def call(self, frame: memoryview, run: Callable[[], Awaitable[None]], *, exclusive: bool) -> None:
         """Serve any other request. An `exclusive` one waits for earlier appends, and holds back the rest."""
@@ -230,6 +229,21 @@ class Connection(asyncio.Protocol):
         if reading != self._reading:
             self._reading = reading
             (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _answer(self, slot: _Slot, outcomes: list[Outcome]) -> None:
+        slot.outcomes = outcomes
+        appends = self._appends
+        while appends and (first := appends[0].outcomes) is not None:
+            slot = appends.popleft()
+            self._shared.inbound_bytes -= slot.cost
+            try:
+                slot.reply(first)
+            except Exception:  # this runs inside the commit, which one client must not be able to stop
+                self._fail()
+        if not appends and self._appends_done and not self._appends_done.done():
+            self._appends_done.set_result(None)
+        if not self._reading:
+            self._loop.call_soon(self._serve)
 
     def _may_read_when_full(self) -> bool:
         if self._appends:

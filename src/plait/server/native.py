@@ -5,16 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from plait.errors import Error, Invalid
-from plait.log.log import Log, Outcome
-from plait.log.state import Shard, Topic
-from plait.log.watchers import EVERYTHING
+from plait.errors import Error, Invalid, NotNow
+from plait.log.append import Outcome
+from plait.log.log import Log
+from plait.log.state import NO_SERVER, Partition
+from plait.log.watchers import EVERYTHING, LAYOUT
 from plait.server.connection import Connection
+from plait.server.reports import Reports
 from plait.wire import messages as m
 from plait.wire import native
 from plait.wire.topics import check_topic_name
 
 MAX_WAIT_MS = 60_000
+FIND_WAIT_SECONDS = 0.25
+CUT_OFF_CHECK_SECONDS = 2.0
 PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 
@@ -22,7 +26,7 @@ class NativeFront:
     def __init__(self, log: Log, address: Callable[[], str]) -> None:
         self._log = log
         self._state = log.state
-        self._address = address
+        self._reports = Reports(log, address)
 
     def handle(self, connection: Connection, version: int, correlation: int, frame: memoryview) -> None:
         def reply(answer: object) -> None:
@@ -47,18 +51,20 @@ class NativeFront:
         return m.Appended(results, self._state.head.tail, self._state.layout)
 
     async def _serve(
-        self, connection: Connection, request: m.Request[Any], reply: Callable[[object], None]
+        self, connection: Connection, request: m.Call[Any], reply: Callable[[object], None]
     ) -> None:
         ordered = self._log.ordered
         try:
             match request:
                 case m.Read():
+                    await self._catch_up_with(request.cursor)
                     if await self._wait_for_news(request):
                         async with connection.room_to_reply(PAGE_ROOM_BYTES):
                             reply(await ordered.page(request.topics, request.cursor))
                     else:
                         reply(ordered.caught_up(request.cursor))
                 case m.RecordAt():
+                    await self._log.order.fresh()
                     async with connection.room_to_reply(PAGE_ROOM_BYTES):
                         reply(await ordered.record_at(request.position))
                 case _:
@@ -72,44 +78,95 @@ class NativeFront:
         while not self._log.ordered.has_news(request.topics, request.cursor):
             if (seconds := deadline - loop.time()) <= 0:
                 return False
-            await self._log.watchers.wait(request.topics or (EVERYTHING,), seconds)
+            self._log.order.check_following()
+            await self._log.watchers.wait(
+                request.topics or (EVERYTHING,), min(seconds, CUT_OFF_CHECK_SECONDS)
+            )
         return True
 
-    async def _answer(self, request: m.Request[Any]) -> object:
-        log, state = self._log, self._state
+    async def _answer(self, request: m.Call[Any]) -> object:
+        log, state, reports = self._log, self._state, self._reports
+        match request:  # these must work while etcd does not
+            case m.Ping():
+                return m.Pong(
+                    state.cluster_id, state.owner, log.order.incarnation, [s.address for s in state.members()]
+                )
+            case m.GetStatus():
+                return await reports.status()
+            case m.Recover():
+                return await log.order.recover(request.without)
+            case m.FindTopic():
+                return await self._find_topic(request)
+        await log.order.fresh()
         match request:
             case m.Seek():
                 return await self._seek(request)
             case m.Tail():
                 return state.head.tail
-            case m.DescribeTopics(name=str(name)):
-                check_topic_name(name)
-                topic = await log.ensure_topic(name) if request.create else state.topic(name)
-                return m.Topics([_topic_info(topic)], state.head.tail, state.layout)
             case m.DescribeTopics():
-                topics = [_topic_info(state.topics[name]) for name in sorted(state.topics)]
-                return m.Topics(topics, state.head.tail, state.layout)
+                names = sorted(state.topics) if request.name is None else [request.name]
+                tail, layout = state.head.tail, state.layout
+                return m.Topics(await reports.topics(list(map(state.topic, names))), tail, layout)
             case m.CreateTopic():
-                return _topic_info(
-                    await log.create_topic(request.name, request.partitions, request.retention, request.id)
+                return reports.route(
+                    await log.create_topic(
+                        request.name, request.partitions, request.retention, request.id, request.pin
+                    )
                 )
             case m.ConfigureTopic():
-                return _topic_info(await log.configure_topic(request.name, request.retention, request.layout))
+                topic = await log.configure_topic(
+                    request.name, request.retention, request.layout, request.pin
+                )
+                return (await reports.topics([topic]))[0]
             case m.DeleteTopic():
                 await log.delete_topic(request.id)
             case m.Trim():
                 await log.trim(request.name, request.before)
             case m.ListShards():
-                return [self._shard_info(shard) for shard in state.shards.values()]
+                return list(map(reports.shard, state.shards.values()))
             case m.AddShard():
-                return self._shard_info(await log.add_shard(request.token))
+                return reports.shard(await log.add_shard(request.token))
             case m.FinalizeShard():
-                return self._shard_info(await log.finalize_shard(request.id))
-            case m.GetStatus():
-                return await self._status()
+                return reports.shard(await log.finalize_shard(request.id))
+            case m.SetServerRole():
+                await log.set_role(request.id, request.role)
             case _:
                 raise Invalid(f"this server does not serve {type(request).__name__}")
         return None
+
+    async def _find_topic(self, request: m.FindTopic) -> m.Topics:
+        """The waits here are what keeps a writer that is turned away from asking again at once."""
+        log, state, name = self._log, self._state, request.name
+        check_topic_name(name)
+
+        def homeless() -> Partition | None:
+            partitions = topic.partitions if (topic := state.topics.get(name)) else []
+            return next(
+                (partition for partition in partitions if state.primary_of(partition) == NO_SERVER), None
+            )
+
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + FIND_WAIT_SECONDS
+        while (state.layout == request.stale_layout or homeless()) and loop.time() < deadline:
+            await log.watchers.wait((LAYOUT,), deadline - loop.time())
+        try:
+            await log.order.fresh()
+            topic = await log.ensure_topic(name) if request.create else state.topic(name)
+        except NotNow:
+            await asyncio.sleep(deadline - loop.time())
+            raise
+        problem = log.order.why_homeless(partition) if (partition := homeless()) else None
+        return m.Topics([self._reports.route(topic)], state.head.tail, state.layout, problem)
+
+    async def _catch_up_with(self, cursor: m.Cursor) -> None:
+        """The reader may come from a server that was further on."""
+        state = self._state
+        if (
+            cursor.log_id != state.cluster_id
+            or cursor.as_of > state.head.cut
+            or (cursor.end or 0) > state.head.tail
+        ):
+            await self._log.order.fresh()
 
     async def _seek(self, request: m.Seek) -> m.Cursor:
         state = self._state
@@ -125,36 +182,3 @@ class NativeFront:
         elif request.position is not None and not request.skip_removed:
             as_of = 0
         return m.Cursor(state.cluster_id, position, end, as_of)
-
-    def _shard_info(self, shard: Shard) -> m.ShardInfo:
-        is_open = shard.final_cut is None
-        return m.ShardInfo(
-            shard.id, "open" if is_open else "finalized", self._address(), [], shard.partitions, shard.length
-        )
-
-    async def _status(self) -> m.Status:
-        log, state = self._log, self._state
-        stored_bytes, free_bytes = await log.space()
-        obstacle = log.obstacle()
-        return m.Status(
-            writable=obstacle is None,
-            problems=([obstacle] if obstacle else []) + log.damage(),
-            servers=[self._address()],
-            sequencer=self._address(),
-            cut=state.head.cut,
-            tail=state.head.tail,
-            unordered_records=log.unordered_records(),
-            open_shards=len(state.open_shards()),
-            topics=len(state.topics),
-            partitions=len(state.partitions),
-            stored_bytes=stored_bytes,
-            free_bytes=free_bytes,
-        )
-
-
-def _topic_info(topic: Topic) -> m.TopicInfo:
-    partitions = [
-        m.PartitionInfo(index, p.home, p.start_offset, p.end_offset, p.end_bytes - p.start_bytes)
-        for index, p in enumerate(topic.partitions)
-    ]
-    return m.TopicInfo(topic.name, topic.id, partitions, topic.retention)

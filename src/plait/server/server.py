@@ -4,36 +4,28 @@ import asyncio
 import errno
 from collections.abc import Callable
 
-from plait.errors import Unavailable
+from plait.cluster.joining import read_incarnations
+from plait.cluster.member import Member
+from plait.errors import Invalid, Unavailable
+from plait.log.embedded import EmbeddedOrder
+from plait.log.local import Local
 from plait.log.log import Log
-from plait.runtime.seams import Disk, Runtime
+from plait.runtime.seams import Disk, Listener, Runtime
 from plait.server.connection import Connections
 from plait.server.router import Router
-from plait.server.settings import DEFAULT_SHARDS, Settings
+from plait.server.settings import DEFAULT_SHARDS, DEFAULT_SHARDS_IN_CLUSTER, Settings
 from plait.wire.address import Address
 
 Ready = Callable[[Address, Log], None]
 
 
 async def serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, stop: asyncio.Event) -> None:
-    """Serve until `stop` is set. Raises an Error if the server cannot start, or its disk fails."""
+    """Serve until `stop` is set. Raises an Error if the server cannot start, or must not go on."""
     try:
-        log = await Log.open(runtime, disk, settings.limits)
-        router = Router(log, runtime, settings)
-        connections = Connections(log, router.handle)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(log.run())
-                watchdog = tasks.create_task(connections.close_stalled())
-                await _open_shards(log, runtime, settings.shards)
-                await _listen(settings.listen, runtime, router, connections, ready, stop)
-                watchdog.cancel()
-                log.stop()
+            await _serve(settings, runtime, disk, ready, stop)
         except BaseExceptionGroup as group:
             raise _first(group) from None
-        finally:
-            for connection in list(connections.open):
-                connection.close()
     except OSError as error:
         raise Unavailable(
             f"the disk under {disk} failed ({error.strerror}), so the server stops;"
@@ -42,31 +34,52 @@ async def serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, 
         ) from error
 
 
+async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, stop: asyncio.Event) -> None:
+    local = await Local.open(runtime, disk, settings.limits)
+    member = None
+    incarnations = await disk.run(lambda: read_incarnations(disk))
+    if settings.cluster:
+        member = Member(local, settings.cluster, settings.shards or DEFAULT_SHARDS_IN_CLUSTER)
+    elif local.ledger.state.servers or incarnations:
+        raise Invalid(f"{disk} belongs to a server of a cluster, so it needs --etcd")
+    log = Log(local, member or EmbeddedOrder(local))
+    router = Router(log, member, runtime, settings)
+    connections = Connections(log, router.handle)
+    listener = None
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(log.run())
+            watchdog = tasks.create_task(connections.close_stalled())
+            if not member:
+                await _open_shards(log, runtime, settings.shards)
+            listener = await _listen(settings.listen, runtime, connections)
+            router.address = Address(settings.listen.host, listener.port)
+            if member:
+                member.listening(settings.advertise or router.address)
+            ready(router.address, log)
+            await stop.wait()
+            await log.order.stop()
+            connections.stopping = True
+            await running
+            watchdog.cancel()
+    finally:
+        if listener:
+            listener.close()
+        for connection in list(connections.open):
+            connection.close()
+
+
 async def _open_shards(log: Log, runtime: Runtime, wanted: int | None) -> None:
     wanted = wanted or (0 if log.state.shards else DEFAULT_SHARDS)
-    missing = wanted - len(log.state.open_shards())
+    missing = wanted - len(log.state.open_shards)
     await asyncio.gather(*(log.add_shard(runtime.random.getrandbits(63)) for _ in range(missing)))
 
 
-async def _listen(
-    address: Address,
-    runtime: Runtime,
-    router: Router,
-    connections: Connections,
-    ready: Ready,
-    stop: asyncio.Event,
-) -> None:
+async def _listen(address: Address, runtime: Runtime, connections: Connections) -> Listener:
     try:
-        listener = await runtime.listen(address.host, address.port, connections.accept)
+        return await runtime.listen(address.host, address.port, connections.accept)
     except OSError as error:
         raise cannot_listen(address, error) from None
-    try:
-        router.address = Address(address.host, listener.port)
-        ready(router.address, connections.log)
-        await stop.wait()
-    finally:
-        listener.close()
-        connections.stopping = True
 
 
 def cannot_listen(address: Address, error: OSError) -> Unavailable:

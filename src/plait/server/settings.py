@@ -2,22 +2,27 @@
 
 from dataclasses import dataclass, field
 
+from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
-from plait.log.catalog import MAX_OPEN_SHARDS
+from plait.log.shards import MAX_OPEN_SHARDS
 from plait.storage.limits import Limits
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
-DEFAULT_SHARDS = 4
+DEFAULT_SHARDS = 4  # of a new single server
+DEFAULT_SHARDS_IN_CLUSTER = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     listen: Address = field(default_factory=lambda: Address.parse(DEFAULT_ADDRESS))
-    advertise: Address | None = None  # what Kafka clients are told; by default, the address they reached
-    shards: int | None = None  # open at least this many; a new log gets DEFAULT_SHARDS
+    advertise: Address | None = None  # what others are told to connect to
+    shards: int | None = None  # at least this many have this server as primary
     insecure: bool = False
+    cluster: ClusterSettings | None = None
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
+        if self.cluster and (self.advertise or self.listen).host in ("0.0.0.0", "::"):
+            raise Invalid("the other servers need an address at which to reach this one; give --advertise")
         if self.shards is not None and not 1 <= self.shards <= MAX_OPEN_SHARDS:
             raise Invalid(f"the number of shards must be from 1 to {MAX_OPEN_SHARDS}, not {self.shards}")

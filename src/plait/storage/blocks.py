@@ -33,6 +33,7 @@ class Kind(Enum):
     RUN = b"RUN"
     INDEX = b"IDX"
     MARK = b"MRK"
+    MEMBER = b"MBR"
 
 
 class Block(NamedTuple):

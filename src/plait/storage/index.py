@@ -83,6 +83,7 @@ class Directory:
     """The partitions of a closed segment. It is small, so searches across segments read only this."""
 
     def __init__(self, data: Buffer) -> None:
+        self.file_bytes: int
         self.file_bytes, self.batches = _SUMMARY.unpack_from(data)
         self._shares = memoryview(data)[_SUMMARY.size :]
         self.keys: Sequence[int] = self._shares.cast("q")[::_WORDS_PER_SHARE]
@@ -147,6 +148,9 @@ class OpenIndex(Index):
     @property
     def keys(self) -> Sequence[int]:
         return sorted(self._partitions)
+
+    def keys_from(self, row: int) -> list[int]:
+        return array("q", self._rows[row * ROW.size :])[1::_WORDS_PER_ROW].tolist()
 
     def add(self, entry: Entry) -> None:
         rows = self._partitions.get(entry.key)

@@ -77,16 +77,22 @@ def recover_blocks(file: BlockFile, segment: Segment, mark: Mark) -> Iterator[Bl
         raise Corrupt(f"{file.name} is damaged or cut short at byte {end}, where it was already synced")
 
 
-def create_segment(disk: Disk, segment: Segment, salt: int, checkpoint: bytes, limits: Limits) -> int:
-    """Make a journal segment that begins with a checkpoint, and return where that ends."""
+def create_segment(
+    disk: Disk, segment: Segment, salt: int, blocks: Sequence[tuple[Sequence[Buffer], bytes]], limits: Limits
+) -> list[int]:
+    """Make a journal segment with these blocks, the first a checkpoint, and return where each ends."""
+    size = sum(BLOCK_HEADER_BYTES + sum(map(len, body)) + len(trailer) for body, trailer in blocks)
+    ends = []
     with running_out_of_space():
         new = NewFile(disk, segment.name, Kind.JOURNAL, salt)
     with closing(new):
         with running_out_of_space():
-            new.allocate(new.size + BLOCK_HEADER_BYTES + len(checkpoint) + limits.journal_reserve_bytes)
-            new.append((), checkpoint)
+            new.allocate(new.size + size + limits.journal_reserve_bytes)
+            for body, trailer in blocks:
+                new.append(body, trailer)
+                ends.append(new.size)
         new.publish()
-    return new.size
+    return ends
 
 
 class Journal:
@@ -131,10 +137,11 @@ class Journal:
         self._write_mark()
 
     def has_room(self, size: int) -> bool:
-        shortfall = (
-            self.end + BLOCK_HEADER_BYTES + size + self._limits.journal_reserve_bytes - self._allocated
-        )
-        return shortfall <= max(0, self.spare_bytes())
+        try:
+            self._make_room(size, records=True)
+        except DiskFull:
+            return False
+        return True
 
     def _make_room(self, size: int, *, records: bool) -> None:
         """Allocate ahead, which also spares most syncs a change of the file's size."""
@@ -162,6 +169,7 @@ class Journal:
     def seal(self) -> None:
         """Give back the unused space of a segment that has a successor."""
         self._blocks.file.truncate(self.end)
+        self._blocks.file.sync()
         self._blocks.close()
         self._mark.close()
 

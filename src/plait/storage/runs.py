@@ -1,16 +1,19 @@
 """Runs: segments whose batches are sorted by partition. Each block's trailer holds its index rows."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 from msgspec.structs import replace
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.runtime.seams import Disk
 from plait.storage.blocks import BLOCK_HEADER_BYTES, BlockFile, Kind, NewFile
 from plait.storage.index import ROW, Entry, OpenIndex, pack_row, unpack_rows
+from plait.storage.journal import DiskFull, running_out_of_space
 from plait.storage.segments import Segment
+from plait.storage.store import Store
 
 # Unsynced pages of a run would otherwise pile up and hold back the journal's syncs.
 FLUSH_BYTES = 8 << 20
@@ -19,6 +22,7 @@ _POSITION = struct.Struct("<q")
 
 class RunWriter:
     def __init__(self, disk: Disk, segment: Segment, salt: int) -> None:
+        self.batches = 0
         self.file = NewFile(disk, segment.name, Kind.RUN, salt)
         self._rows = bytearray()
         self._flushed = 0
@@ -31,6 +35,7 @@ class RunWriter:
             location += entry.size
         self.file.append(batches, rows)
         self._rows += rows
+        self.batches += len(entries)
         if self.file.size - self._flushed >= FLUSH_BYTES:
             self.file.flush()
             self._flushed = self.file.size
@@ -40,6 +45,24 @@ class RunWriter:
         self.file.append((), b"")
         self.file.flush()
         return _index(self._rows).encode(self.file.size)
+
+
+async def write_run(
+    store: Store, run: Segment, salt: int, fill: Callable[[RunWriter], Awaitable[None]]
+) -> None:
+    """Publish a run and its index in the store's directory. After an Error or DiskFull, nothing is left."""
+    disk = store.disk
+    with running_out_of_space():
+        writer = await disk.run(partial(RunWriter, disk, run, salt))
+    try:
+        with running_out_of_space():
+            await fill(writer)
+            index = await disk.run(writer.finish)
+    except (DiskFull, Error):
+        await disk.run(writer.file.close)
+        raise
+    await disk.run(writer.file.publish)
+    await disk.run(partial(store.save_index, run, index))
 
 
 def index_run(disk: Disk, segment: Segment) -> tuple[bytes, bytes]:

@@ -3,22 +3,21 @@
 import asyncio
 import logging
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import TypeVar
 
 from plait.errors import Corrupt
 from plait.runtime.seams import Disk, is_out_of_space
 from plait.storage.batches import read_batches
+from plait.storage.cache import IndexCache
 from plait.storage.index import ClosedIndex, Directory, Entry, Index, OpenIndex, read_index, write_index
-from plait.storage.limits import Limits
 from plait.storage.segments import Segment
 
 # A read this small from the open segment, whose pages are cached, is quicker than a trip to a thread.
 BRIEF_READ_BYTES = 256 << 10
-_CACHE_SLOT_BYTES = 1024
 
 logger = logging.getLogger("plait")
 
@@ -29,7 +28,12 @@ _Part = TypeVar("_Part", Directory, ClosedIndex)
 
 class Store:
     def __init__(
-        self, disk: Disk, segments: Sequence[Segment], open_index: OpenIndex, reindex: Reindex, limits: Limits
+        self,
+        disk: Disk,
+        segments: Sequence[Segment],
+        open_index: OpenIndex,
+        reindex: Reindex,
+        cache: IndexCache,
     ) -> None:
         self.disk = disk
         self.segments = tuple(segments)  # the last is the journal's open segment
@@ -37,18 +41,15 @@ class Store:
         self.reads = 0  # by clients; the rewrite yields to them
         self.damage: dict[Segment, str] = {}  # what reads have found
         self._reindex = reindex
-        self._limits = limits
+        self.cache = cache
         self._views: set[View] = set()
         self._view_closed = asyncio.Event()
-        self._cache: OrderedDict[tuple[Segment, type], Directory | ClosedIndex] = OrderedDict()
-        self._cached_bytes = 0
-        self._loading = asyncio.Lock()
 
     def view(self) -> "View":
         return View(self)
 
     def report(self, segment: Segment, damage: Corrupt) -> None:
-        if segment not in self.damage:
+        if segment not in self.damage and segment in self.segments:
             logger.error("%s", damage)
             self.damage[segment] = str(damage)
 
@@ -70,12 +71,15 @@ class Store:
         self.segments = (*self.segments[:first], run, *self.segments[first + len(old) :])
         for segment in old:
             self.damage.pop(segment, None)
+        await self.outlast_readers()
+        names = [name for segment in old for name in (segment.name, segment.index_name)]
+        await self.disk.run(lambda: self.remove_files(names))
+
+    async def outlast_readers(self) -> None:
         readers = set(self._views)
         while readers & self._views:
             self._view_closed.clear()
             await self._view_closed.wait()
-        names = [name for segment in old for name in (segment.name, segment.index_name)]
-        await self.disk.run(lambda: self.remove_files(names))
 
     def stored_bytes(self) -> int:
         """Blocks."""
@@ -95,22 +99,12 @@ class Store:
             self.disk.remove(name)
 
     async def _load(self, segment: Segment, end: int, kind: type[_Part]) -> _Part:
-        key = (segment, kind)
-        part = self._cache.get(key)
-        if part is None:
-            async with self._loading:
-                part = self._cache.get(key)
-                if part is None:
-                    try:
-                        part = await self.disk.run(lambda: self._read_part(segment, end, kind))
-                    except Corrupt as damage:
-                        self.report(segment, damage)
-                        raise
-                    self._cache[key] = part
-                    self._cached_bytes += part.memory_bytes + _CACHE_SLOT_BYTES
-        self._cache.move_to_end(key)
-        while self._cached_bytes > self._limits.index_cache_bytes:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].memory_bytes + _CACHE_SLOT_BYTES
+        try:
+            read = partial(self._read_part, segment, end, kind)
+            part = await self.cache.get((self, segment, kind), partial(self.disk.run, read))
+        except Corrupt as damage:
+            self.report(segment, damage)
+            raise
         assert isinstance(part, kind)
         return part
 
@@ -154,6 +148,11 @@ class View:
         if place == self.open:
             return self._open_index
         return await self._store._load(self.segments[place], self.segments[place + 1].start, Directory)
+
+    async def file_bytes(self, place: int) -> int:
+        """The size that a closed segment should have."""
+        segments = self.segments
+        return (await self._store._load(segments[place], segments[place + 1].start, Directory)).file_bytes
 
     async def index(self, place: int) -> Index:
         if place == self.open:

@@ -1,11 +1,11 @@
 """Plait's own calls. Each request names the type of its reply."""
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from plait import errors
-from plait.wire.topics import Retention
+from plait.wire.topics import Pin, Retention
 
 MAX_BATCHES_PER_APPEND = 10_000
 MAX_TOPICS_PER_READ = 10_000
@@ -38,13 +38,18 @@ class Failure(Struct, array_like=True, tag=True):
 
 
 class PartitionInfo(Struct, frozen=True):
-    """`shard` is its home now. It holds the offsets from `start_offset` up to `end_offset`."""
+    """It holds the offsets from `start_offset` up to `end_offset`.
+
+    `shard` is its home now, or -1 if it has none. `server` is the address of that shard's primary: None
+    while the partition is changing homes, and empty on a single server.
+    """
 
     index: int
     shard: int
     start_offset: int
     end_offset: int
     bytes: int
+    server: str | None
 
 
 class TopicInfo(Struct, frozen=True):
@@ -52,15 +57,38 @@ class TopicInfo(Struct, frozen=True):
     id: int
     partitions: list[PartitionInfo]
     retention: Retention
+    pin: Pin
 
 
 class ShardInfo(Struct, frozen=True):
+    """`copies` are the servers that were given the shard after it was finalized."""
+
     id: int
     state: Literal["open", "finalized"]
     primary: str
     backups: list[str]
+    copies: list[str]
     partitions: int
     records: int
+
+
+class ServerInfo(Struct, frozen=True):
+    """A server, as the one that answered sees it. What it cannot know is None.
+
+    `lag_cuts` is how far it is behind in applying the order. `shards_to_copy` counts the shards that must
+    be copied elsewhere before it can be removed without leaving one short.
+    """
+
+    id: int
+    address: str
+    zone: str
+    state: Literal["up", "down", "draining", "drained"]
+    open_shards: int
+    shards_to_copy: int
+    lag_cuts: int | None
+    clock_skew_ms: float | None
+    stored_bytes: int | None
+    free_bytes: int | None
 
 
 class Problem(Struct, frozen=True):
@@ -73,8 +101,9 @@ class Status(Struct, frozen=True):
 
     writable: bool
     problems: list[Problem]
-    servers: list[str]
+    servers: list[ServerInfo]
     sequencer: str
+    replicas: int
     cut: int
     tail: int
     unordered_records: int
@@ -85,8 +114,27 @@ class Status(Struct, frozen=True):
     free_bytes: int
 
 
-class Request(Struct, Generic[Reply], tag=True, array_like=True):
-    pass
+class Call(Struct, Generic[Reply], tag=True, array_like=True):
+    API_KEY: ClassVar[int]  # far above Kafka's own
+
+
+class Request(Call[Reply]):
+    """A client's call."""
+
+    API_KEY = 0x504C
+
+
+class Pong(Struct, array_like=True):
+    """`token` names the server's data directory, and `incarnation` this run of it."""
+
+    log_id: str
+    token: int
+    incarnation: int
+    servers: list[str]  # empty on a single server
+
+
+class Ping(Request[Pong]):
+    """Answered at once, whatever state the cluster is in."""
 
 
 class OutgoingBatch(Struct, array_like=True, gc=False):
@@ -185,12 +233,24 @@ class Topics(Struct, array_like=True):
     topics: list[TopicInfo]
     tail: int
     layout: int
+    homeless: Problem | None = None  # why a partition has no server
 
 
 class DescribeTopics(Request[Topics]):
-    """One topic, made with one partition if `create` and it is missing; or all of them."""
+    """One topic, or all of them."""
 
     name: str | None
+
+
+class FindTopic(Request[Topics]):
+    """Where to append to a topic. With `create`, it is made with one partition if it is missing.
+
+    A writer that was turned away gives the layout under which it was, and the server waits a little for
+    a newer one. The partitions' offsets and sizes may be out of date.
+    """
+
+    name: str
+    stale_layout: int | None
     create: bool
 
 
@@ -201,6 +261,7 @@ class CreateTopic(Request[TopicInfo]):
     id: Natural
     partitions: int
     retention: Retention
+    pin: Pin = Pin()
 
 
 class ConfigureTopic(Request[TopicInfo]):
@@ -212,6 +273,7 @@ class ConfigureTopic(Request[TopicInfo]):
     name: str
     retention: dict[Literal["ms", "bytes"], int | None]
     layout: Natural | None = None
+    pin: Pin | None = None
 
 
 class DeleteTopic(Request[None]):
@@ -241,3 +303,14 @@ class FinalizeShard(Request[ShardInfo]):
 
 class GetStatus(Request[Status]):
     pass
+
+
+class SetServerRole(Request[None]):
+    id: Natural
+    role: Literal["active", "draining", "removed"]
+
+
+class Recover(Request[int]):
+    """Rebuild etcd from the servers, but for those named. The reply is the cut that it then holds."""
+
+    without: list[Natural]

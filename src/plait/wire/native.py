@@ -1,4 +1,4 @@
-"""How Plait's own calls travel: one extra request type in Kafka's framing, with msgpack bodies."""
+"""How Plait's own calls travel: extra request types in Kafka's framing, with msgpack bodies."""
 
 import struct
 from functools import cache
@@ -8,9 +8,8 @@ import msgspec
 
 from plait.errors import Corrupt, Error, Invalid
 from plait.wire.frames import LENGTH
-from plait.wire.messages import Failure, Reply, Request
+from plait.wire.messages import Call, Failure, Reply, Request
 
-API_KEY = 0x504C  # "PL", far above Kafka's own keys
 VERSION = 0
 
 # Length, then Kafka's request header v1: key, version, correlation id and a null client id.
@@ -21,27 +20,24 @@ _REPLY = struct.Struct(">Ii?")
 _REPLY_HEADER = struct.Struct(">i?")
 
 _encoder = msgspec.msgpack.Encoder()
-_requests: msgspec.msgpack.Decoder[Request[Any]] = msgspec.msgpack.Decoder(
-    Union[tuple(Request.__subclasses__())]  # noqa: UP007
-)
 _failures = msgspec.msgpack.Decoder(Failure)
 
 
-def encode_request(correlation: int, request: Request[Any]) -> bytearray:
+def encode_request(correlation: int, request: Call[Any]) -> bytearray:
     frame = bytearray(_REQUEST.size)
     try:
         _encoder.encode_into(request, frame, _REQUEST.size)
     except (OverflowError, TypeError, UnicodeError) as error:
         raise Invalid(f"an argument cannot be sent: {error}") from None
-    _REQUEST.pack_into(frame, 0, len(frame) - LENGTH.size, API_KEY, VERSION, correlation, -1)
+    _REQUEST.pack_into(frame, 0, len(frame) - LENGTH.size, request.API_KEY, VERSION, correlation, -1)
     return frame
 
 
-def decode_request(version: int, frame: memoryview) -> Request[Any]:
+def decode_request(version: int, frame: memoryview, family: type[Call[Any]] = Request) -> Call[Any]:
     if version != VERSION:
         raise Invalid(f"the client speaks version {version} of Plait's protocol, and the server {VERSION}")
     try:
-        return _requests.decode(frame[_REQUEST_HEADER_BYTES:])
+        return _request_decoder(family).decode(frame[_REQUEST_HEADER_BYTES:])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"the request is malformed: {error}") from None
 
@@ -62,7 +58,7 @@ def correlation_of(frame: memoryview) -> int:
     return correlation
 
 
-def decode_reply(request: Request[Reply], frame: memoryview) -> Reply | Error:
+def decode_reply(request: Call[Reply], frame: memoryview) -> Reply | Error:
     """The server's answer. Raises Corrupt if the frame is not one."""
     failed = _REPLY_HEADER.unpack_from(frame)[1]
     body = frame[_REPLY_HEADER.size :]
@@ -72,6 +68,11 @@ def decode_reply(request: Request[Reply], frame: memoryview) -> Reply | Error:
         return cast(Reply, _reply_decoder(type(request)).decode(body))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Corrupt(f"a reply is malformed: {error}") from None
+
+
+@cache
+def _request_decoder(family: Any) -> msgspec.msgpack.Decoder[Call[Any]]:
+    return msgspec.msgpack.Decoder(Union[tuple(family.__subclasses__())])  # noqa: UP007
 
 
 @cache

@@ -17,6 +17,16 @@ class Retention(msgspec.Struct, frozen=True):
     bytes: int | None = None
 
 
+class Pin(msgspec.Struct, frozen=True):
+    """Which servers may be primary for a topic: those of these ids, and in this zone. Empty is any."""
+
+    servers: tuple[int, ...] = ()
+    zone: str | None = None
+
+    def allows(self, server: int, zone: str) -> bool:
+        return (not self.servers or server in self.servers) and self.zone in (None, zone)
+
+
 def check_topic_name(name: str) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name in (".", ".."):
         raise Invalid(

@@ -1,33 +1,48 @@
-"""Which brokers there are, and which of them leads a partition. On a single server, it leads them all."""
+"""Which brokers there are, and which of them leads a partition."""
 
 from collections.abc import Sequence
 
-from plait.log.state import Partition, State
+from plait.errors import Unavailable
+from plait.log.log import Log
+from plait.log.state import NO_SHARD, Partition, State
 from plait.server.connection import Connection
 from plait.wire.address import Address
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.kafka.messages import Broker
 
-_NODE_ID = 0
+
+async def is_fresh(log: Log) -> bool:
+    try:
+        await log.order.fresh()
+    except Unavailable:
+        return False
+    return True
 
 
 class Brokers:
-    replication_factor = 1
+    """A broker's id is its server's."""
 
     def __init__(self, state: State, advertise: Address | None) -> None:
         self._state = state
         self._advertise = advertise
 
+    @property
+    def replication_factor(self) -> int:
+        return self._state.replicas
+
     def this(self, connection: Connection) -> Broker:
-        return Broker(_NODE_ID, *(self._advertise or connection.local_address))
+        if me := self._state.servers.get(self._state.me):
+            return Broker(me.id, *Address.parse(me.address))
+        return Broker(0, *(self._advertise or connection.local_address))
 
     def all(self, connection: Connection) -> list[Broker]:
-        return [self.this(connection)]
+        servers = [server for server in self._state.members() if server.up or server.id == self._state.me]
+        return [Broker(s.id, *Address.parse(s.address)) for s in servers] or [self.this(connection)]
 
     def replicas(self, partition: Partition) -> Sequence[int]:
-        """The brokers that hold it, with its leader first."""
-        return (_NODE_ID,)
+        """The brokers that hold it, with its leader first. While it moves, they are those it moves to."""
+        return () if partition.home == NO_SHARD else self._state.shards[partition.home].replicas
 
     def led_here(self, topic_name: str, index: int, known_epoch: int) -> Partition | Code:
         """The partition, if this broker may answer for it to a client that knows of this leader epoch."""
@@ -35,6 +50,12 @@ class Brokers:
         if topic is None or not 0 <= index < len(topic.partitions):
             return Code.UNKNOWN_TOPIC_OR_PARTITION
         partition = topic.partitions[index]
-        if known_epoch in (partition.leader_epoch, NO_EPOCH):
-            return partition
-        return Code.FENCED_LEADER_EPOCH if known_epoch < partition.leader_epoch else Code.UNKNOWN_LEADER_EPOCH
+        if known_epoch not in (partition.leader_epoch, NO_EPOCH):
+            return (
+                Code.FENCED_LEADER_EPOCH
+                if known_epoch < partition.leader_epoch
+                else Code.UNKNOWN_LEADER_EPOCH
+            )
+        return (
+            partition if self._state.primary_of(partition) == self._state.me else Code.NOT_LEADER_OR_FOLLOWER
+        )

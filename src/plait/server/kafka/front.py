@@ -4,10 +4,11 @@ from functools import partial
 
 from plait.errors import Invalid
 from plait.log.log import Log
+from plait.log.state import NO_SERVER
 from plait.runtime.seams import Runtime
 from plait.server.connection import Connection
 from plait.server.kafka import coordination, producing
-from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.brokers import Brokers, is_fresh
 from plait.server.kafka.fetching import Fetcher
 from plait.server.kafka.offsets import Offsets
 from plait.server.kafka.topics import Topics
@@ -21,11 +22,14 @@ from plait.wire.kafka.codes import Code
 REPLY_BYTES_PER_REQUEST_BYTE = 4
 METADATA_PARTITION_BYTES = 64
 
+# While etcd is away these go on from what the server knows, if it knows the cluster at all.
+_SEE_THE_CATALOG = (Api.Metadata, Api.CreateTopics, Api.DeleteTopics)
 _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
 
 
 class KafkaFront:
     def __init__(self, log: Log, runtime: Runtime, advertise: Address | None) -> None:
+        self._log = log
         self._state = log.state
         self._random = runtime.random
         self._brokers = Brokers(log.state, advertise)
@@ -41,7 +45,7 @@ class KafkaFront:
                 raise Invalid(_not_served(key, version))
             run = partial(_offer_versions, connection, correlation)
         elif key == Api.Produce:
-            producing.serve(connection, version, correlation, frame)
+            producing.serve(self._state, connection, version, correlation, frame)
             return
         elif key == Api.Fetch:
             run = partial(self._fetch, connection, version, correlation, frame)
@@ -58,6 +62,8 @@ class KafkaFront:
         room = REPLY_BYTES_PER_REQUEST_BYTE * len(frame)
         if api is Api.Metadata:
             room += METADATA_PARTITION_BYTES * len(self._state.partitions)
+        if api in _SEE_THE_CATALOG and not await is_fresh(self._log) and self._state.sequencer == NO_SERVER:
+            raise Invalid("this server has not joined its cluster yet")
         async with connection.room_to_reply(room):
             reply = await self._answer(connection, schemas.decode_request(api, version, frame))
             connection.send((schemas.encode_reply(api, version, correlation, reply),))

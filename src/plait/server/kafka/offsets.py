@@ -3,14 +3,15 @@
 from collections import Counter
 
 from plait.errors import Error
-from plait.log.log import Log
-from plait.log.partition_reads import Timed
+from plait.log.log import Log, end_of_epoch
+from plait.log.queries import Timed
 from plait.log.state import Partition
-from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.brokers import Brokers, is_fresh
 from plait.wire.kafka import messages as m
-from plait.wire.kafka.codes import Code, code_of
+from plait.wire.kafka.codes import Code, read_code_of
 
 _LATEST, _EARLIEST, _MAX_TIMESTAMP = -1, -2, -3
+_STALE = Code.NOT_LEADER_OR_FOLLOWER  # an end that is out of date would make a consumer replay records
 
 
 class Offsets:
@@ -21,11 +22,12 @@ class Offsets:
         self._brokers = brokers
 
     async def list_offsets(self, request: m.ListOffsetsRequest) -> m.ListOffsetsReply:
+        fresh = await is_fresh(self._log)
         asked = Counter((t.name, query.partition_index) for t in request.topics for query in t.partitions)
         reply = m.ListOffsetsReply([])
         for topic in request.topics:
             answers = [
-                await self._offset(topic.name, query)
+                await self._offset(topic.name, query, fresh)
                 if asked[topic.name, query.partition_index] == 1
                 else m.ListedOffset(query.partition_index, Code.INVALID_REQUEST)
                 for query in topic.partitions
@@ -34,11 +36,12 @@ class Offsets:
         return reply
 
     async def ends_of_epochs(self, request: m.OffsetForLeaderEpochRequest) -> m.OffsetForLeaderEpochReply:
+        fresh = await is_fresh(self._log)
         asked = Counter((t.topic, query.partition) for t in request.topics for query in t.partitions)
         reply = m.OffsetForLeaderEpochReply([])
         for topic in request.topics:
             answers = [
-                await self._end_of_epoch(topic.topic, query)
+                self._end_of_epoch(topic.topic, query, fresh)
                 if asked[topic.topic, query.partition] == 1
                 else m.EpochEnd(query.partition, Code.INVALID_REQUEST)
                 for query in topic.partitions
@@ -46,13 +49,13 @@ class Offsets:
             reply.topics.append(m.EpochEnds(topic.topic, answers))
         return reply
 
-    async def _offset(self, name: str, query: m.OffsetQuery) -> m.ListedOffset:
+    async def _offset(self, name: str, query: m.OffsetQuery, fresh: bool) -> m.ListedOffset:
         index, time_ms = query.partition_index, query.timestamp
-        partition = self._brokers.led_here(name, index, query.current_leader_epoch)
+        partition = self._brokers.led_here(name, index, query.current_leader_epoch) if fresh else _STALE
         if isinstance(partition, Code):
             return m.ListedOffset(index, partition)
         if time_ms == _LATEST:
-            return m.ListedOffset(index, offset=partition.end_offset, leader_epoch=partition.leader_epoch)
+            return m.ListedOffset(index, offset=partition.end.offset, leader_epoch=partition.leader_epoch)
         if time_ms == _EARLIEST:  # its epoch is optional, and would cost a read
             return m.ListedOffset(index, offset=partition.start_offset)
         if time_ms < _MAX_TIMESTAMP:
@@ -61,9 +64,9 @@ class Offsets:
             if time_ms == _MAX_TIMESTAMP:
                 record = await self._first_at_highest_time(partition)
             else:
-                record = await self._log.first_at_time(partition, time_ms)
+                record = await self._log.archive.first_at_time(partition, time_ms)
         except Error as error:
-            return m.ListedOffset(index, code_of(error))
+            return m.ListedOffset(index, read_code_of(error))
         if record is None:
             return m.ListedOffset(index)
         return m.ListedOffset(index, Code.NONE, record.offset, record.timestamp, record.leader_epoch)
@@ -72,23 +75,20 @@ class Offsets:
         """The first probe finds it, unless the partition's peak was in a record that has been removed."""
         best = None
         low = 0
-        probe = high = partition.peak_timestamp
+        probe = high = partition.end.peak_timestamp
         while low <= high:
-            if record := await self._log.first_at_time(partition, probe):
+            if record := await self._log.archive.first_at_time(partition, probe):
                 best, low = record, record.timestamp + 1
             else:
                 high = probe - 1
             probe = (low + high) // 2
         return best
 
-    async def _end_of_epoch(self, name: str, query: m.EpochQuery) -> m.EpochEnd:
+    def _end_of_epoch(self, name: str, query: m.EpochQuery, fresh: bool) -> m.EpochEnd:
         index, epoch = query.partition, query.leader_epoch
-        partition = self._brokers.led_here(name, index, query.current_leader_epoch)
+        partition = self._brokers.led_here(name, index, query.current_leader_epoch) if fresh else _STALE
         if isinstance(partition, Code):
             return m.EpochEnd(index, partition)
         if not 0 <= epoch <= partition.leader_epoch:
             return m.EpochEnd(index)
-        try:
-            return m.EpochEnd(index, Code.NONE, epoch, await self._log.end_of_epoch(partition, epoch))
-        except Error as error:
-            return m.EpochEnd(index, code_of(error))
+        return m.EpochEnd(index, Code.NONE, epoch, end_of_epoch(partition, epoch))

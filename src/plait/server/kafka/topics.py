@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plait.errors import Error, Invalid, TooLarge, Unavailable
+from plait.errors import Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
 from plait.log.catalog import MAX_PARTITIONS
 from plait.log.log import Log
 from plait.log.state import Topic
@@ -63,7 +63,7 @@ class Topics:
             with _invalid_as(Code.INVALID_TOPIC):
                 check_topic_name(name)
             return self._metadata(await self._log.ensure_topic(name) if create else self._state.topic(name))
-        except Unavailable:
+        except (Unavailable, OutcomeUnknown):
             return m.TopicMetadata(Code.LEADER_NOT_AVAILABLE, name)  # the one that clients retry here
         except TooLarge:
             return m.TopicMetadata(Code.INVALID_PARTITIONS, name)
@@ -74,8 +74,9 @@ class Topics:
         partitions = []
         for index, partition in enumerate(topic.partitions):
             replicas = self._brokers.replicas(partition)
+            leader, code = (replicas[0], Code.NONE) if replicas else (-1, Code.LEADER_NOT_AVAILABLE)
             partitions.append(
-                m.PartitionMetadata(index, replicas[0], partition.leader_epoch, replicas, replicas)
+                m.PartitionMetadata(index, leader, partition.leader_epoch, replicas, replicas, (), code)
             )
         return m.TopicMetadata(Code.NONE, topic.name, f"{topic.id:032x}", partitions)
 

@@ -14,6 +14,7 @@ class Code(IntEnum):
     CORRUPT_MESSAGE = 2
     UNKNOWN_TOPIC_OR_PARTITION = 3
     LEADER_NOT_AVAILABLE = 5
+    NOT_LEADER_OR_FOLLOWER = 6
     REQUEST_TIMED_OUT = 7
     MESSAGE_TOO_LARGE = 10
     INVALID_TOPIC = 17
@@ -49,6 +50,7 @@ class Refusal(Exception):
 _CODES: dict[type, Code] = {
     errors.Error: Code.UNKNOWN_SERVER_ERROR,
     errors.Unavailable: Code.NOT_ENOUGH_REPLICAS,  # every client retries it, and knows nothing was stored
+    errors.Moved: Code.NOT_LEADER_OR_FOLLOWER,
     errors.OutcomeUnknown: Code.REQUEST_TIMED_OUT,
     errors.Conflict: Code.TOPIC_ALREADY_EXISTS,  # Kafka's calls have no other condition
     errors.Trimmed: Code.OFFSET_OUT_OF_RANGE,
@@ -67,6 +69,11 @@ def code_of(error: errors.Error | Refusal) -> Code:
     if isinstance(error, Refusal):
         return error.code
     return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
+
+
+def read_code_of(error: errors.Error) -> Code:
+    """Consumers retry other codes than producers do."""
+    return Code.NOT_LEADER_OR_FOLLOWER if isinstance(error, errors.Unavailable) else code_of(error)
 
 
 def message_of(error: errors.Error | Refusal) -> str:

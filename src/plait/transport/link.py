@@ -8,7 +8,7 @@ from plait.errors import Error
 from plait.wire import native
 from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
-from plait.wire.messages import Request, Tail
+from plait.wire.messages import Call, Ping
 
 _CORRELATION_MODULUS = 1 << 31
 
@@ -16,23 +16,28 @@ _CORRELATION_MODULUS = 1 << 31
 class Link(asyncio.Protocol):
     """Once it is `lost`, no more replies come. It pings a silent server, and drops one that stays silent."""
 
-    def __init__(self, address: Address, patience_seconds: float) -> None:
+    def __init__(self, address: Address, patience_seconds: Callable[[], float]) -> None:
         self.address = address
         self._patience_seconds = patience_seconds
         self._loop = asyncio.get_running_loop()
         self._splitter = FrameSplitter()
-        self._waiting: dict[int, tuple[Request[Any], Callable[[Any], None]]] = {}
+        self._waiting: dict[int, tuple[Call[Any], Callable[[Any], None]]] = {}
         self._correlation = 0
         self._silent_checks = 0
+        self._written_bytes = self._sent_bytes = 0
         self.lost: str | None = None  # the reason
         self.on_lost: dict[Callable[[], object], None] = {}
 
-    def send(self, request: Request[Any], land: Callable[[Any], None]) -> None:
+    def send(self, request: Call[Any], land: Callable[[Any], None]) -> None:
         """`land` is called with the reply, or the error that refuses the request."""
         self._correlation = (self._correlation + 1) % _CORRELATION_MODULUS
-        frame = native.encode_request(self._correlation, request)
+        self.tell(native.encode_request(self._correlation, request))
         self._waiting[self._correlation] = (request, land)
+
+    def tell(self, frame: bytearray) -> None:
+        """Send an encoded request that has no reply."""
         if not self._transport.is_closing():
+            self._written_bytes += len(frame)
             self._transport.write(frame)
 
     def drop(self, reason: str) -> None:
@@ -46,7 +51,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._check = self._loop.call_later(self._patience_seconds, self._check_silence)
+        self._check = self._loop.call_later(self._patience_seconds(), self._check_silence)
 
     def data_received(self, data: bytes) -> None:
         self._silent_checks = 0
@@ -63,9 +68,12 @@ class Link(asyncio.Protocol):
 
     def _check_silence(self) -> None:
         # Checks are counted, not seconds, so that a pause of this process is not blamed on the server.
-        self._check = self._loop.call_later(self._patience_seconds, self._check_silence)
-        self._silent_checks = self._silent_checks + 1 if self._waiting else 0
+        self._check = self._loop.call_later(self._patience_seconds(), self._check_silence)
+        unsent = self._transport.get_write_buffer_size()
+        sent, self._sent_bytes = self._sent_bytes, self._written_bytes - unsent
+        uploading = unsent and sent < self._sent_bytes  # over a slow network, that can take a while
+        self._silent_checks = self._silent_checks + 1 if (self._waiting or unsent) and not uploading else 0
         if self._silent_checks == 2:
-            self.send(Tail(), lambda _: None)
+            self.send(Ping(), lambda _: None)
         elif self._silent_checks == 4:
             self.drop("it has stopped answering")

@@ -1,0 +1,53 @@
+"""A client's connections: one to any server, and in a cluster one to each primary that it writes to."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from plait.client.route import ANY_SERVER
+from plait.runtime.seams import Runtime
+from plait.transport.channel import Channel
+from plait.wire.address import Address
+from plait.wire.messages import Pong
+
+
+class Servers:
+    def __init__(self, runtime: Runtime, addresses: Sequence[Address], timeout: float) -> None:
+        self._runtime = runtime
+        self._cluster_id: str | None = None
+        self.any = Channel(runtime, addresses, timeout, self._greet)
+        self.channels = {ANY_SERVER: self.any}
+        self.on_unreachable: Callable[[str], None] = lambda server: None
+
+    def channel(self, server: str) -> Channel:
+        channel = self.channels.get(server)
+        if channel is None:
+            address = [Address.parse(server)]
+            self.any.learn(address)
+            changed = partial(self._changed, server)
+            channel = self.channels[server] = Channel(
+                self._runtime, address, self.any.timeout, self._greet, changed
+            )
+        return channel
+
+    def stop_waiting(self, callback: Callable[[], object]) -> None:
+        for channel in self.channels.values():
+            channel.stop_waiting(callback)
+
+    async def close(self) -> None:
+        for channel in self.channels.values():
+            channel.shut()
+        for channel in list(self.channels.values()):
+            await channel.close()
+
+    def _greet(self, pong: Pong) -> str | None:
+        """An address may pass to another cluster, so the client stays with the one that it met first."""
+        if self._cluster_id not in (None, pong.log_id):
+            return "it belongs to another cluster"
+        if pong.servers:
+            self._cluster_id = pong.log_id
+            self.any.learn(map(Address.parse, pong.servers))
+        return None
+
+    def _changed(self, server: str) -> None:
+        if self.channels[server].unreachable:
+            self.on_unreachable(server)

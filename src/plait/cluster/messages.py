@@ -1,0 +1,79 @@
+"""What servers say to each other. Those whose reply is None get none: their senders repeat them as needed."""
+
+from msgspec import Struct
+
+from plait.ordering.cut import Cut, Proposal
+from plait.ordering.sequencer import Reports
+from plait.wire.messages import Call, Reply
+
+
+class PeerCall(Call[Reply]):
+    API_KEY = 0x504E
+
+
+class Health(Struct, array_like=True):
+    """How a server sees itself and the others."""
+
+    incarnation: int
+    cut: int
+    durable_cut: int
+    suspects: list[int]
+    distrusts: int | None  # the sequencer, if it cannot serve this server
+    box_trouble: str | None
+    halted: str | None
+    disk_trouble: str | None
+    write_seconds: float  # how long its present write has taken
+    leaving: bool
+    stalled_shards: list[int]
+    wall_ms: int
+
+
+class Heartbeat(PeerCall[Health]):
+    """`news` asks the receiver to call back at once."""
+
+    sender: int
+    news: bool
+
+
+class Replicate(PeerCall[None]):
+    """Stamped batches of a shard from its length `place` on, for one incarnation of a backup."""
+
+    incarnation: int
+    shard: int
+    place: int
+    keys: list[int]
+    data: memoryview
+
+
+class Report(PeerCall[None]):
+    reports: Reports
+    relayed: bool
+
+
+class Announce(PeerCall[None]):
+    """A committed cut, and the servers to pass it on to."""
+
+    cut: Cut
+    relay_to: list[int]
+
+
+class Propose(PeerCall[None]):
+    """The proposer has not seen its ticket in any cut through `as_of`."""
+
+    proposal: Proposal
+    as_of: int
+
+
+class GetSnapshot(PeerCall[tuple[int, bytes]]):
+    """The last cut applied, and the state as of it."""
+
+
+class DialBack(PeerCall[str | None]):
+    """Why this incarnation cannot be reached at the address, if it cannot."""
+
+    address: str
+    incarnation: int
+
+
+class RebuildBox(PeerCall[int]):
+    without: list[int]

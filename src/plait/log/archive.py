@@ -1,0 +1,220 @@
+"""Finds records wherever they are: on this server if it holds their shard, or else on one that does."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from plait.errors import Corrupt, Error, NotNow, Unavailable
+from plait.log import queries as q
+from plait.log.holdings import Holdings
+from plait.log.order import Order
+from plait.log.state import NO_SHARD, Partition, Shard, State
+from plait.ordering.changes import NewStart
+from plait.storage.index import Entry, unpack_rows
+from plait.storage.limits import Limits
+from plait.wire.batch import read_header
+from plait.wire.messages import Failure, Reply
+
+MAIN = -1
+
+
+class Source(NamedTuple):
+    server: int
+    store: int  # MAIN, or the shard of an annex
+
+
+class Wanted(NamedTuple):
+    partition: Partition
+    offset: int
+    max_bytes: int
+
+
+class Archive:
+    def __init__(self, state: State, holdings: Holdings, order: Order, limits: Limits) -> None:
+        self._state = state
+        self._holdings = holdings
+        self._order = order
+        self._limits = limits
+
+    async def scan(
+        self, shards: Collection[int], topics: list[int] | None, start: int, end: int
+    ) -> tuple[list[tuple[Entry, memoryview]], int]:
+        """Kept batches in position order, about a page of them, and the position up to which that is all.
+
+        Before it returns, this server has applied every removal that a holder took into account.
+        """
+        state = self._state
+        live = [s for s in map(state.shards.get, shards) if s and s.length and s.end_position > start]
+        if state.servers:  # a shard that begins later would be read far ahead, and in vain
+            end = min([end, *(shard.first_position for shard in live if shard.first_position > start)])
+        pending = [shard for shard in live if shard.first_position < end]
+        # The densest go first, since they narrow the range that the others must cover.
+        pending.sort(key=lambda shard: (shard.end_position - shard.first_position) / shard.length)
+        max_bytes = self._limits.page_bytes // min(max(len(pending), 1), max(len(state.members()), 1))
+        failed: dict[Source, Error] = {}
+        found: list[tuple[Entry, memoryview]] = []
+        while pending:
+            source = self._source(pending[0], failed)
+            group = [shard.id for shard in pending if source in self._sources(shard)]
+            try:
+                stretch = await self._ask(
+                    source, q.Scan(state.head.cut, group, topics, start, end, max_bytes)
+                )
+            except (Corrupt, Unavailable) as error:
+                failed[source] = error
+                continue
+            await self._order.reach(stretch.cut)
+            end = min(end, stretch.end)
+            at = 0
+            for entry in unpack_rows(stretch.rows):
+                found.append((entry, stretch.data[at : at + entry.size]))
+                at += entry.size
+            pending = [shard for shard in pending if shard.id not in group]
+        if state.servers:
+            found = sorted(
+                (pair for pair in found if pair[0].position < end), key=lambda pair: pair[0].position
+            )
+        return found, end
+
+    async def fetch(self, wanted: Sequence[Wanted], max_bytes: int) -> list[list[memoryview] | Error]:
+        """Whole batches for each partition, from the one that holds its offset."""
+        results: list[list[memoryview] | Error] = [[] for _ in wanted]
+        pending = {
+            number: (stay, size)
+            for number, (partition, offset, size) in enumerate(wanted)
+            if offset >= partition.start_offset and (stay := next(stays(partition, offset), None))
+        }
+        failed: dict[int, dict[Source, Error]] = {}
+        max_bytes = max(max_bytes, 1)
+        while pending and max_bytes > 0:
+            groups: dict[Source, list[int]] = {}
+            for number, (stay, _) in list(pending.items()):
+                try:
+                    groups.setdefault(self._source_of(stay, failed.get(number, {})), []).append(number)
+                except Error as error:
+                    results[number] = error
+                    del pending[number]
+            for source, numbers in groups.items():
+                outcomes = await self._fetch(source, [pending[number] for number in numbers], max_bytes)
+                for number, outcome in zip(numbers, outcomes, strict=True):
+                    if isinstance(outcome, Error):
+                        failed.setdefault(number, {})[source] = outcome
+                    else:
+                        results[number] = outcome
+                        max_bytes -= sum(map(len, outcome))
+                        del pending[number]
+                if max_bytes <= 0:
+                    break
+        return results
+
+    async def first_at_time(
+        self, partition: Partition, time_ms: int, below: int | None = None
+    ) -> q.Timed | None:
+        """The first kept record whose time is `time_ms` or later, if its batch lies below `below`."""
+        early = [stint.offset for stint in partition.stints if stint.peak_timestamp < time_ms]
+        for stay in list(stays(partition, max([partition.start_offset, *early]))):
+            if found := await self._ask_any(stay, q.FindTime(self._state.head.cut, stay, time_ms, below)):
+                return found
+        return None
+
+    async def new_start(self, partition: Partition, bounds: q.Bounds) -> NewStart | None:
+        """Where the partition would begin without the records that do not pass, if it has any such."""
+        spent = [stint for stint in partition.stints if not bounds.passed_in(stint)]
+        start = (
+            NewStart(partition.index, spent[-1].offset, spent[-1].position, spent[-1].bytes)
+            if spent
+            else None
+        )
+        if stay := next(stays(partition, start.offset if start else partition.start_offset), None):
+            return await self._ask_any(stay, q.FindStart(self._state.head.cut, stay, bounds)) or start
+        return start
+
+    async def ends(self, partitions: Sequence[Partition]) -> list[tuple[int, int]]:
+        """Each one's end offset and the bytes it keeps. Where no replica answers, the last that is known."""
+        state = self._state
+        ends = {partition.key: (partition.end.offset, partition.end.bytes) for partition in partitions}
+        elsewhere: dict[int, list[int]] = {}
+        for partition in partitions:
+            if not state.knows_end_of(partition):
+                elsewhere.setdefault(partition.shard, []).append(partition.key)
+        for shard, keys in elsewhere.items():
+            with suppress(Corrupt, Unavailable):
+                told = await self._ask_any(q.Stay(shard, 0, 0, None), q.Ends(state.head.cut, keys))
+                ends.update(zip(keys, told, strict=True))
+        return [
+            (max(ends[p.key][0], p.start_offset), max(ends[p.key][1] - p.start_bytes, 0)) for p in partitions
+        ]
+
+    async def _fetch(
+        self, source: Source, wanted: list[tuple[q.Stay, int]], max_bytes: int
+    ) -> Sequence[list[memoryview] | Error]:
+        try:
+            if source.server == self._state.me:
+                return await self._holdings.fetch(wanted, max_bytes)
+            found = await self._ask(source, q.Fetch(self._state.head.cut, wanted, max_bytes))
+        except (Corrupt, Unavailable) as error:
+            return [error] * len(wanted)
+        return [data.error() if isinstance(data, Failure) else _split(data) for data in found]
+
+    async def _ask_any(self, stay: q.Stay, query: q.Query[Reply]) -> Reply:
+        failed: dict[Source, Error] = {}
+        while True:
+            source = self._source_of(stay, failed)
+            try:
+                return await self._ask(source, query)
+            except (Corrupt, Unavailable) as error:
+                failed[source] = error
+
+    async def _ask(self, source: Source, query: q.Query[Reply]) -> Reply:
+        if source.server == self._state.me:
+            return await self._holdings.answer(query)
+        return await self._order.ask(source.server, query)
+
+    def _source_of(self, stay: q.Stay, failed: dict[Source, Error]) -> Source:
+        if shard := self._state.shards.get(stay.shard):
+            return self._source(shard, failed)
+        raise NotNow(f"shard {stay.shard} has just been emptied", "replicas")
+
+    def _source(self, shard: Shard, failed: dict[Source, Error]) -> Source:
+        """The best holder that has not failed. Damage is reported only if every copy has it."""
+        sources = self._sources(shard)
+        for source in sources:
+            if source not in failed and (
+                source.server == self._state.me or self._order.reachable(source.server)
+            ):
+                return source
+        errors = [failed.get(source) for source in sources]
+        if errors and all(isinstance(error, Corrupt) for error in errors):
+            raise Corrupt(str(errors[0]))
+        servers = self._state.servers
+        reasons = [
+            f"{servers[source.server].address} ({error or 'it is down'})"
+            for source, error in zip(sources, errors, strict=True)
+        ]
+        raise NotNow(f"no copy of shard {shard.id} can be read: {'; '.join(reasons)}", "replicas")
+
+    def _sources(self, shard: Shard) -> list[Source]:
+        state = self._state
+        sources = [
+            Source(server, shard.id if server in shard.copies else MAIN) for server in state.holders(shard)
+        ]
+        return sorted(sources, key=lambda source: source.server != state.me) if len(sources) > 1 else sources
+
+
+def stays(partition: Partition, offset: int) -> Iterator[q.Stay]:
+    """Where the partition's records are, from this offset on."""
+    for stint in partition.stints:
+        if stint.offset > offset:
+            yield q.Stay(stint.shard, partition.key, offset, stint.offset)
+            offset = stint.offset
+    if partition.shard != NO_SHARD:
+        yield q.Stay(partition.shard, partition.key, offset, None)
+
+
+def _split(data: memoryview) -> list[memoryview]:
+    batches = []
+    while data:
+        size = read_header(data).size
+        batches.append(data[:size])
+        data = data[size:]
+    return batches

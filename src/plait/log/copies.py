@@ -1,0 +1,149 @@
+"""Keeps every shard at full strength: copies the shards that are short, and mends damaged files."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from functools import partial
+
+from plait.errors import Conflict, Corrupt, Error
+from plait.log import shards
+from plait.log.archive import Archive
+from plait.log.local import Local
+from plait.log.order import Order
+from plait.log.state import Shard, State
+from plait.ordering.changes import AddCopy
+from plait.storage.annex import Annex
+from plait.storage.journal import DiskFull, running_out_of_space
+from plait.storage.runs import RunWriter, write_run
+from plait.storage.segments import Segment
+from plait.storage.store import Store
+from plait.wire.batch import is_intact
+
+MAX_MEND_RETRY_SECONDS = 300.0
+
+logger = logging.getLogger("plait")
+
+
+def copiers(state: State, shard: Shard, lost_before_ms: int) -> list[int]:
+    """The servers that should copy a finalized shard. Each works this out for itself, and all agree."""
+    holders = [state.servers[server] for server in state.holders(shard)]
+    sound = [s for s in holders if s.role == "active" and (s.up or s.down_ms > lost_before_ms)]
+    zones = {server.zone for server in sound}
+    others = [s for s in state.members() if s.up and s.role == "active" and s not in holders]
+    others.sort(key=lambda server: (server.zone in zones, (server.id + shard.id) % len(state.servers)))
+    return [server.id for server in others[: max(0, state.replicas - len(sound))]]
+
+
+class Copies:
+    def __init__(self, local: Local, archive: Archive, order: Order) -> None:
+        self._local = local
+        self._state = local.ledger.state
+        self._holdings = local.holdings
+        self._archive = archive
+        self._order = order
+        self._mend_at: dict[tuple[Store, Segment], tuple[float, float]] = {}  # when next, and after what wait
+
+    async def copy_short_shards(self) -> None:
+        state = self._state
+        if state.me not in state.servers or not state.servers[state.me].up:
+            return
+        # Only the replicas know where a partition ended until they have handed it over.
+        written = {partition.shard for partition in state.partitions.values()}
+        for number in sorted(shards.holding(state.topics.values()) - written):
+            shard = state.shards.get(number)
+            if shard and shard.final_cut is not None:
+                try:
+                    if number not in self._holdings.annexes and self._should_copy(shard):
+                        await self._copy(shard)
+                    if number in self._holdings.annexes and state.me not in shard.copies:
+                        await self._order.propose(AddCopy(number, state.me))
+                except (Error, DiskFull) as error:
+                    logger.debug("shard %d cannot be copied yet: %r", number, error)
+
+    async def drop_spent_annexes(self) -> None:
+        annexes = self._holdings.annexes
+        for number in sorted(annexes.keys() - shards.holding(self._state.topics.values()) if annexes else ()):
+            store = annexes.pop(number)
+            await store.outlast_readers()
+            await store.disk.run(Annex(self._holdings.main.disk, number).wipe)
+
+    async def mend(self, store: Store, annexed: int | None) -> None:
+        """Write each damaged segment anew, from whichever copy has each batch whole."""
+        now = asyncio.get_running_loop().time()
+        for segment in list(store.damage):
+            due, waited = self._mend_at.get((store, segment), (now, self._local.limits.upkeep_seconds))
+            if now < due:
+                continue
+            self._mend_at[store, segment] = (now + waited, min(2 * waited, MAX_MEND_RETRY_SECONDS))
+            if segment == store.segments[-1]:
+                await self._local.scribe.roll()
+            if segment == store.segments[-1]:
+                continue
+            state = self._state
+            held = shards.holding(state.topics.values())
+            held = (
+                {s for s in held if state.me in state.shards[s].replicas}
+                if annexed is None
+                else held & {annexed}
+            )
+            end = store.segments[store.segments.index(segment) + 1].start
+            run = segment._replace(generation=segment.generation + 1)
+            try:
+                await self._write(store, run, held, end, whole=True)
+            except (Error, DiskFull):
+                continue
+            await store.replace([segment], run)
+            del self._mend_at[store, segment]
+            logger.warning("mended %s", segment.name)
+
+    def _should_copy(self, shard: Shard) -> bool:
+        lost_before_ms = self._local.runtime.now_ms() - round(1000 * self._local.limits.copy_after_seconds)
+        return self._state.me in (*shard.copies, *copiers(self._state, shard, lost_before_ms))
+
+    async def _copy(self, shard: Shard) -> None:
+        annex = Annex(self._holdings.main.disk, shard.id)
+        store = self._holdings.new_annex(shard.id, ())
+        segments: list[Segment] = []
+        start = shard.first_position
+        try:
+            while start < shard.end_position:
+                if not self._should_copy(shard):
+                    raise Conflict("its own server has come back")
+                segments.append(Segment(len(segments), len(segments), start, generation=1))
+                start = await self._write(store, segments[-1], {shard.id}, shard.end_position, whole=False)
+            segments.append(Segment(len(segments), len(segments), start))
+            with running_out_of_space():
+                await annex.run(partial(annex.seal, segments[-1]))
+        except (Error, DiskFull):
+            await annex.run(annex.wipe)
+            raise
+        self._holdings.annexes[shard.id] = self._holdings.new_annex(shard.id, segments)
+        logger.info("copied shard %d", shard.id)
+
+    async def _write(
+        self, store: Store, run: Segment, held: Collection[int], end: int, *, whole: bool
+    ) -> int:
+        """Write the shards' batches up to `end`, or unless `whole` until the run is full, and say how far."""
+        limits = self._local.limits
+        position = run.start
+
+        async def fill(writer: RunWriter) -> None:
+            nonlocal position
+            while position < end and (
+                whole
+                or position == run.start
+                or (writer.file.size < limits.segment_bytes and writer.batches < limits.segment_batches)
+            ):
+                if self._local.scribe.journal.spare_bytes() <= 0 and not whole:
+                    raise DiskFull
+                found, position = await self._archive.scan(held, None, position, end)
+                for entry, batch in found:
+                    if len(batch) != entry.size or not is_intact(
+                        batch, entry.offset, entry.leader_epoch, entry.crc
+                    ):
+                        raise Corrupt(f"the batch at position {entry.position} was damaged on its way here")
+                if found:
+                    await store.disk.run(partial(writer.add, *zip(*found, strict=True)))
+
+        await write_run(store, run, self._local.runtime.random.getrandbits(64), fill)
+        return position

@@ -1,0 +1,134 @@
+"""The records on this server's disk, and its answers to queries about them.
+
+The main store has the shards that the server wrote as a replica. A shard that it copied later has a
+store of its own, an annex, since its records fall between those already sealed in the main one.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from plait.errors import Corrupt, Invalid
+from plait.log import partition_reads
+from plait.log import queries as q
+from plait.log.recovery import reindex
+from plait.log.state import Partition, State
+from plait.storage.annex import Annex, annexed_shards
+from plait.storage.index import Entry, OpenIndex, pack_row
+from plait.storage.limits import Limits
+from plait.storage.segments import Segment
+from plait.storage.store import Store, View
+from plait.wire.messages import Failure, Reply
+
+Batches = list[memoryview] | Corrupt
+
+
+class Holdings:
+    def __init__(self, state: State, main: Store, limits: Limits) -> None:
+        self._state = state
+        self._limits = limits
+        self.main = main
+        self.annexes: dict[int, Store] = {}
+
+    async def open_annexes(self) -> None:
+        for shard in annexed_shards(await self.main.disk.run(self.main.disk.names)):
+            annex = Annex(self.main.disk, shard)
+            if segments := await annex.run(annex.recover):
+                self.annexes[shard] = self.new_annex(shard, segments)
+
+    def new_annex(self, shard: int, segments: Sequence[Segment]) -> Store:
+        return Store(Annex(self.main.disk, shard), segments, OpenIndex(), reindex, self.main.cache)
+
+    def stores(self) -> list[Store]:
+        return [self.main, *self.annexes.values()]
+
+    def store_of(self, shard: int) -> Store:
+        if annex := self.annexes.get(shard):
+            return annex
+        known = self._state.shards.get(shard)
+        if known and self._state.me not in known.replicas:
+            raise Corrupt(f"server {self._state.me} has lost its copy of shard {shard}")
+        return self.main
+
+    async def answer(self, query: q.Query[Reply]) -> Reply:
+        return cast(Reply, await self._answer(query))
+
+    async def fetch(self, wanted: Sequence[tuple[q.Stay, int]], max_bytes: int) -> list[Batches]:
+        """The stays are all in one store."""
+        partitions = self._state.partitions
+        known = [(partitions[stay.key], stay.start, size) for stay, size in wanted if stay.key in partitions]
+        present = [stay.key in partitions for stay, _ in wanted]
+        with self.store_of(wanted[0][0].shard).view() as view:
+            found = iter(await partition_reads.fetch(view, known, max_bytes, self._limits.page_batches))
+        return [next(found) if here else [] for here in present]
+
+    async def _answer(self, query: q.Query[Any]) -> object:
+        partitions = self._state.partitions
+        match query:
+            case q.Scan():
+                return await self._scan(query)
+            case q.Fetch():
+                found = await self.fetch(query.wanted, query.max_bytes)
+                return [Failure.of(b) if isinstance(b, Corrupt) else b"".join(b) for b in found]
+            case q.Inspect():
+                main = self.main
+                stored, free = await main.disk.run(lambda: (main.stored_bytes(), main.disk.space()[0]))
+                return q.Inspection(
+                    stored, free, [d for store in self.stores() for d in store.damage.values()]
+                )
+            case q.Ends():
+                ends = [partitions[key].end if key in partitions else None for key in query.keys]
+                return [(end.offset, end.bytes) if end else (0, 0) for end in ends]
+            case q.FindTime() | q.FindStart():
+                partition = partitions.get(query.stay.key)
+                return partition and await self._find(partition, query)
+        raise Invalid(f"this server does not serve {type(query).__name__}")
+
+    async def _find(self, partition: Partition, query: q.FindTime | q.FindStart) -> object:
+        with self.store_of(query.stay.shard).view() as view:
+            if isinstance(query, q.FindStart):
+                return await partition_reads.new_start(view, partition, query.stay, query.bounds)
+            if partition.end.peak_timestamp < query.time_ms:
+                return None
+            return await partition_reads.first_at_time(
+                view, partition, query.stay, query.time_ms, query.below
+            )
+
+    async def _scan(self, query: q.Scan) -> q.Stretch:
+        """Out of one segment. A stretch without batches still has an end beyond its start."""
+        topics = None if query.topics is None else set(query.topics)
+        with self.store_of(query.shards[0]).view() as view:
+            place = await _first_place(view, view.place_of(query.start), query.end, topics)
+            end = query.end if place == view.open else min(query.end, view.segments[place + 1].start)
+            entries, end = self._plan(
+                (await view.index(place)).ordered_entries(query.start, topics), query, end
+            )
+            cut = self._state.head.cut
+            batches = await view.read(place, entries) if entries else []
+        if len(batches) < len(entries):  # the next scan will begin with the damage, and report it
+            entries, end = entries[: len(batches)], entries[len(batches)].position
+        return q.Stretch(cut, end, b"".join(map(pack_row, entries)), memoryview(b"".join(batches)))
+
+    def _plan(self, candidates: Iterator[Entry], query: q.Scan, end: int) -> tuple[list[Entry], int]:
+        partitions, limits, shards = self._state.partitions, self._limits, set(query.shards)
+        entries: list[Entry] = []
+        size = count = 0
+        for seen, entry in enumerate(candidates):
+            if entry.position >= end:
+                break
+            if size >= query.max_bytes or count >= limits.page_records or seen >= limits.page_batches:
+                return entries, entry.position
+            partition = partitions.get(entry.key)
+            if partition and entry.shard in shards and entry.offset + entry.count > partition.start_offset:
+                entries.append(entry)
+                size += entry.size
+                count += entry.count
+        return entries, end
+
+
+async def _first_place(view: View, place: int, end: int, topics: set[int] | None) -> int:
+    """Skip the segments that hold none of these topics."""
+    while topics is not None and place < view.open and view.segments[place + 1].start < end:
+        if any(map((await view.directory(place)).has_topic, topics)):
+            break
+        place += 1
+    return place

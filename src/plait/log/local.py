@@ -1,0 +1,52 @@
+"""This server's own part of the log: its files, its state, and those who wait for them to change."""
+
+from dataclasses import dataclass
+
+from plait.errors import Unavailable
+from plait.log.catalog import ChangeResult
+from plait.log.holdings import Holdings
+from plait.log.ledger import Ledger
+from plait.log.recovery import recover, reindex
+from plait.log.scribe import Scribe
+from plait.log.watchers import EVERYTHING, Watchers
+from plait.ordering.cut import Cut
+from plait.runtime.seams import Disk, Runtime
+from plait.storage.cache import IndexCache
+from plait.storage.journal import DiskFull
+from plait.storage.limits import Limits
+from plait.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Local:
+    runtime: Runtime
+    limits: Limits
+    ledger: Ledger
+    holdings: Holdings
+    scribe: Scribe
+    watchers: Watchers
+
+    @classmethod
+    async def open(cls, runtime: Runtime, disk: Disk, limits: Limits) -> "Local":
+        try:
+            segments, replayed, journal = await disk.run(lambda: recover(disk, runtime, limits))
+        except DiskFull:
+            raise Unavailable(f"there is no room for a new log in {disk}", "replicas") from None
+        store = Store(disk, segments, replayed.index, reindex, IndexCache(limits.index_cache_bytes))
+        holdings = Holdings(replayed.ledger.state, store, limits)
+        await holdings.open_annexes()
+        scribe = Scribe(runtime, store, replayed.ledger, journal, replayed.steps, limits)
+        return cls(runtime, limits, replayed.ledger, holdings, scribe, Watchers())
+
+    def apply(self, cut: Cut) -> list[ChangeResult]:
+        index = self.holdings.main.open_index
+        rows = len(index)
+        results = self.ledger.apply(cut, index)
+        if self.watchers:
+            if cut.proposals:  # a topic may be gone, or a partition moved
+                self.watchers.wake_all()
+            elif cut.advances:
+                topics = self.ledger.state.topics_by_number
+                names = [topics[number].name for number in cut.topic_ends if number in topics]
+                self.watchers.wake([*index.keys_from(rows), *names, EVERYTHING])
+        return results

@@ -1,0 +1,121 @@
+"""What one server may ask of another that holds a shard. It asks the same of itself."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from plait.log.state import Stint
+from plait.ordering.changes import NewStart
+from plait.storage.index import Entry
+from plait.wire.messages import Call, Failure, Reply
+
+
+class Bounds(Struct, array_like=True, frozen=True):
+    """Passed by a partition's batches from some batch on: those that reach past all of these."""
+
+    offset: int = -1
+    position: int = -1
+    bytes: int = -1
+    appended_ms: int = -1
+    timestamp: int = -(1 << 63)
+
+    def passed_by(self, entry: Entry) -> bool:
+        return (
+            entry.offset + entry.count > self.offset
+            and entry.position + entry.count > self.position
+            and entry.bytes_before + entry.size > self.bytes
+            and entry.appended_ms > self.appended_ms
+            and entry.peak_timestamp > self.timestamp
+        )
+
+    def passed_in(self, stint: Stint) -> bool:
+        return (
+            stint.offset > self.offset
+            and stint.position > self.position
+            and stint.bytes > self.bytes
+            and stint.appended_ms > self.appended_ms
+            and stint.peak_timestamp > self.timestamp
+        )
+
+
+class Stay(Struct, array_like=True, frozen=True):
+    """The offsets of a partition that lie on one shard. The last stay has no end."""
+
+    shard: int
+    key: int
+    start: int
+    end: int | None
+
+
+class Timed(NamedTuple):
+    """A record found by its time."""
+
+    offset: int
+    position: int
+    timestamp: int
+    leader_epoch: int
+
+
+class Query(Call[Reply]):
+    """The holder answers once it has applied the asker's `cut`."""
+
+    API_KEY = 0x504D
+
+    cut: int
+
+
+class Stretch(Struct, array_like=True):
+    """Index rows and their batches, complete up to position `end` as of the holder's `cut`."""
+
+    cut: int
+    end: int
+    rows: bytes
+    data: memoryview
+
+
+class Scan(Query[Stretch]):
+    """The kept batches of some shards in position order. They are all in one of the holder's stores."""
+
+    shards: list[int]
+    topics: list[int] | None
+    start: int
+    end: int
+    max_bytes: int
+
+
+class Fetch(Query[list[memoryview | Failure]]):
+    """For each stay, batches from its start up to a size. The very first batch comes whatever its size."""
+
+    wanted: list[tuple[Stay, int]]
+    max_bytes: int
+
+
+class FindTime(Query[Timed | None]):
+    """The first record whose time is `time_ms` or later, if its batch lies below position `below`."""
+
+    stay: Stay
+    time_ms: int
+    below: int | None
+
+
+class FindStart(Query[NewStart | None]):
+    """Where the partition would begin without the stay's records that do not pass, if it has any such."""
+
+    stay: Stay
+    bounds: Bounds
+
+
+class Ends(Query[list[tuple[int, int]]]):
+    """The end offset of each partition, and the bytes of all its batches ever."""
+
+    keys: list[int]
+
+
+class Inspection(Struct, array_like=True):
+    stored_bytes: int
+    free_bytes: int
+    damage: list[str]
+
+
+class Inspect(Query[Inspection]):
+    pass

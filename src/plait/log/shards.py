@@ -1,0 +1,59 @@
+"""Opening and finalizing shards, and which of them still matter."""
+
+from collections.abc import Iterable
+
+from plait.errors import Conflict, NotFound, TooLarge
+from plait.log.state import NO_SHARD, Shard, State, Topic
+from plait.ordering import changes
+
+MAX_OPEN_SHARDS = 20_000
+MAX_SPENT_SHARDS_LISTED = 100
+
+
+def add(state: State, change: changes.AddShard) -> Shard:
+    if change.token:
+        for shard in state.shards.values():
+            if shard.token == change.token:
+                return shard
+    if len(state.open_shards) >= MAX_OPEN_SHARDS:
+        raise TooLarge(f"there are already {MAX_OPEN_SHARDS} open shards, which is the limit")
+    for server in map(state.servers.get, change.replicas):
+        if server and not (server.up and server.role == "active"):
+            raise Conflict(f"server {server.id} has just left; try again")
+    shard = Shard(state.shards_opened, change.token, change.replicas)
+    state.shards[shard.id] = state.open_shards[shard.id] = shard
+    state.shards_opened += 1
+    return shard
+
+
+def get(state: State, shard_id: int) -> Shard:
+    if shard := state.shards.get(shard_id):
+        return shard
+    raise NotFound(f"there is no shard {shard_id}")
+
+
+def finalize(state: State, shard: Shard) -> Shard:
+    if state.open_shards.pop(shard.id, None):
+        shard.final_cut = state.head.cut
+        if not (state.servers or state.open_shards):  # in a cluster, the sequencer opens the next
+            add(state, changes.AddShard(0))
+    return shard
+
+
+def holding(topics: Iterable[Topic]) -> set[int]:
+    """The shards that have, or may have, kept records of these topics."""
+    found = set()
+    for topic in topics:
+        for partition in topic.partitions:
+            found.add(partition.shard)
+            found.update([stint.shard for stint in partition.stints])
+    return found - {NO_SHARD}
+
+
+def forget_spent(state: State) -> None:
+    """A finalized shard without kept records stays listed only while it is among the latest."""
+    if len(state.shards) - len(state.open_shards) > MAX_SPENT_SHARDS_LISTED:
+        needed = holding(state.topics.values())
+        spent = [s for s in state.shards.values() if s.final_cut is not None and s.id not in needed]
+        for shard in sorted(spent, key=lambda shard: shard.final_cut or 0)[:-MAX_SPENT_SHARDS_LISTED]:
+            del state.shards[shard.id]

@@ -1,0 +1,230 @@
+"""Keeps a connection to one of some servers, and makes calls over it until they are answered."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from plait.errors import Error, Invalid, NotNow, OutcomeUnknown, Unavailable
+from plait.runtime.seams import Runtime, reason_of
+from plait.transport.link import Link
+from plait.wire.address import Address
+from plait.wire.messages import Call, Ping, Pong, Reply
+
+FIRST_RETRY_SECONDS = 0.01
+MAX_RETRY_SECONDS = 0.25
+MAX_PATIENCE_SECONDS = 2.5
+PATIENCE_WITH_A_CHOICE_SECONDS = 0.5  # when there is another server to turn to
+_LOST = object()
+
+T = TypeVar("T")
+# Looks at who has answered, and returns why it will not do, if it will not.
+Greeting = Callable[[Pong], str | None]
+
+
+class Closed(Invalid):
+    def __init__(self) -> None:
+        super().__init__("the client is closed")
+
+
+class Channel:
+    """`on_change` is called when a link is made, and when every address has been tried in vain."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        addresses: Iterable[Address],
+        timeout: float,
+        greet: Greeting = lambda pong: None,
+        on_change: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._runtime = runtime
+        self.timeout = timeout
+        self._greet = greet
+        self._on_change = on_change
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._on_link: dict[Callable[[], object], None] = {}
+        self._connecting = False
+        self._trouble: dict[Address, str] = {}  # the addresses, in the order in which to try them
+        self.link: Link | None = None
+        self.unreachable = False
+        self.closed = False
+        self.learn(addresses)
+
+    def learn(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            self._trouble.setdefault(address, "it does not answer")
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run a task that ends, at the latest, with the channel."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def when_linked(self, callback: Callable[[], object]) -> None:
+        """Connect, and call back once there is a link or the channel is closed."""
+        self._on_link[callback] = None
+        if not (self._connecting or self.closed):
+            self._connecting = True
+            self.spawn(self._connect())
+
+    def stop_waiting(self, callback: Callable[[], object]) -> None:
+        self._on_link.pop(callback, None)
+
+    def turn_away(self, link: Link | None, reason: str) -> None:
+        """Give up on a server that cannot serve now, if there is another."""
+        if link and link is self.link and len(self._trouble) > 1:
+            link.drop(reason)
+
+    def troubles(self) -> str:
+        return "; ".join(f"{address} ({trouble})" for address, trouble in self._trouble.items())
+
+    def unavailable(self) -> Unavailable:
+        if self.link:
+            message = f"{self.link.address} is slow, and did not answer in time; `plait status` may say why"
+            return Unavailable(message, "replicas")
+        return Unavailable(f"cannot reach Plait at {self.troubles()}; is `plait serve` running there?")
+
+    async def call(
+        self, request: Call[Reply], *, changes: bool = False, timeout: float | None = None
+    ) -> Reply:
+        """Every request is safe to repeat. Unanswered, one that `changes` things has an unknown outcome."""
+        in_doubt = sending = False
+        cause: Error | None = None
+        delay = FIRST_RETRY_SECONDS
+        try:
+            async with asyncio.timeout(self.timeout if timeout is None else timeout):
+                while True:
+                    link = await self._linked()
+                    sending = True
+                    reply = await _exchange(link, request)
+                    sending = False
+                    in_doubt |= reply is _LOST or isinstance(reply, OutcomeUnknown)
+                    if isinstance(reply, NotNow | OutcomeUnknown):
+                        cause = reply
+                        self.turn_away(link, str(reply))
+                    elif reply is not _LOST:
+                        break
+                    await asyncio.sleep(delay)
+                    delay = min(2 * delay, MAX_RETRY_SECONDS)
+        except TimeoutError:
+            in_doubt |= sending
+            reply = cause if cause and not self.unreachable else self.unavailable()
+        if changes and in_doubt and isinstance(reply, Unavailable):
+            raise OutcomeUnknown(f"the change was sent, and may or may not be made: {reply}")
+        if isinstance(reply, Error):
+            raise reply
+        return cast(Reply, reply)
+
+    async def ask(self, request: Call[Reply]) -> Reply:
+        """One attempt, for a caller that has other servers to ask."""
+        reply = _LOST
+        with suppress(TimeoutError, Closed):
+            async with asyncio.timeout(self.timeout):
+                reply = await _exchange(await self._linked(), request)
+        if reply is _LOST:
+            raise NotNow(f"no answer from {self.troubles()}", "replicas")
+        if isinstance(reply, Error):
+            raise reply
+        return cast(Reply, reply)
+
+    def shut(self) -> None:
+        self.closed = True
+        if self.link:
+            self.link.drop("the client is closed")
+        self._tell_waiters()
+        for task in self._tasks:
+            task.cancel()
+
+    async def close(self) -> None:
+        self.shut()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _linked(self) -> Link:
+        while not self.link:
+            if self.closed:
+                raise Closed
+            linked = asyncio.Event()
+            self.when_linked(linked.set)
+            try:
+                await linked.wait()
+            finally:
+                self.stop_waiting(linked.set)
+        return self.link
+
+    async def _connect(self) -> None:
+        delay = FIRST_RETRY_SECONDS
+        try:
+            while self._on_link:
+                for address in list(self._trouble):
+                    if link := await self._try(address):
+                        self.link, self.unreachable = link, False
+                        link.on_lost[self._forget_link] = None
+                        self._loop.call_soon(self._on_change)
+                        return
+                self.unreachable = True
+                self._on_change()
+                await asyncio.sleep(delay * self._runtime.random.uniform(0.5, 1))
+                delay = min(2 * delay, MAX_RETRY_SECONDS)
+        finally:
+            self._connecting = False
+            self._tell_waiters()
+
+    async def _try(self, address: Address) -> Link | None:
+        """A link on which the server has answered once, so that nothing is sent into a dead one."""
+        link = Link(address, self._patience_seconds)
+        try:
+            async with asyncio.timeout(4 * self._patience_seconds()):
+                await self._runtime.connect(address.host, address.port, link)
+        except (OSError, UnicodeError) as error:
+            self._note(address, reason_of(error))
+            return None
+        try:
+            reply = await _exchange(link, Ping())
+        except BaseException:
+            link.drop("the client is closed")
+            raise
+        if objection := self._greet(reply) if isinstance(reply, Pong) else str(reply):
+            link.drop(objection)
+        if link.lost:
+            self._note(address, link.lost)
+            return None
+        return link
+
+    def _patience_seconds(self) -> float:
+        most = PATIENCE_WITH_A_CHOICE_SECONDS if len(self._trouble) > 1 else MAX_PATIENCE_SECONDS
+        return min(self.timeout / 8, most)
+
+    def _note(self, address: Address, trouble: str) -> None:
+        del self._trouble[address]  # so that the others are tried first
+        self._trouble[address] = trouble
+
+    def _forget_link(self) -> None:
+        assert self.link
+        self._note(self.link.address, self.link.lost or "")
+        self.link = None
+
+    def _tell_waiters(self) -> None:
+        waiters, self._on_link = self._on_link, {}
+        for callback in waiters:
+            callback()
+
+
+async def _exchange(link: Link, request: Call[Any]) -> object:
+    """The reply, the refusal, or _LOST."""
+    if link.lost:
+        return _LOST
+    answer: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+
+    def land(reply: object = _LOST) -> None:
+        with suppress(asyncio.InvalidStateError):  # cancelled, or answered just before the loss
+            answer.set_result(reply)
+
+    link.on_lost[land] = None
+    try:
+        link.send(request, land)
+        return await answer
+    finally:
+        del link.on_lost[land]
