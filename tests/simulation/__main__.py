@@ -7,8 +7,9 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from itertools import count, islice
 
-from tests.simulation.scenario import Result, mode_of, simulate
+from tests.simulation.scenario import MODES, Result, mode_of, simulate
 
 PROGRESS_SEEDS = 100
 
@@ -26,9 +27,13 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--digests", action="store_true", help="print a hash of each seed's history")
+    parser.add_argument("--only", default="", help="skip the seeds whose mode lacks this, such as 'cluster'")
     options = parser.parse_args()
+    if not any(options.only in mode for mode in MODES):
+        parser.error(f"the modes are: {', '.join(dict.fromkeys(MODES))}")
 
-    seeds = range(options.first, options.first + options.seeds)
+    wanted = (seed for seed in count(options.first) if options.only in mode_of(seed))
+    seeds = list(islice(wanted, options.seeds))
     began, failed, paths = time.monotonic(), [], Counter()
     with ExitStack() as stack:
         each = stack.enter_context(ProcessPoolExecutor(options.jobs)).map if options.jobs > 1 else map
@@ -43,8 +48,8 @@ def main() -> int:
                     print(f"digest {seed} {result.digest}")
             if done % PROGRESS_SEEDS == 0:
                 print(f"{done} of {len(seeds)} seeds, {len(failed)} failed", file=sys.stderr)
-    for path, count in sorted(paths.items()):
-        print(f"{count:7} seeds reached: {path}")
+    for path, reached in sorted(paths.items()):
+        print(f"{reached:7} seeds reached: {path}")
     print(f"{len(seeds)} seeds in {time.monotonic() - began:.0f} s; failed: {failed or 'none'}")
     return bool(failed)
 

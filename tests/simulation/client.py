@@ -108,7 +108,7 @@ class Client:
         )
 
     def _failed(self, write: Write, error: BaseException) -> None:
-        write.error = type(error).__name__
+        write.error, write.reason = type(error).__name__, str(error)
         self._world.seen[write.error] += 1
         if isinstance(error, Conflict):
             require(write.expect_offset not in (None, error.next_offset), "Conflict had no cause", write)

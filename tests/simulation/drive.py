@@ -62,6 +62,10 @@ class Drive:
     def used_bytes(self) -> int:
         return sum(len(inode.cache) for inode in self.files.values())
 
+    def has_synced(self, content: bytes) -> bool:
+        """Whether some file would hold these bytes after any loss of power."""
+        return any(content in inode.platter for inode in reversed(self._synced_files.values()))
+
     def free_bytes(self) -> int:
         return max(0, self.capacity_bytes - self._foreign_bytes - self.used_bytes())
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from plait.storage.blocks import TEMPORARY_SUFFIX
 from tests.simulation.disk import CHANGES
+from tests.simulation.drive import Inode
 from tests.simulation.server import Server, Trap
 from tests.simulation.workloads import Workload
 from tests.simulation.world import World
@@ -69,7 +70,9 @@ class Faults:
 
     async def jump_clock(self) -> None:
         self._pick(self._world.hosts).skews_ms.append(self._pick([-1, 1]) * self._pick([50, 1000, 10**8]))
-        skews = [skew for server in self._world.servers for skew in server.host.skews_ms]
+        skews = [
+            skew for host in self._world.hosts if host.name.startswith("server") for skew in host.skews_ms
+        ]
         self._world.history.clock_spread_seconds = (max(skews) - min(skews)) / 1000
 
     # Disks
@@ -96,22 +99,22 @@ class Faults:
         drive.free()
 
     async def slow_disk(self) -> None:
-        drive = self._server().drive
-        if (usual := drive.latency_seconds) < 0.1:
-            drive.latency_seconds = 0.1
-            await self._a_while()
-            drive.latency_seconds = usual
+        await self._for_a_while(self._server().drive, "latency_seconds", 0.1)
 
     async def remove_index(self) -> None:
         drive = self._server().drive
         if names := [name for name in drive.files if name.endswith(".index")]:
             drive.change_names({self._pick(names): None})
 
-    def damage(self) -> None:
-        """Flip a bit in a synced file, or cut it short."""
+    def damage(self) -> tuple[Server, Inode, bool]:
+        """Flip a bit in a synced file, or cut it short. Returns too whether it is a closed segment."""
         server = self._server()
         files = server.drive.files
-        inode = files[self._pick([name for name in files if not name.endswith(TEMPORARY_SUFFIX)])]
+        journals = sorted(name for name in files if name.endswith(".journal") and name[0].isdigit())
+        closed = journals[:-1] + [name for name in files if name.endswith(".run")]
+        every = [name for name in files if not name.endswith(TEMPORARY_SUFFIX)]
+        name = self._pick(self._pick([every, every, closed or every, journals[-1:]]))
+        inode = files[name]
         inode.sync()
         at = self._random.randrange(len(inode.cache.rstrip(b"\0")))
         if self._random.random() < 0.7:
@@ -120,6 +123,7 @@ class Faults:
             inode.resize(at)
         inode.sync()
         server.damaged = True
+        return server, inode, name in closed
 
     # The network
 
@@ -145,6 +149,12 @@ class Faults:
 
     async def _a_while(self) -> None:
         await asyncio.sleep(self._pick([0.1, 1, 3]) * self._random.random())
+
+    async def _for_a_while(self, part: object, name: str, value: object) -> None:
+        if (usual := getattr(part, name)) != value:
+            setattr(part, name, value)
+            await self._a_while()
+            setattr(part, name, usual)
 
     async def _spring(self, server: Server, trap: Trap) -> None:
         server.traps.append(trap)

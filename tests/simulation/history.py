@@ -42,6 +42,7 @@ class Write:
     expect_offset: int | None = None
     outcome: Literal["stored", "refused", "unknown"] = "unknown"
     error: str | None = None
+    reason: str = ""
 
 
 @dataclass

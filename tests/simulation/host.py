@@ -17,7 +17,7 @@ class Host:
         self.process = Process(scheduler)
         self.skews_ms = [0]  # every error that its clock has had; the last is the present one
         self._scheduler = scheduler
-        self._network = network
+        self.network = network
 
     def spawn(self, work: Coroutine) -> asyncio.Task:
         """Run a task here, in a new process if the last has died."""
@@ -27,13 +27,13 @@ class Host:
 
     def crash(self, *, power: bool = False) -> None:
         self.process.kill()
-        self._network.drop_process(self.process, silently=power)
+        self.network.drop_process(self.process, silently=power)
 
     def now_ms(self) -> int:
         return EPOCH_MS + int(self._scheduler.now * 1000) + self.skews_ms[-1]
 
     async def listen(self, host: str, port: int, accept: Callable[[], asyncio.Protocol]) -> Listener:
-        return self._network.listen(host, port, accept)
+        return self.network.listen(host, port, accept)
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
-        await self._network.connect(self.name, host, port, protocol)
+        await self.network.connect(self.name, host, port, protocol)

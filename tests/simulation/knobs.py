@@ -1,6 +1,7 @@
 """Shrinks the product's limits by the seed, so that a few hundred records reach its rare paths."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from random import Random
 from unittest.mock import patch
 
@@ -16,10 +17,44 @@ CONSTANTS = {
     "plait.server.connection.INBOUND_BYTES": [1000, 10_000],
     "plait.server.connection.OUTBOUND_BYTES": [1],
 }
+CLUSTER_CONSTANTS = {
+    "plait.cluster.follower.MAX_CUTS_AHEAD": [3],
+    "plait.cluster.follower.MAX_UNJOURNALED_CUTS": [1, 10],
+    "plait.cluster.replica.MESSAGE_BYTES": [1, 500],
+    "plait.cluster.sequencing.MAX_WRITE_BYTES": [1, 300],
+    "plait.log.shards.MAX_SPENT_SHARDS_LISTED": [2],
+    "plait.ordering.box.CUTS_PER_READ": [1, 5],
+    "plait.ordering.box.MAX_WRITE_KEYS": [2],
+}
+SLOW_HEARTBEAT_SECONDS = 0.3
 
 
-def shrink_constants(random: Random, stack: ExitStack) -> None:
-    for name, values in CONSTANTS.items():
+def shrink_cluster_constants(random: Random, stack: ExitStack, *, calm: bool) -> None:
+    shrink_constants(random, stack, CLUSTER_CONSTANTS)
+    if not calm:  # it makes hand-overs forget producers, whose retries then fail
+        shrink_constants(random, stack, {"plait.cluster.proposals.HAND_OVER_WEIGHT": [1, 3]})
+    stack.enter_context(patch("plait.cluster.tree.FAN_IN", random.choice([2, 2, 16])))
+    if random.random() < 0.8:  # heartbeats are much of a run's cost
+        for module in ("settings", "peers", "member"):
+            stack.enter_context(patch(f"plait.cluster.{module}.HEARTBEAT_SECONDS", SLOW_HEARTBEAT_SECONDS))
+
+
+def small_cluster_limits(random: Random) -> Limits:
+    pick = random.choice
+    return replace(
+        small_limits(random),
+        segment_bytes=pick([10_000, 50_000]),  # a member's checkpoint alone takes a few thousand
+        segment_batches=pick([20, 60, 1000]),
+        upkeep_seconds=pick([0.2, 0.5]),
+        dead_data_seconds=pick([0.5, 1.5]),
+        scrub_seconds=pick([2, 5]),
+        copy_after_seconds=pick([0.3, 2, 30]),
+        prune_cuts=pick([4, 15, 60]),
+    )
+
+
+def shrink_constants(random: Random, stack: ExitStack, constants: dict[str, list[int]] = CONSTANTS) -> None:
+    for name, values in constants.items():
         if random.random() < 0.5:
             stack.enter_context(patch(name, random.choice(values)))
 

@@ -33,6 +33,7 @@ class Network:
         self.latency_seconds = random.choice([0.0001, 0.001, 0.005])
         self.window_bytes = random.choice([512, 4096, 1 << 16])
         self.split_chance = random.choice([0, 0.1, 0.5])
+        self.unreliable = False  # faults have begun
         self.blocked: set[tuple[str, str]] = set()  # from, to
         self.listeners: dict[tuple[str, int], Listener] = {}
         self.sockets: dict[Socket, None] = {}  # those that their process has open

@@ -5,8 +5,14 @@ import re
 from contextlib import ExitStack
 from unittest.mock import patch
 
+from plait.cluster.follower import Follower
+from plait.cluster.sequencing import Sequencing
 from plait.log.intake import Intake
+from plait.log.ledger import Snapshot
 from plait.log.ordered_reads import OrderedReader
+from plait.ordering.box import Box
+from plait.ordering.changes import TakeOver
+from plait.storage.annex import Annex
 from plait.storage.cache import IndexCache
 from plait.storage.store import Store
 from tests.simulation.world import World
@@ -25,6 +31,22 @@ CALLS = [
     ),
     ("index evicted", IndexCache, "_evict", lambda *_: True),
     ("paging", OrderedReader, "page", lambda reader, names, cursor: cursor.end and cursor.position),
+    (
+        "takeover",
+        Sequencing,
+        "_announce",
+        lambda sequencing, cut: any(p.change == TakeOver(sequencing._state.me) for p in cut.proposals),
+    ),
+    (
+        "snapshot",
+        Follower,
+        "_step",
+        lambda follower, step: isinstance(step, Snapshot) and follower._state.head.cut,
+    ),
+    ("aggregator relay", Sequencing, "_relay", lambda *_: True),
+    ("annex copy", Annex, "seal", lambda *_: True),
+    ("prune", Box, "prune", lambda *_: True),
+    ("recover", Box, "restore", lambda *_: True),
 ]
 EXPECTED_LOGS = {
     "index rebuilt": r"rebuilding the index",
@@ -32,8 +54,11 @@ EXPECTED_LOGS = {
     "disk has room again": r"the disk has room again",
     "subscription outlasts an outage": r"a subscription is still waiting",
     "hoarder closed": r"closing the connection .* others need the memory",
+    "etcd does not answer": r"^(no etcd endpoint is reachable|etcd has no quorum)$",
+    "etcd answers again": r"etcd answers again",
 }
-DAMAGE_LOG = r"damaged|cut short"
+DAMAGE_LOGS = {"damage reported": r"damaged|cut short", "mend": r"^mended"}
+LOST_ETCD_LOGS = {"halt": r"^halting", "resumption": r"etcd agrees with this server again"}
 
 
 def watch(world: World, stack: ExitStack) -> None:
@@ -44,9 +69,9 @@ def watch(world: World, stack: ExitStack) -> None:
 
 
 def _counting(world: World, path: str, method, test):
-    def counted(*args):
+    def counted(*args, **options):
         world.seen[path] += bool(test(*args))
-        return method(*args)
+        return method(*args, **options)
 
     return counted
 
@@ -58,7 +83,8 @@ class _Logs(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         world, text = self._world, self.format(record)
-        expected = EXPECTED_LOGS | ({"damage reported": DAMAGE_LOG} if world.damaged else {})
+        expected = EXPECTED_LOGS | (DAMAGE_LOGS if world.damaged else {})
+        expected |= LOST_ETCD_LOGS if world.etcd.replaced else {}
         paths = [path for path, pattern in expected.items() if re.search(pattern, text)]
         if paths and not record.exc_info:
             world.seen[paths[0]] += 1

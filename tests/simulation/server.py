@@ -6,15 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from plait.errors import Corrupt, NotFound, Unavailable
+from plait.errors import Conflict, Corrupt, Invalid, NotFound, Unavailable
 from plait.log.log import Log
 from plait.log.verify import verify
 from plait.server.server import serve
 from plait.server.settings import Settings
+from plait.storage.annex import annexed_shards
 from plait.wire.address import Address
 from tests.simulation.disk import SimulatedDisk, os_error
 from tests.simulation.drive import Drive
-from tests.simulation.history import require
+from tests.simulation.history import NEVER, require
 from tests.simulation.host import Host
 
 MAX_OPEN_FILES = 8
@@ -38,24 +39,29 @@ class Server:
         self.traps: list[Trap] = []
         self.damaged = False  # synced bytes were changed on purpose
         self.refused = False  # to start, because of that
+        self.dismissed = False  # it is being removed from its cluster
+        self.down_until = 0.0
         self._settings = settings
         self._seen = seen
         self._disk = SimulatedDisk(drive)
         self._stop = asyncio.Event()
         self._disk_failed = False
         self._power_lost = False
-        self._running = False
+        self._ended = asyncio.Event()
         self._has_served = False
 
     async def supervise(self) -> None:
         """Run it outside the server's own process."""
         random = self.drive.random
-        while not self.refused:
+        loop = asyncio.get_running_loop()
+        while not self.refused and self.down_until != NEVER:
+            if loop.time() < self.down_until:
+                await asyncio.sleep(self.down_until - loop.time())
+                continue
             self._disk = SimulatedDisk(self.drive, self._before_disk_call)
-            self._stop, self._disk_failed, self._running = asyncio.Event(), False, True
+            self._stop, self._ended, self._disk_failed = asyncio.Event(), asyncio.Event(), False
             self.host.spawn(self._serve())
-            while self._running:
-                await asyncio.sleep(0.02)
+            await self._ended.wait()
             if self._power_lost:
                 self._power_lost = False
                 self.drive.lose_power()
@@ -65,14 +71,29 @@ class Server:
             self.verify()
             await asyncio.sleep(random.choice([0, 0.02, 0.2, 1]) * random.random())
 
+    def configure(self, **settings) -> None:
+        """For its next start."""
+        self._settings = replace(self._settings, **settings)
+
+    async def restart(self) -> None:
+        """Returns when its present run has ended."""
+        ended = self._ended
+        self.stop()
+        while not ended.is_set():
+            await asyncio.sleep(0.05)
+
     def stop(self) -> None:
         self._stop.set()
 
     def crash(self, *, power: bool = False) -> None:
         self._power_lost |= power
-        self.log, self._running = None, False
+        self.log = None
+        self._ended.set()
         self._disk.die()
         self.host.crash(power=power)
+
+    def holds_records(self) -> bool:
+        return bool(annexed_shards(self.drive.files) or verify(SimulatedDisk(self.drive)).records)
 
     def verify(self) -> None:
         try:
@@ -96,13 +117,20 @@ class Server:
                 raise
             self.refused = True
             self._seen["refusal to start on damage"] += 1
+        except Conflict as error:
+            if not (self.dismissed and "has been removed" in str(error)):
+                raise
+            self.down_until = NEVER
+        except Invalid as error:
+            if not (self.host.network.unreliable and "cannot be reached at" in str(error)):
+                raise
         finally:
             if process.alive:
                 process.call_soon(self.crash)
 
     def _ready(self, address: Address, log: Log) -> None:
         self.log, self._has_served = log, True
-        self._settings = replace(self._settings, shards=None)
+        self.configure(shards=None)
 
     def _before_disk_call(self, call: str) -> None:
         require(self._disk.open_files <= MAX_OPEN_FILES, "files are left open")

@@ -8,7 +8,9 @@ import pytest
 
 from plait.server import connection
 from tests.simulation import knobs, topics
-from tests.simulation.scenario import RECLAIM_SECONDS, as_client, eventually, judged
+from tests.simulation.scenario import judged
+from tests.simulation.single_scenario import RECLAIM_SECONDS
+from tests.simulation.waiting import as_client, eventually
 from tests.simulation.workloads import create_topics
 
 

@@ -13,6 +13,7 @@ from tests.simulation.client import Client
 from tests.simulation.history import Sighting, require
 from tests.simulation.host import Host
 from tests.simulation.server import Server
+from tests.simulation.waiting import eventually
 from tests.simulation.world import World
 
 KEYS = [None, None, b"a", b"b", b"c", b"d"]
@@ -145,23 +146,54 @@ class Workload:
         if self._random.random() < 0.5:
             await self._log.add_shard()
         else:
-            await self._log.finalize_shard(self._random.choice(await self._log.shards()).id)
+            with suppress(NotFound):  # it was spent, and is no longer listed
+                await self._log.finalize_shard(self._random.choice(await self._log.shards()).id)
         self._world.seen["reconfiguration"] += 1
 
 
-async def keep_fetching(world: World, server: Server, until: float) -> None:
-    """Read partitions by offset inside the server, as Kafka's front does."""
+def start_work(world: World, clients: int, until: float, timeouts: list[float]) -> list[Workload]:
+    workloads = [Workload(world, world.add_host(f"client-{n}"), until, timeouts) for n in range(clients)]
+    for workload in workloads:
+        workload.start()
+    world.outside.create_task(_keep_fetching(world, until))
+    return workloads
+
+
+async def finish_work(workloads: list[Workload]) -> None:
+    await eventually(lambda: all(workload.task.done() for workload in workloads), "a client is stuck")
+
+
+def require_no_failure(world: World) -> None:
+    """In a cluster a batch may have to go twice, and if its topic is deleted between, nobody can tell its fate."""
+    failed = [
+        write
+        for write in world.history.writes.values()
+        if write.error not in (None, "Conflict")
+        and not (world.etcd.data and write.topic == topics.DELETED and "has been deleted" in write.reason)
+    ]
+    require(not failed and not world.seen["call failed"], "a call failed without a fault", *failed[:3])
+
+
+async def _keep_fetching(world: World, until: float) -> None:
+    """Read partitions by offset inside a server, as Kafka's front does."""
+    random = world.random("fetches")
     while world.now < until:
         await asyncio.sleep(0.2)
-        if server.log:
+        if (server := random.choice(world.servers)).log:
             server.host.spawn(_fetch(world, server))
 
 
 async def _fetch(world: World, server: Server) -> None:
     log, random = server.log, server.host.random
+    if log is None:
+        return
     partitions = list(log.state.partitions.values())
     wanted = [
-        Wanted(p, random.randint(p.start_offset, p.end.offset), random.choice([1, 500, 5000]))
+        Wanted(
+            p,
+            random.randint(p.start_offset, max(p.start_offset, p.end.offset)),
+            random.choice([1, 500, 5000]),
+        )
         for p in random.sample(partitions, min(3, len(partitions)))
     ]
     names = [log.state.topic_of(partition.key).name for partition, _, _ in wanted]
@@ -170,6 +202,8 @@ async def _fetch(world: World, server: Server) -> None:
     for name, (partition, offset, _), batches in zip(names, wanted, results, strict=True):
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)
+        elif isinstance(batches, Unavailable):
+            require(log.state.servers, "a single server's fetch was refused", batches)
         elif found := [record for batch in batches for record in records.records(batch)]:
             offsets = [record.offset for record in found]
             dense = offsets == list(range(offsets[0], offsets[-1] + 1))
@@ -179,6 +213,8 @@ async def _fetch(world: World, server: Server) -> None:
                 Sighting(world.now, r.value, name, None, partition.index, r.offset, r.timestamp)
                 for r in found
             ]
+    if log.state.servers:  # another holder may know of a removal that this server does not
+        behind = [w for w in behind if names[wanted.index(w)] in topics.KEPT]
     kept = [
         w for w in behind if w.offset >= w.partition.start_offset and w.partition.key in log.state.partitions
     ]

@@ -8,7 +8,8 @@ from plait.server.settings import Settings
 from plait.storage.limits import Limits
 from plait.wire.address import Address
 from tests.simulation.drive import Drive
-from tests.simulation.history import History
+from tests.simulation.etcd import Etcd
+from tests.simulation.history import NEVER, History
 from tests.simulation.host import Host
 from tests.simulation.loop import Process, Scheduler
 from tests.simulation.network import Network
@@ -24,9 +25,11 @@ class World:
         self.outside = Process(self.scheduler)  # for the scenario and the faults; it never fails
         self.seen: Counter[str] = Counter()  # rare paths that ran
         self.network = Network(self.scheduler, self.random("network"), self.seen)
+        self.etcd = Etcd(self.network, self.random("etcd"), self.seen)
         self.history = History()
         self.hosts: list[Host] = []
         self.servers: list[Server] = []
+        self.retired: list[Server] = []
 
     @property
     def now(self) -> float:
@@ -34,7 +37,7 @@ class World:
 
     @property
     def damaged(self) -> bool:
-        return any(server.damaged for server in self.servers)
+        return any(server.damaged for server in self.servers + self.retired)
 
     def random(self, purpose: str) -> Random:
         return Random(f"{self.seed} {purpose}")
@@ -44,12 +47,20 @@ class World:
         return self.hosts[-1]
 
     def add_server(self, limits: Limits) -> Server:
-        host = self.add_host(f"server-{len(self.servers)}")
+        host = self.add_host(f"server-{len(self.servers + self.retired)}")
         settings = Settings(Address(host.name, PORT), shards=host.random.randint(1, 4), limits=limits)
         server = Server(host, Drive(self.random(f"drive of {host.name}")), settings, self.seen)
         self.servers.append(server)
         self.outside.create_task(server.supervise())
         return server
+
+    def retire(self, server: Server) -> None:
+        """Switch it off for good."""
+        if server in self.servers:
+            self.servers.remove(server)
+            self.retired.append(server)
+            server.down_until = NEVER
+            server.crash()
 
     def run(self, main: Coroutine) -> object:
         return self.scheduler.run(self.outside.create_task(main))

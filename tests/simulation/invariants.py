@@ -1,0 +1,64 @@
+"""What must hold inside a cluster at every moment, and which no client could see."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from msgspec import msgpack, structs
+
+from plait.log.append import Append, Outcome
+from plait.log.local import Local
+from plait.log.state import State
+from plait.server.native import NativeFront
+from plait.wire.batch import STAMP_BYTES
+from tests.simulation import topics
+from tests.simulation.world import World
+
+
+def watch(world: World, stack: ExitStack) -> None:
+    """A breach is noted and not raised, since the product would catch it."""
+    apply, appended = Local.apply, NativeFront._appended
+    agreed: dict[int, dict[str, object]] = {}
+
+    def checked_apply(local, cut):
+        results = apply(local, cut)
+        state = local.ledger.state
+        if state.servers:
+            mine = _shared(state) if cut.proposals else {"head": structs.astuple(state.head)}
+            theirs = agreed.setdefault(cut.number, mine)
+            if parts := [part for part in mine if mine[part] != theirs.get(part)]:
+                world.scheduler.errors.append(f"servers disagree at cut {cut.number} on {parts}")
+        return results
+
+    def checked_appended(front, outcomes):
+        for outcome in outcomes:
+            _check_synced(world, front._state, outcome)
+        return appended(front, outcomes)
+
+    stack.enter_context(patch.object(Local, "apply", checked_apply))
+    stack.enter_context(patch.object(NativeFront, "_appended", checked_appended))
+
+
+def _shared(state: State) -> dict[str, object]:
+    """All but the owner and the partitions' ends, which differ by design."""
+    parts = structs.asdict(state)
+    del parts["owner"]
+    parts["boxed_cuts"] = sorted(state.boxed_cuts)
+    parts["topics"] = [
+        structs.replace(topic, partitions=[structs.replace(p, end=None) for p in topic.partitions])
+        for topic in state.topics.values()
+    ]
+    return {name: msgpack.encode(part) for name, part in parts.items()}
+
+
+def _check_synced(world: World, state: State, outcome: Outcome) -> None:
+    """Only for topics that keep everything: another's batch may be gone again before it is acknowledged."""
+    if not (state.servers and isinstance(outcome, Append) and outcome.key in state.partitions):
+        return
+    if outcome.data and state.topic_of(outcome.key).name in topics.KEPT:
+        batch = bytes(outcome.data[STAMP_BYTES:])
+        replicas = [state.servers[number].address for number in state.shards[outcome.shard].replicas]
+        for server in world.servers:
+            if str(server.address) in replicas and not (server.damaged or server.drive.has_synced(batch)):
+                world.scheduler.errors.append(
+                    f"position {outcome.position} was acknowledged before {server.address} had synced it"
+                )

@@ -1,0 +1,98 @@
+"""A single server's run: set up, work under faults, heal, and require progress."""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from plait.errors import Corrupt, NotFound, Unavailable
+from tests.simulation import knobs, topics
+from tests.simulation.client import VALUE_PATTERN, Client
+from tests.simulation.faults import Faults
+from tests.simulation.history import require
+from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventually
+from tests.simulation.workloads import create_topics, finish_work, require_no_failure, start_work
+from tests.simulation.world import World
+
+WORK_SECONDS = [1.5, 1.5, 3, 5]
+RECLAIM_SECONDS = 30
+EMPTY_LOG_BYTES = 16 << 10  # a checkpoint, the journal's reserve and its growth, and empty runs
+
+
+async def run(world: World, mode: str) -> None:
+    random = world.random("scenario")
+    world.add_server(knobs.small_limits(random))
+    if mode == "faults" and random.random() < 0.3:
+        faults = Faults(world, [])
+        await faults.inject([faults.trap], world.now + 0.01)  # into the very first start
+    await as_client(world, create_topics)
+
+    seconds = random.choice(WORK_SECONDS)
+    until = world.now + seconds
+    timeouts = [PATIENT_TIMEOUT_SECONDS] if mode == "calm" else [0.5, 2, 8]
+    workloads = start_work(world, random.randint(2, 3), until, timeouts)
+
+    faults = Faults(world, workloads)
+    if mode == "faults":
+        await faults.inject(faults.some(), until)
+    elif mode == "damage":
+        await asyncio.sleep(seconds * random.uniform(0.3, 0.9))
+        server, _, _ = faults.damage()
+        # No loss of power here: after one, damage to the very last block looks like a torn write.
+        await faults.inject([faults.crash, faults.restart, faults.remove_index, faults.reset], until)
+        if random.random() < 0.5:  # some damage shows only at a start
+            server.crash()
+    await finish_work(workloads)
+
+    if mode == "calm":
+        require_no_failure(world)
+    if mode == "damage":
+        await as_client(world, lambda client: _read_what_is_left(world, client))
+    else:
+        await as_client(world, lambda client: _after_healing(world, client))
+    for server in world.servers:
+        server.verify()
+
+
+async def _after_healing(world: World, client: Client) -> None:
+    for topic in topics.ALL:
+        write = await client.append(topic)
+        require(write.outcome == "stored", "an append failed after the faults had ended", write)
+    status = await client.log.status()
+    require(status.writable and not status.problems, "a healed log has problems", status)
+    while (await client.read()).outcome != "complete":  # retention may overtake it
+        pass
+
+    await client.remove(topics.TRIMMED, await client.tail())
+    for topic in (topics.AGED, topics.CAPPED, topics.DELETED):
+        with suppress(NotFound):
+            await client.remove(topic)
+    await eventually(lambda: not _removed_values(world), "removed records stay on disk", RECLAIM_SECONDS)
+    require((await client.read(*topics.KEPT, position=0)).outcome == "complete", "kept records are gone")
+
+    for topic in topics.KEPT:
+        await client.log.delete_topic(topic)
+    await eventually(
+        lambda: all(server.drive.used_bytes() <= EMPTY_LOG_BYTES for server in world.servers),
+        "the space of an emptied log does not come back",
+        RECLAIM_SECONDS,
+    )
+
+
+def _removed_values(world: World) -> list[bytes]:
+    files = [inode.cache for server in world.servers for inode in server.drive.files.values()]
+    values = [value for content in files for value in re.findall(VALUE_PATTERN, bytes(content))]
+    return [value for value in values if world.history.writes[value].topic not in topics.KEPT]
+
+
+async def _read_what_is_left(world: World, client: Client) -> None:
+    """Each read is whole and right, as the checkers see to, or it fails aloud."""
+    for names in [(), *((topic,) for topic in topics.PARTITIONS)]:
+        try:
+            await client.read(*names)
+        except Corrupt:
+            world.seen["read refused on damage"] += 1
+        except Unavailable:
+            require(
+                any(server.refused for server in world.servers), "a damaged log neither serves nor says why"
+            )
+            return
