@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import plait
-from plait.client.outbox import MAX_BUFFERED_BYTES
+from plait.client.inbox import MAX_BUFFERED_BYTES
 from tests.process.kill_campaign import campaign
 from tests.servers import PLAIT, Server, require_program, wait_until
 

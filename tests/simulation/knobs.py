@@ -11,7 +11,7 @@ from plait.storage.limits import Limits
 CONSTANTS = {
     "plait.client.bulk.SLICE_RECORDS": [3, 8],
     "plait.client.lane.BATCH_BYTES": [1, 500],
-    "plait.client.outbox.MAX_BUFFERED_BYTES": [500, 4000],
+    "plait.client.inbox.MAX_BUFFERED_BYTES": [500, 4000],
     "plait.client.producer.REQUEST_BYTES": [1, 1000],
     "plait.log.rewrite.SMALL_RUN_BYTES": [0, 1000],
     "plait.server.connection.INBOUND_BYTES": [1000, 10_000],

@@ -1,4 +1,5 @@
 import gzip
+import random
 import struct
 
 import cramjam
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from kafka.record.default_records import DefaultRecordBatch
 
 import plait
-from plait.wire import compression, records
+from plait.client.slices import Slice, build_batch
+from plait.wire import compression, records, uniform
 from plait.wire.batch import HEADER_BYTES, MAX_BATCH_BYTES, MAX_EXPANDED_BATCH_BYTES, is_intact, read_header
 from tests.batches import altered, batch
 
@@ -117,3 +119,31 @@ def test_a_mangled_batch_is_refused_or_reads_alike_in_another_parser(edits, code
         return
     plain = bytes(records.uncompressed(memoryview(data)))
     assert values_of(data) == [record.value for record in DefaultRecordBatch(plain)]
+
+
+def general(values):
+    builder = records.new_builder(7, 3)
+    for number, value in enumerate(values):
+        builder.append(number, 1000, None, value, [])
+    return bytes(builder.build())
+
+
+@pytest.mark.parametrize("count", [32, 63, 64, 65, 1000, 8192])
+@pytest.mark.parametrize("size", [0, 1, 55, 56, 57, 58, 63, 64, 100, 1000, 8182, 8183, 8184, 8191, 8192])
+def test_uniform_batches_are_what_the_general_builder_and_parser_make(count, size):
+    count = min(count, 2_000_000 // (size + 1))
+    values = [random.Random(number).randbytes(size) for number in range(count)]
+    data = general(values)
+    assert uniform.build(values)[HEADER_BYTES:] == data[HEADER_BYTES:]
+    assert build_batch([Slice(None, "t", 0, values, None, range(count))], 7, 3, 1000) == data
+    assert uniform.value_size(memoryview(data), count) == size
+    assert uniform.values(memoryview(data), count, size) == values
+
+
+def test_a_batch_passes_as_uniform_only_if_all_its_framing_is_right():
+    data = general([b"\xff" * 3] * 70)
+    for at in range(HEADER_BYTES, len(data)):
+        mangled = memoryview(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        assert uniform.value_size(mangled, 70) == (3 if data[at] == 0xFF else None)
+    assert [count for count in range(200) if uniform.value_size(memoryview(data), count) is not None] == [70]
+    assert uniform.build([b"ab"] * 20 + [b"a", b"abc"] + [b"ab"] * 20) is None

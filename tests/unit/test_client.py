@@ -29,7 +29,8 @@ def test_a_record_reads_back_whole(log):
     assert (record.headers, record.timestamp) == ({"a": b"b", "c": b"d", "e": None}, 5)
     assert position.shard == log.describe_topic("orders").partitions[position.partition].shard
     assert list(log.read("orders")) == [record]
-    assert vars(pickle.loads(pickle.dumps(position))) == vars(position)
+    copy = pickle.loads(pickle.dumps(position))
+    assert (copy, copy.partition, copy.offset) == (position, position.partition, position.offset)
     assert log.tail() == position + 1
 
 
@@ -68,11 +69,33 @@ def test_records_without_keys_keep_their_order(log):
     assert [delivery.result() for delivery in sent] == list(range(5000))
 
 
-def test_batches_hold_the_same_as_records(log):
+def test_keyed_sends_get_their_own_positions_and_keep_their_order(log):
+    log.create_topic("t", partitions=5)
+    options = [{}, {}, {}, {"headers": {"a": "b"}}, {"timestamp": 5}, {"partition": 2}, {"key": None}]
+    sent = [
+        log.send("t", b"%d" % n, **{"key": b"%d" % (n % 11), **options[n // 40 % 7]}) for n in range(3000)
+    ]
+    called = []
+    sent[-1].add_done_callback(called.append)
+    log.flush()
+    assert all(delivery.done() for delivery in sent)
+    records = {record.position: record for record in log.read("t")}
+    positions = [delivery.result() for delivery in sent]
+    assert [int(records[position].value) for position in positions] == list(range(3000))
+    assert all((p.partition, p.offset) == (records[p].partition, records[p].offset) for p in positions)
+    for partition in range(5):
+        numbers = [int(record.value) for record in records.values() if record.partition == partition]
+        assert numbers == sorted(numbers)
+    assert called == [sent[-1]]
+
+
+@pytest.mark.parametrize("keys", [None, [b"%d" % (number % 7) for number in range(300)]])
+def test_batches_hold_the_same_as_records(log, keys):
     log.create_topic("t", partitions=3)
-    log.append_many(
-        "t", [b"%d" % number for number in range(300)], keys=[b"%d" % (n % 7) for n in range(300)]
-    )
+    positions = log.append_many("t", [b"%03d" % number for number in range(300)], keys)
+    assert [log.record_at(position).value for position in positions[::50]] == [
+        b"%03d" % n for n in range(0, 300, 50)
+    ]
     records = list(log.read("t", start=17))
     [batch] = log.read_batches("t", start=17)
     assert (len(batch), list(batch)) == (283, records)

@@ -5,7 +5,7 @@ import select
 import stat
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, cast
 
 import msgspec
@@ -16,7 +16,6 @@ from plait.cli.options import Flag, Server, connect
 from plait.cli.output import write
 from plait.cli.progress import Progress
 from plait.cli.units import parse_place
-from plait.wire.records import Headers
 
 
 class Binary(msgspec.Struct, gc=False):
@@ -114,7 +113,7 @@ def _shown(data: bytes | None) -> Shown:
         return Binary(data)
 
 
-def _headers(pairs: Headers) -> dict[str, Shown | list[Shown]]:
+def _headers(pairs: Sequence[tuple[str, bytes | None]]) -> dict[str, Shown | list[Shown]]:
     grouped: dict[str, list[Shown]] = {}
     for name, value in pairs:
         grouped.setdefault(name, []).append(_shown(value))

@@ -23,7 +23,7 @@ from plait.client.session import (
 )
 from plait.client.values import Data, HeadersLike, as_natural
 from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Unavailable, WrongType
-from plait.runtime.system import SystemRuntime
+from plait.runtime.system import SystemRuntime, keep_freed_memory
 from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
 from plait.wire.topics import Pin, Retention, check_topic_name
@@ -48,6 +48,7 @@ def aconnect(
     placement: Placement | None = None,
 ) -> "AsyncLog":
     """`connect` for asyncio. Use it with `async with`, or await it and close it yourself."""
+    keep_freed_memory()
     return AsyncLog(Options(SystemRuntime(), parse_servers(servers), timeout, connect_timeout, placement))
 
 
@@ -77,12 +78,10 @@ class AsyncLog:
 
         With `expect_offset`, it raises Conflict unless the record would get exactly that offset.
         """
-        outbox = (self._session or self._live()).outbox
-        delivery = Delivery(
-            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, False
-        )
-        outbox.put(delivery)
-        await delivery.wait()
+        inbox = (self._session or self._live()).outbox.inbox
+        delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, False)
+        settled = delivery._group.waiters[delivery._slot] = asyncio.Future()
+        await settled
         return delivery.result()
 
     async def send(
@@ -97,11 +96,9 @@ class AsyncLog:
         timestamp: int | None = None,
     ) -> Delivery:
         """Like `append`, but return the position's future at once. It waits only while the buffer is full."""
-        outbox = (self._session or self._live()).outbox
-        delivery = Delivery(
-            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, True
-        )
-        if room := outbox.put(delivery):
+        inbox = (self._session or self._live()).outbox.inbox
+        delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, True)
+        if room := inbox.room:
             await room.wait()
         return delivery
 
@@ -117,10 +114,11 @@ class AsyncLog:
 
         It is not atomic: if it fails part of the way, it raises PartlyAppended.
         """
-        outbox = self._live().outbox
+        inbox = self._live().outbox.inbox
         bulk = Bulk(topic, partition)
         for piece in bulk.slices(values, keys):
-            if room := outbox.put(piece):
+            inbox.put(piece)
+            if room := inbox.room:
                 await room.wait()
         await bulk.wait()
         return bulk.result()

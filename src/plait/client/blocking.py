@@ -123,12 +123,12 @@ class Log:
     ) -> Position:
         """Store one record, and return its position once it is durable and ordered."""
         engine = self._engine or self._live()
-        outbox = engine.outbox
-        delivery = Delivery(
-            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, False
+        inbox = engine.inbox
+        piece, delivery = inbox.lone_slice(
+            topic, value, key, headers, partition, expect_offset, timestamp, False
         )
-        if not engine.shortcut.take(delivery):
-            outbox.put(delivery)
+        if not engine.shortcut.take(piece, delivery):
+            inbox.put(piece)
         return delivery.result()
 
     def send(
@@ -143,12 +143,10 @@ class Log:
         timestamp: int | None = None,
     ) -> Delivery:
         """Like `append`, but return the position's future at once. It waits only while the buffer is full."""
-        outbox = (self._engine or self._live()).outbox
-        delivery = Delivery(
-            outbox.loop_thread, topic, value, key, headers, partition, expect_offset, timestamp, True
-        )
-        if (room := outbox.put(delivery)) and threading.get_ident() != outbox.loop_thread:
-            room.block(outbox.loop_thread)
+        inbox = (self._engine or self._live()).inbox
+        delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, True)
+        if (room := inbox.room) and threading.get_ident() != inbox.loop_thread:
+            room.block()
         return delivery
 
     def append_many(
@@ -160,12 +158,13 @@ class Log:
         partition: int | None = None,
     ) -> list[int]:
         """Store many records, and return their positions in the order of the input."""
-        outbox = self._live().outbox
+        inbox = self._live().inbox
         bulk = Bulk(topic, partition)
         for piece in bulk.slices(values, keys):  # here, since the caller's iterator may block
-            if room := outbox.put(piece):
-                room.block(outbox.loop_thread)
-        bulk.block(outbox.loop_thread)
+            inbox.put(piece)
+            if room := inbox.room:
+                room.block(inbox.loop_thread)
+        bulk.block(inbox.loop_thread)
         return bulk.result()
 
     def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:

@@ -7,26 +7,24 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, count, islice, repeat
-from operator import add, length_hint
+from operator import add
 from typing import cast
 
 from plait.client.completion import Completion
-from plait.client.delivery import NO_HEADERS, AddRecord
+from plait.client.slices import Column, Slice, sizes
 from plait.client.values import MAX_RECORD_BYTES, Data, as_bytes, as_natural, as_topic, too_large
 from plait.errors import Invalid, OutcomeUnknown, PartlyAppended, WrongType
 from plait.wire.messages import Stored
 from plait.wire.records import RECORD_OVERHEAD_BYTES
 
-SLICE_BYTES = 512 << 10
-SLICE_RECORDS = 4096
-
-Column = list[bytes | None]
+SLICE_BYTES = 1 << 20
+SLICE_RECORDS = 8192
 
 
 class Bulk(Completion):
     """One call of `append_many`. It is done when `slices` has ended and every slice has its outcome."""
 
-    __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "error")
+    __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "stopped_by")
 
     def __init__(self, topic: str, partition: int | None) -> None:
         super().__init__()
@@ -35,26 +33,26 @@ class Bulk(Completion):
         self._positions: list[int | None] = []
         self._open: set[object] = {self}  # a set, because both threads change it
         self._bad_input: Exception | None = None
-        self.error: Exception | None = None  # of a slice; no more are sent after it
+        self.stopped_by: Exception | None = None  # of a slice; no more are sent after it
 
-    def slices(self, values: Iterable[Data | None], keys: Iterable[Data | None] | None) -> Iterator["Slice"]:
+    def slices(self, values: Iterable[Data | None], keys: Iterable[Data | None] | None) -> Iterator[Slice]:
         """A list is checked whole before any of it is sent. Any other iterable is read as there is room."""
         if isinstance(values, Data) or isinstance(keys, Data):
             raise WrongType("append_many takes a list or an iterator of records, not a single one")
         try:
             for some_values, some_keys in _lists(values, keys):
                 for piece in list(self._cut(some_values, some_keys)):
-                    if self.error:
+                    if self.stopped_by:
                         return
                     self._open.add(piece)
                     yield piece
         except Invalid as error:
             self._bad_input = error  # the slices before it still go
         finally:
-            self.close(self)
+            self._close(self)
 
     def result(self) -> list[int]:
-        positions, error = self._positions, self.error or self._bad_input
+        positions, error = self._positions, self.stopped_by or self._bad_input
         if error is None:
             return cast(list[int], positions)
         if stored := len(positions) - positions.count(None):
@@ -62,22 +60,29 @@ class Bulk(Completion):
             raise PartlyAppended(message, positions) from error
         raise error
 
-    def split(self, whole: "Slice", pieces: Iterable["Slice"]) -> None:
+    def split(self, whole: Slice, pieces: Iterable[Slice]) -> None:
         self._open.update(pieces)
-        self.close(whole)
+        self._close(whole)
 
-    def fill(self, slots: Sequence[int], first: int) -> None:
+    def succeed(self, piece: Slice, partition: int, stored: Stored, number: int) -> None:
+        slots, first = piece.slots, stored.position + number
         if isinstance(slots, range):
             self._positions[slots.start : slots.stop] = range(first, first + len(slots))
         else:
             deque(map(self._positions.__setitem__, slots, count(first)), maxlen=0)
+        self._close(piece)
 
-    def close(self, piece: object) -> None:
+    def fail(self, piece: Slice, error: Exception) -> None:
+        if self.stopped_by is None or isinstance(error, OutcomeUnknown):
+            self.stopped_by = error
+        self._close(piece)
+
+    def _close(self, piece: object) -> None:
         self._open.discard(piece)
         if not self._open:
             self.finish()
 
-    def _cut(self, values: Sequence[Data | None], keys: Sequence[Data | None] | None) -> Iterator["Slice"]:
+    def _cut(self, values: Sequence[Data | None], keys: Sequence[Data | None] | None) -> Iterator[Slice]:
         for at in range(0, len(values), SLICE_RECORDS):
             some_values = _column(values[at : at + SLICE_RECORDS])
             some_keys = _column(keys[at : at + SLICE_RECORDS]) if keys is not None else None
@@ -85,15 +90,15 @@ class Bulk(Completion):
             self._positions += [None] * len(some_values)
             slots = range(first, len(self._positions))
             whole = Slice(self, self._topic, self._partition, some_values, some_keys, slots)
-            if whole.size <= SLICE_BYTES + RECORD_OVERHEAD_BYTES * whole.count:
+            if whole.size <= SLICE_BYTES + RECORD_OVERHEAD_BYTES * len(some_values):
                 yield whole
                 continue
-            sizes = list(map(add, _sizes(some_values), _sizes(some_keys) if some_keys else repeat(0)))
-            if (largest := max(sizes)) > MAX_RECORD_BYTES:
-                raise too_large(largest, f"record {first + sizes.index(largest)}")
-            ends = [0, *accumulate(sizes)]
+            lengths = list(map(add, sizes(some_values), sizes(some_keys) if some_keys else repeat(0)))
+            if (largest := max(lengths)) > MAX_RECORD_BYTES:
+                raise too_large(largest, f"record {first + lengths.index(largest)}")
+            ends = [0, *accumulate(lengths)]
             start = 0
-            while start < len(sizes):
+            while start < len(lengths):
                 stop = max(start + 1, bisect_right(ends, ends[start] + SLICE_BYTES) - 1)
                 part = slice(start, stop)
                 yield Slice(
@@ -107,72 +112,10 @@ class Bulk(Completion):
                 start = stop
 
 
-class Slice:
-    """Some records of a `Bulk`, and the `slots` of its result that their positions go to."""
-
-    __slots__ = ("bulk", "count", "keys", "partition", "size", "slots", "topic", "values")
-    key = expect_offset = None
-
-    def __init__(
-        self,
-        bulk: Bulk,
-        topic: str,
-        partition: int | None,
-        values: Column,
-        keys: Column | None,
-        slots: Sequence[int],
-    ) -> None:
-        self.bulk = bulk
-        self.topic = topic
-        self.partition = partition
-        self.values = values
-        self.keys = keys
-        self.slots = slots
-        self.count = len(values)
-        self.size = sum(_sizes(values)) + sum(_sizes(keys or [])) + RECORD_OVERHEAD_BYTES * self.count
-
-    def scatter(self, partitions: Sequence[int]) -> dict[int, "Slice"]:
-        """Split it by the partition of each record."""
-        rows: dict[int, list[int]] = {partition: [] for partition in partitions}
-        for row, partition in enumerate(partitions):
-            rows[partition].append(row)
-        values, keys, slots = self.values, self.keys, self.slots
-        pieces = {
-            partition: Slice(
-                self.bulk,
-                self.topic,
-                self.partition,
-                [values[row] for row in some],
-                keys and [keys[row] for row in some],
-                [slots[row] for row in some],
-            )
-            for partition, some in rows.items()
-        }
-        self.bulk.split(self, pieces.values())
-        return pieces
-
-    def write(self, add: AddRecord, number: int, now_ms: int) -> None:
-        keys = self.keys or repeat(None)
-        deque(map(add, count(number), repeat(now_ms), keys, self.values, repeat(NO_HEADERS)), maxlen=0)
-
-    def succeed(self, partition: int, stored: Stored, number: int) -> None:
-        self.bulk.fill(self.slots, stored.position + number)
-        self.bulk.close(self)
-
-    def fail(self, error: Exception) -> None:
-        if self.bulk.error is None or isinstance(error, OutcomeUnknown):
-            self.bulk.error = error
-        self.bulk.close(self)
-
-
 def _column(items: Sequence[Data | None]) -> Column:
     if set(map(type, items)) <= {bytes}:
-        return cast(Column, list(items))
+        return cast(Column, items if type(items) is list else list(items))  # a slice, so a copy already
     return list(map(as_bytes, items))
-
-
-def _sizes(column: Column) -> Iterator[int]:
-    return map(length_hint, column)  # like len, but 0 for None
 
 
 def _lists(

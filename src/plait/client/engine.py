@@ -11,6 +11,7 @@ from plait.client.aio import AsyncLog
 from plait.client.completion import Completion
 from plait.client.session import Session
 from plait.client.shortcut import Shortcut
+from plait.runtime.system import keep_freed_memory
 from plait.transport.channel import Closed
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class _Call(Completion, Generic[T]):
 
 class Engine:
     def __init__(self, log: AsyncLog) -> None:
+        keep_freed_memory()
         self._log = log
         self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
@@ -58,7 +60,8 @@ class Engine:
         self._thread = threading.Thread(target=self._main, name="plait-client", daemon=True)
         self._thread.start()
         session = self.run(self._open_session)
-        self.outbox = session.outbox
+        self._outbox = session.outbox
+        self.inbox = session.outbox.inbox
         self.shortcut = Shortcut(session.servers, session.outbox)
 
     def run(self, work: Work[T]) -> T:
@@ -86,7 +89,7 @@ class Engine:
         finally:
             self._hand_over(self._stop.set, last=True)
             self._thread.join()
-            if self.outbox.take_baton(self):  # or else another thread is using the socket
+            if self._outbox.take_baton(self):  # or else another thread is using the socket
                 self.shortcut.close()
 
     def _hand_over(self, callback: Callable[[], object], *, last: bool = False) -> bool:

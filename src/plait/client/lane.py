@@ -5,22 +5,18 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from plait.client.bulk import Slice
-from plait.client.delivery import Delivery
+from plait.client.slices import Slice, build_batch
 from plait.errors import Unavailable
 from plait.wire.batch import SEQUENCE_MODULUS
 from plait.wire.messages import OutgoingBatch
-from plait.wire.records import new_builder
 
 BATCH_BYTES = 1 << 20
 MAX_UNANSWERED_BATCHES = 5  # the server remembers this many, so any of them can be sent again
 
-Item = Delivery | Slice
-
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    items: list[Item]
+    items: list[Slice]
     message: OutgoingBatch
     sequence: int
     # An attempt went unanswered, so it may be stored already, or yet be.
@@ -36,14 +32,14 @@ class Lane:
         self.partition = partition
         self.server = server  # None until a lookup finds it
         self._random = random
-        self.queued: deque[Item] = deque()
+        self.queued: deque[Slice] = deque()
         self.unanswered: deque[Batch] = deque()
         self.round = 0  # replies to an earlier round mean nothing
         self.silent_ticks = 0
         self.cause: Unavailable | None = None  # of the silence, if a server has named one
         self.restart()
 
-    def restart(self) -> list[Item]:
+    def restart(self) -> list[Slice]:
         """Go on as a new producer. Returns the items that were sent and not answered."""
         items = [item for batch in self.unanswered for item in batch.items]
         self.unanswered.clear()
@@ -52,7 +48,7 @@ class Lane:
         self._next_round()
         return items
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[Slice]:
         return [*(item for batch in self.unanswered for item in batch.items), *self.queued]
 
     def next_batch(self, since: int, now_ms: int) -> Batch | None:
@@ -106,10 +102,8 @@ class Lane:
 
     def _build(self, since: int, now_ms: int) -> Batch:
         queued = self.queued
-        builder = new_builder(self._producer, self._sequence)
-        add = builder.append
         expect_offset = queued[0].expect_offset
-        items: list[Item] = []
+        items: list[Slice] = []
         count = size = 0
         while queued:
             item = queued[0]
@@ -117,11 +111,9 @@ class Lane:
             if items and (size > BATCH_BYTES or expect_offset is not None or item.expect_offset is not None):
                 break
             items.append(queued.popleft())
-            item.write(add, count, now_ms)
-            count += item.count
-        message = OutgoingBatch(
-            self.topic_id, self.partition, memoryview(builder.build()), since, expect_offset
-        )
+            count += len(item.values)
+        data = build_batch(items, self._producer, self._sequence, now_ms)
+        message = OutgoingBatch(self.topic_id, self.partition, memoryview(data), since, expect_offset)
         batch = Batch(items, message, self._sequence)
         self._sequence = (self._sequence + count) % SEQUENCE_MODULUS
         return batch

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from plait.client.bulk import Slice
-from plait.client.delivery import Delivery
-from plait.client.lane import MAX_UNANSWERED_BATCHES, Batch, Item, Lane
+from plait.client.lane import MAX_UNANSWERED_BATCHES, Batch, Lane
 from plait.client.route import ANY_SERVER, Placement, Route
+from plait.client.slices import Slice
 from plait.errors import (
     Conflict,
     Error,
@@ -37,7 +36,7 @@ class Flight(NamedTuple):
 
 class Producer:
     def __init__(
-        self, runtime: Runtime, placement: Placement | None, on_failure: Callable[[Item, Exception], None]
+        self, runtime: Runtime, placement: Placement | None, on_failure: Callable[[Slice, Exception], None]
     ) -> None:
         self._runtime = runtime
         self._placement = placement
@@ -50,32 +49,27 @@ class Producer:
         self._in_flight: Counter[str] = Counter()  # appends, by server
         self._tail = 0
         self._layout = 0
-        self.settled_bytes = 0
+        self.unsettled_bytes = 0
 
     @property
     def idle(self) -> bool:
         return not (self._active or self._unplaced or self._looking_up or any(self._in_flight.values()))
 
-    def submit(self, items: Iterable[Item]) -> None:
-        name = None
+    def submit(self, items: Iterable[Slice]) -> None:
         for item in items:
-            if item.topic is not name:
-                name = item.topic
-                route = self._routes.get(name)
-                if route is None:
-                    route = self._routes[name] = Route(name, self._placement, self._runtime.random)
-                self._unplaced[route] = None
-            assert route
-            if type(item) is Slice and item.bulk.error:  # the rest of its call has stopped
-                self._fail([item], item.bulk.error)
+            route = self._routes.get(item.topic)
+            if route is None:
+                route = self._routes[item.topic] = Route(item.topic, self._placement, self._runtime.random)
+            self._unplaced[route] = None
+            self.unsettled_bytes += item.size
+            if error := item.owner.stopped_by:
+                self._fail([item], error)
             else:
                 route.waiting.append(item)
 
-    def unsettled(self) -> list[Delivery]:
-        """The sends that have no outcome yet."""
+    def unsettled(self) -> list[Slice]:
         items = [item for lane in self._active for item in lane.items()]
-        items += [item for route in self._unplaced for item in (*route.returned, *route.waiting)]
-        return [item for item in items if isinstance(item, Delivery)]
+        return items + [item for route in self._unplaced for item in (*route.returned, *route.waiting)]
 
     def next_flight(self, linked: Callable[[str], bool]) -> Flight | None:
         """`linked` is asked about each server for which there is something to send."""
@@ -208,9 +202,9 @@ class Producer:
                 lane.answered()
                 number = 0
                 for item in batch.items:
-                    item.succeed(lane.partition, result, number)
-                    number += item.count
-                    self.settled_bytes += item.size
+                    item.owner.succeed(item, lane.partition, result, number)
+                    number += len(item.values)
+                    self.unsettled_bytes -= item.size
             else:
                 self._refused(
                     lane, batch, result.error() if isinstance(result, m.Failure) else None, reply.layout
@@ -259,8 +253,8 @@ class Producer:
             self._fail(sent, cause)
         self._fail(queued, cause)
 
-    def _fail(self, items: list[Item], error: Exception) -> None:
+    def _fail(self, items: list[Slice], error: Exception) -> None:
         for item in items:
-            self.settled_bytes += item.size
+            self.unsettled_bytes -= item.size
             self._on_failure(item, error)  # first, so that a flush which the failure ends finds it
-            item.fail(error)
+            item.owner.fail(item, error)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from plait.client.records import Record, batches_of
 from plait.client.values import as_natural, as_topic
@@ -122,6 +122,10 @@ async def _request(channel: Channel, seek: m.Seek, cursor: m.Cursor | None) -> m
         return error
 
 
+def _lost_place() -> NoReturn:
+    raise Invalid("the reader was interrupted within a batch; read again from the position after your last")
+
+
 def _is_at_end(cursor: m.Cursor) -> bool:
     return cursor.end is not None and cursor.position >= cursor.end
 
@@ -146,8 +150,6 @@ class AsyncReader(AsyncIterator[T]):
 
 
 class Reader(Iterator[T]):
-    """After Ctrl-C or an error it can be iterated again, and goes on where it was."""
-
     def __init__(
         self, reading: Reading[T], run: Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]
     ) -> None:
@@ -157,12 +159,22 @@ class Reader(Iterator[T]):
             reading.take(self._fetch())
 
     def __next__(self) -> T:
+        for item in self:
+            return item
+        raise StopIteration
+
+    def __iter__(self) -> Iterator[T]:
+        """After an error, or Ctrl-C while it waits, it can be iterated again and goes on where it was."""
         reading = self._reading
-        while (item := next(reading.items, None)) is None:
+        while True:
+            try:
+                yield from chain(reading.items)  # leaving the loop must not close what the next one needs
+            except KeyboardInterrupt:
+                reading.items = iter(_lost_place, None)
+                raise
             if reading.ended:
-                raise StopIteration
+                return
             reading.take(self._fetch())
-        return item
 
     def close(self) -> None:
         """End the iteration. Another thread may call it."""

@@ -1,14 +1,15 @@
 """What readers get: records one by one, or many as columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, count, islice, repeat
 
 from msgspec import Struct
 
-from plait.wire import records
+from plait.wire import records, uniform
+from plait.wire.batch import read_header
 from plait.wire.messages import Page, Span
-from plait.wire.records import Headers, RawRecord
+from plait.wire.records import RawRecord
 
 # Compressed batches are expanded only this far ahead of the reader.
 BATCH_EXPANDED_BYTES = 4 << 20
@@ -23,7 +24,7 @@ class Record(Struct, gc=False):
     offset: int
     key: bytes | None
     value: bytes | None
-    header_pairs: Headers  # as written: in order, and with any repeated names
+    header_pairs: Sequence[tuple[str, bytes | None]]  # as written: in order, and with any repeated names
     timestamp: int | None
 
     @property
@@ -45,7 +46,10 @@ class Batch:
 
     @cached_property
     def values(self) -> list[bytes | None]:
-        return [record.value for record in self._raw()]
+        values: list[bytes | None] = []
+        for part in self._parts:
+            values += _uniform_values(*part) or [record.value for record in _raw(part)]
+        return values
 
     @cached_property
     def keys(self) -> list[bytes | None]:
@@ -97,10 +101,32 @@ def _raw(part: tuple[Span, memoryview]) -> Iterator[RawRecord]:
     return islice(records.records(plain), span.skip, span.stop)
 
 
-def _decode(part: tuple[Span, memoryview]) -> list[Record]:
-    span = part[0]
-    topic, partition = span.topic, span.partition
-    return [
-        Record(position, topic, partition, raw.offset, raw.key, raw.value, raw.headers, raw.timestamp)
-        for position, raw in zip(count(span.position + span.skip), _raw(part))
-    ]
+def _uniform_values(span: Span, plain: memoryview) -> list[bytes] | None:
+    if span.stop - span.skip < uniform.MIN_RECORDS:
+        return None
+    stored = read_header(plain).count
+    size = uniform.value_size(plain, stored)
+    return None if size is None else uniform.values(plain, stored, size)[span.skip : span.stop]
+
+
+def _decode(part: tuple[Span, memoryview]) -> Iterator[Record]:
+    span, plain = part
+    topic, partition, positions = span.topic, span.partition, count(span.position + span.skip)
+    if values := _uniform_values(span, plain):
+        header = read_header(plain)
+        offsets, timestamp = count(header.base_offset + span.skip), next(_raw(part)).timestamp
+        return map(
+            Record,
+            positions,
+            repeat(topic),
+            repeat(partition),
+            offsets,
+            repeat(None),
+            values,
+            repeat(()),
+            repeat(timestamp),
+        )
+    return (
+        Record(position, topic, partition, raw.offset, raw.key, raw.value, tuple(raw.headers), raw.timestamp)
+        for position, raw in zip(positions, _raw(part))  # noqa: B905
+    )

@@ -1,11 +1,11 @@
 """Where one topic's records go."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
-from plait.client.bulk import Slice
-from plait.client.lane import Item, Lane
+from plait.client.lane import Lane
 from plait.client.partitioner import partitions_for
+from plait.client.slices import Slice
 from plait.client.values import as_natural
 from plait.errors import Invalid, NotFound, Unavailable
 from plait.wire.messages import TopicInfo, Topics
@@ -28,8 +28,8 @@ class Route:
         self.layout = 0
         self.silent_ticks = 0
         self.cause: Unavailable | None = None  # why a lookup failed, or found a partition without a home
-        self.returned: list[Item] = []  # by lanes whose topic is gone; older than those waiting
-        self.waiting: list[Item] = []
+        self.returned: list[Slice] = []  # by lanes whose topic is gone; older than those waiting
+        self.waiting: list[Slice] = []
 
     def learn(self, found: Topics) -> None:
         [topic] = found.topics
@@ -54,25 +54,16 @@ class Route:
     def is_drained(self) -> bool:
         return not any(lane.queued or lane.unanswered for lane in self._lanes.values())
 
-    def take(self) -> list[Item]:
+    def take(self) -> list[Slice]:
         items, self.returned, self.waiting = self.returned + self.waiting, [], []
         return items
 
-    def place(self, active: dict[Lane, None], refuse: Callable[[list[Item], Exception], None]) -> None:
+    def place(self, active: dict[Lane, None], refuse: Callable[[list[Slice], Exception], None]) -> None:
         """Move the waiting items to their lanes, and note those in `active`."""
         assert self._topic
-        items, lanes = self.take(), self._lanes
-        spread = len(self._topic.partitions) > 1
-        usual = self._usual([item.key for item in items]) if spread else [0] * len(items)
-        for item, partition in zip(items, usual, strict=True):
-            special = spread and (item.keys is not None or item.expect_offset is not None)
-            if item.partition is None and not (special or self._placement):
-                lane = lanes.get(partition) or self._lane(partition)
-                lane.queued.append(item)
-                active[lane] = None
-                continue
+        for item in self.take():
             try:
-                placed = list(self._place_with_care(item, partition))
+                placed = self._lanes_for(item)
             except Exception as error:  # the user's placement function may raise anything
                 refuse([item], error)
                 continue
@@ -80,23 +71,23 @@ class Route:
                 lane.queued.append(piece)
                 active[lane] = None
 
-    def _place_with_care(self, item: Item, usual: int) -> Iterator[tuple[Lane, Item]]:
+    def _lanes_for(self, item: Slice) -> list[tuple[Lane, Slice]]:
+        assert self._topic
         if item.partition is not None:
-            yield self._lane(item.partition), item
-        elif isinstance(item, Slice):
-            keys = item.keys or [None] * item.count
-            partitions = self._usual(keys)
-            if self._placement:
-                partitions = list(map(self._chosen, keys, partitions))
-            lanes = {partition: self._lane(partition) for partition in dict.fromkeys(partitions)}
-            for partition, piece in item.scatter(partitions).items():
-                yield lanes[partition], piece
-        elif item.expect_offset is not None and item.key is None and not self._placement:
-            raise Invalid(
-                f"topic {self.name!r} has several partitions, so expect_offset needs a partition or a key"
-            )
-        else:
-            yield self._lane(self._chosen(item.key, usual)), item
+            return [(self._lane(item.partition), item)]
+        spread = len(self._topic.partitions) > 1
+        if not self._placement and not (spread and item.keys):
+            if spread and item.expect_offset is not None:
+                raise Invalid(
+                    f"topic {self.name!r} has several partitions, so expect_offset needs a partition or a key"
+                )
+            return [(self._lane(self._sticky), item)]
+        keys = item.keys or [None] * len(item.values)
+        partitions = self._usual(keys)
+        if self._placement:
+            partitions = list(map(self._chosen, keys, partitions))
+        lanes = {partition: self._lane(partition) for partition in dict.fromkeys(partitions)}
+        return [(lanes[partition], piece) for partition, piece in item.scatter(partitions).items()]
 
     def _usual(self, keys: Sequence[bytes | None]) -> list[int]:
         assert self._topic

@@ -11,6 +11,7 @@ from typing import Any
 from plait.client.delivery import Delivery
 from plait.client.outbox import Outbox
 from plait.client.servers import Servers
+from plait.client.slices import Slice
 from plait.errors import Error
 from plait.runtime.system import connect_blocking
 from plait.transport.link import Link
@@ -49,17 +50,17 @@ class Shortcut:
         self._outbox = outbox
         self._lines: dict[str, tuple[Link, _Line]] = {}  # each is trusted as long as the loop's own link
 
-    def take(self, delivery: Delivery) -> bool:
-        """Whether the delivery is now done or under way. If not, put it in the outbox."""
+    def take(self, piece: Slice, delivery: Delivery) -> bool:
+        """Whether the record is now done or under way. If not, put it in the inbox."""
         outbox = self._outbox
-        if delivery.size > MAX_SHORTCUT_BYTES or outbox.closed:
+        if piece.size > MAX_SHORTCUT_BYTES or outbox.inbox.closed:
             return False
         try:
             if not outbox.take_baton(delivery):
                 return False
-            taken = not outbox.inbox
+            taken = not outbox.inbox.slices
             if taken:
-                self._drive(delivery)
+                self._drive(piece, delivery)
             outbox.pass_baton()
         except BaseException:
             if outbox.holds_baton(delivery):  # Ctrl-C; the producer held this record alone, so start afresh
@@ -74,9 +75,9 @@ class Shortcut:
         for server in list(self._lines):
             self._hang_up(server)
 
-    def _drive(self, delivery: Delivery) -> None:
+    def _drive(self, piece: Slice, delivery: Delivery) -> None:
         producer = self._outbox.producer
-        producer.submit((delivery,))
+        producer.submit((piece,))
         for _ in range(MAX_FLIGHTS):
             if delivery.done() or not (flight := producer.next_flight(self._linked)):
                 return

@@ -9,11 +9,20 @@ from random import SystemRandom
 from plait.runtime.seams import Listener
 
 LISTEN_BACKLOG = 1024
+REUSED_BUFFER_BYTES = 16 << 20
 
 
 def is_socket_path(host: str) -> bool:
     """A server inside a process listens on a private Unix socket, whose path stands for the host."""
     return host.startswith("/")
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large buffers back to the kernel, and each reuse then faults on every page.
+
+    Once a block of this size has been freed, it keeps smaller ones for reuse. The block is never touched.
+    """
+    bytes(REUSED_BUFFER_BYTES)
 
 
 class SystemRuntime:

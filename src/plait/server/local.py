@@ -14,7 +14,7 @@ import uvloop
 
 from plait.errors import Denied, Unavailable
 from plait.runtime.disk import LocalDisk
-from plait.runtime.system import SystemRuntime, is_socket_path
+from plait.runtime.system import SystemRuntime, is_socket_path, keep_freed_memory
 from plait.server.server import Ready, cannot_listen, serve
 from plait.server.settings import Settings
 from plait.wire.address import Address
@@ -84,6 +84,7 @@ def check_exposure(address: Address, insecure: bool) -> None:
 
 def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]) -> None:
     check_exposure(settings.listen, settings.insecure)
+    keep_freed_memory()
     try:
         disk = LocalDisk(data)
     except OSError as error:

@@ -25,7 +25,7 @@ HEADER_BYTES = _HEADER.size
 _PREFIX = struct.Struct(">qiibI")
 _STAMP = struct.Struct(">qii")
 STAMP_BYTES = _STAMP.size
-_BYTES_BEFORE_LENGTH_ENDS = 12
+BYTES_BEFORE_LENGTH_ENDS = 12
 _MAGIC_AT = 16
 _CRC = struct.Struct(">I")
 _CRC_AT = 17
@@ -50,7 +50,7 @@ class BatchHeader(msgspec.Struct, gc=False):
 
     @property
     def size(self) -> int:
-        return self.length + _BYTES_BEFORE_LENGTH_ENDS
+        return self.length + BYTES_BEFORE_LENGTH_ENDS
 
 
 def read_header(data: Buffer, at: int = 0) -> BatchHeader:
@@ -74,7 +74,7 @@ def check_header(batch: memoryview) -> BatchHeader:
     if size < HEADER_BYTES:
         raise Corrupt(f"the batch is cut short: {size} bytes cannot hold its header")
     header = BatchHeader(*_HEADER.unpack_from(batch))
-    if header.length + _BYTES_BEFORE_LENGTH_ENDS != size:
+    if header.length + BYTES_BEFORE_LENGTH_ENDS != size:
         kind = Invalid if HEADER_BYTES <= header.size < size else Corrupt
         raise kind(f"expected exactly one batch, but it declares {header.size} bytes and {size} came")
     if header.crc != crc32c(batch[_PREFIX.size :]):
@@ -99,7 +99,7 @@ def stamp(header: BatchHeader, offset: int, leader_epoch: int) -> bytes:
 
 def is_intact(batch: memoryview, offset: int, leader_epoch: int, crc: int) -> bool:
     """Whether a stored batch is, to the bit, the one that was stamped with these values."""
-    expected = (offset, len(batch) - _BYTES_BEFORE_LENGTH_ENDS, leader_epoch, MAGIC, crc)
+    expected = (offset, len(batch) - BYTES_BEFORE_LENGTH_ENDS, leader_epoch, MAGIC, crc)
     return (
         len(batch) >= HEADER_BYTES
         and _PREFIX.unpack_from(batch) == expected

@@ -13,7 +13,7 @@ from aiokafka.record._crecords.default_records import (
 )
 
 from plait.errors import Corrupt, Invalid
-from plait.wire import compression
+from plait.wire import compression, uniform
 from plait.wire.batch import (
     CODEC_MASK,
     HEADER_BYTES,
@@ -50,9 +50,9 @@ def uncompressed(batch: memoryview) -> memoryview:
     if not attributes & CODEC_MASK:
         return batch
     body = compression.expand(attributes & CODEC_MASK, batch[HEADER_BYTES:], MAX_EXPANDED_BATCH_BYTES)
-    plain = bytearray().join((batch[:HEADER_BYTES], body, _SLACK))
+    plain = bytearray().join((batch[:HEADER_BYTES], body))
     plain[_ATTRIBUTES_LOW_BYTE] &= ~CODEC_MASK
-    return memoryview(plain)[: -len(_SLACK)]
+    return memoryview(plain)
 
 
 def expansion_limit(batch: memoryview) -> int:
@@ -73,10 +73,16 @@ def check_batch(batch: memoryview) -> tuple[BatchHeader, memoryview, int]:
     Returns its header, the batch to store, and its size without compression.
     """
     header = check_header(batch)
-    if header.attributes & CODEC_MASK:
-        plain = uncompressed(batch)
-    else:
-        plain = memoryview(b"".join((batch, _SLACK)))[: len(batch)]
+    plain = uncompressed(batch)
+    if uniform.value_size(plain, header.count) is None:
+        _check_records(header, memoryview(b"".join((plain, _SLACK)))[: len(plain)])
+    if header.max_timestamp < header.first_timestamp:
+        batch = _with_max_timestamp(batch, plain)
+        header = read_header(batch)
+    return header, batch, len(plain)
+
+
+def _check_records(header: BatchHeader, plain: memoryview) -> None:
     try:
         misnumbered = any(map(ne, map(_offset, _parse(plain)), count(header.base_offset)))
     except (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError) as error:
@@ -84,10 +90,6 @@ def check_batch(batch: memoryview) -> tuple[BatchHeader, memoryview, int]:
         raise Corrupt(f"the batch does not hold the {header.count} records it declares: {reason}") from None
     if misnumbered:
         raise Invalid("the batch's records are not numbered 0, 1, 2 and so on")
-    if header.max_timestamp < header.first_timestamp:
-        batch = _with_max_timestamp(batch, plain)
-        header = read_header(batch)
-    return header, batch, len(plain)
 
 
 def _with_max_timestamp(batch: memoryview, plain: memoryview) -> memoryview:

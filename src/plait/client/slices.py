@@ -1,0 +1,135 @@
+"""Records on their way to the log. They travel as columns, so that the work on them is done by C loops."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, repeat
+from operator import length_hint
+from typing import Protocol, cast
+
+from plait.wire import uniform
+from plait.wire.batch import BYTES_BEFORE_LENGTH_ENDS, MAGIC, BatchHeader, write_header
+from plait.wire.messages import Stored
+from plait.wire.records import RECORD_OVERHEAD_BYTES, Headers, new_builder
+
+NO_HEADERS: Headers = []
+Column = list[bytes | None]
+
+
+class Owner(Protocol):
+    """The call or calls that a slice belongs to."""
+
+    @property
+    def stopped_by(self) -> Exception | None:
+        """If set, slices that have not been sent fail with it."""
+
+    def split(self, whole: "Slice", pieces: Iterable["Slice"]) -> None: ...
+
+    def succeed(self, piece: "Slice", partition: int, stored: Stored, number: int) -> None:
+        """The piece's first record was this `number` in the stored batch."""
+
+    def fail(self, piece: "Slice", error: Exception) -> None: ...
+
+
+class Slice:
+    """`slots` number its records for the owner. Only a lone record has headers, a time or a condition."""
+
+    __slots__ = (
+        "expect_offset",
+        "headers",
+        "keys",
+        "owner",
+        "partition",
+        "size",
+        "slots",
+        "timestamp",
+        "topic",
+        "values",
+    )
+
+    def __init__(
+        self,
+        owner: Owner,
+        topic: str,
+        partition: int | None,
+        values: Column,
+        keys: Column | None,
+        slots: Sequence[int],
+    ) -> None:
+        self.owner = owner
+        self.topic = topic
+        self.partition = partition
+        self.values = values
+        self.keys = keys
+        self.slots = slots
+        self.size = _bytes_in(values) + (_bytes_in(keys) if keys else 0) + RECORD_OVERHEAD_BYTES * len(values)
+        self.headers = NO_HEADERS
+        self.timestamp: int | None = None
+        self.expect_offset: int | None = None
+
+    def scatter(self, partitions: Sequence[int]) -> dict[int, "Slice"]:
+        """Split it by the partition of each record."""
+        rows: dict[int, list[int]] = {partition: [] for partition in partitions}
+        if len(rows) == 1:
+            return {partitions[0]: self}
+        for row, partition in enumerate(partitions):
+            rows[partition].append(row)
+        values, keys, slots = self.values, self.keys, self.slots
+        pieces = {
+            partition: Slice(
+                self.owner,
+                self.topic,
+                self.partition,
+                [values[row] for row in some],
+                keys and [keys[row] for row in some],
+                [slots[row] for row in some],
+            )
+            for partition, some in rows.items()
+        }
+        self.owner.split(self, pieces.values())
+        return pieces
+
+
+def build_batch(pieces: list[Slice], producer: int, sequence: int, now_ms: int) -> bytearray:
+    if batch := _build_uniform(pieces, producer, sequence, now_ms):
+        return batch
+    builder = new_builder(producer, sequence)
+    add, number = builder.append, 0
+    for piece in pieces:
+        time_ms = now_ms if piece.timestamp is None else piece.timestamp
+        if len(piece.values) == 1:
+            add(number, time_ms, piece.keys[0] if piece.keys else None, piece.values[0], piece.headers)
+        else:
+            keys = piece.keys or repeat(None)
+            deque(map(add, count(number), repeat(time_ms), keys, piece.values, repeat(NO_HEADERS)), maxlen=0)
+        number += len(piece.values)
+    return builder.build()
+
+
+def sizes(column: Column) -> Iterator[int]:
+    return map(length_hint, column)  # like len, but 0 for None
+
+
+def _bytes_in(column: Column) -> int:
+    try:
+        return sum(map(len, cast(list[bytes], column)))
+    except TypeError:
+        return sum(sizes(column))
+
+
+def _build_uniform(pieces: list[Slice], producer: int, sequence: int, now_ms: int) -> bytearray | None:
+    if len(pieces) == 1 and len(pieces[0].values) < uniform.MIN_RECORDS:
+        return None
+    if any(piece.keys or piece.headers or piece.timestamp is not None for piece in pieces):
+        return None
+    values = pieces[0].values if len(pieces) == 1 else list(chain.from_iterable(p.values for p in pieces))
+    try:
+        batch = uniform.build(cast(list[bytes], values))
+    except TypeError:  # a value is None
+        return None
+    if batch:
+        length, records = len(batch) - BYTES_BEFORE_LENGTH_ENDS, len(values)
+        header = BatchHeader(
+            0, length, -1, MAGIC, 0, 0, records - 1, now_ms, now_ms, producer, 0, sequence, records
+        )
+        write_header(batch, header)
+    return batch
