@@ -49,6 +49,10 @@ class Conflict(Error):
         self.next_offset = next_offset
 
 
+class Removed(Conflict):
+    """A running server was taken out of its cluster, so its work is over."""
+
+
 class Trimmed(Error):
     """Records that the reader asked for were removed. None is missing from position `intact_from` on."""
 

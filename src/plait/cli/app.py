@@ -15,11 +15,14 @@ from plait.errors import Error
 COMMANDS = {
     "demo": ("demo:demo", "Write, kill -9 the server, and check the order, all on temporary data."),
     "serve": ("serve:serve", "Run a server until Ctrl-C or SIGTERM."),
+    "cluster": ("cluster:cluster", "Run etcd and three servers on this machine, to try a cluster out."),
     "append": ("append:append", "Append files or standard input to a topic, one record a line."),
     "read": ("read:read", "Print records in the total order."),
     "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
     "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),
     "shard": ("shard:app", "List, add and finalize shards."),
+    "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
+    "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),
     "verify": ("verify:verify", "Check every checksum in a stopped server's data. Exits 1 on damage."),
 }
 

@@ -1,15 +1,17 @@
 """A server's settings. Each field of `Config` is a flag, an environment variable and a key of the file."""
 
+import os
 import tomllib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
 from cyclopts import Parameter
 
 from plait.cli.failures import Misuse, describe
+from plait.clocks.detectors import DeadlineDetector
 from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
 from plait.runtime.etcd_settings import EtcdSettings
@@ -17,6 +19,9 @@ from plait.server.settings import Settings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_DATA = "plait-data"
+DEADLINE_SECONDS = 1.5  # what the phi detector allows a steady server
+
+_PATHS = ("data", "etcd_ca", "etcd_cert", "etcd_key", "etcd_password_file")
 
 
 @Parameter(name="*")
@@ -29,11 +34,11 @@ class Config:
     listen: Annotated[str | None, Parameter(env_var="PLAIT_LISTEN", metavar="HOST:PORT")] = None
     """Where clients connect; 127.0.0.1:9092 by default. Port 0 picks a free one."""
     advertise: Annotated[str | None, Parameter(env_var="PLAIT_ADVERTISE", metavar="HOST:PORT")] = None
-    """The address that Kafka clients are told; by default, the one they reached."""
+    """The address at which Kafka clients and other servers reach this one, if it is not --listen."""
     http: Annotated[str | None, Parameter(env_var="PLAIT_HTTP", metavar="HOST:PORT|off")] = None
     """Where to serve /healthz and /readyz; off by default."""
     shards: Annotated[int | None, Parameter(env_var="PLAIT_SHARDS", metavar="N")] = None
-    """Keep at least this many shards open; a new log gets 4."""
+    """Be primary of at least this many shards; 4 for a new single server, and 1 in a cluster."""
     insecure: Annotated[bool | None, Parameter(env_var="PLAIT_INSECURE", negative="--no-insecure")] = None
     """Allow addresses beyond loopback. Whoever reaches one can read and delete everything."""
     etcd: Annotated[str | None, Parameter(env_var="PLAIT_ETCD", metavar="URL[,...]")] = None
@@ -42,8 +47,30 @@ class Config:
     """How many copies a new cluster keeps, from 1 to 3; 2 by default."""
     zone: Annotated[str | None, Parameter(env_var="PLAIT_ZONE", metavar="NAME")] = None
     """Where this server stands. A shard's copies are spread over zones."""
+    detector: Annotated[Literal["phi", "deadline"] | None, Parameter(env_var="PLAIT_DETECTOR")] = None
+    """When to suspect a silent server: phi (the default) adapts to it, and deadline waits 1.5 s."""
+    icmp_probe: Annotated[bool | None, Parameter(env_var="PLAIT_ICMP_PROBE", negative="--no-icmp-probe")] = (
+        None
+    )
+    """Ping a late server's host, to notice a dead host sooner."""
+    etcd_ca: Annotated[str | None, Parameter(env_var="PLAIT_ETCD_CA", metavar="FILE")] = None
+    """The authority that signed etcd's certificate; by default, the public ones."""
+    etcd_cert: Annotated[str | None, Parameter(env_var="PLAIT_ETCD_CERT", metavar="FILE")] = None
+    """A client certificate to show etcd."""
+    etcd_key: Annotated[str | None, Parameter(env_var="PLAIT_ETCD_KEY", metavar="FILE")] = None
+    """That certificate's key."""
+    etcd_user: Annotated[str | None, Parameter(env_var="PLAIT_ETCD_USER", metavar="NAME")] = None
+    """Log in to etcd as this user, with $PLAIT_ETCD_PASSWORD or --etcd-password-file."""
+    etcd_password_file: Annotated[
+        str | None, Parameter(env_var="PLAIT_ETCD_PASSWORD_FILE", metavar="FILE")
+    ] = None
+    """A file that holds that user's password."""
+    # Never a flag, since every user of the machine can read a command line.
+    etcd_password: Annotated[str | None, Parameter(parse=False)] = field(default=None, repr=False)
 
     def over(self, weaker: "Config") -> "Config":
+        if self.etcd_password or self.etcd_password_file:  # two ways to give one setting
+            weaker = replace(weaker, etcd_password=None, etcd_password_file=None)
         return replace(weaker, **{name: value for name, value in vars(self).items() if value is not None})
 
     def data_directory(self) -> Path:
@@ -70,16 +97,51 @@ class Config:
 
     def _cluster(self) -> ClusterSettings | None:
         if self.etcd is None:
+            for name, value in vars(self).items():
+                for_cluster = name.startswith("etcd_") or name in (
+                    "replicas",
+                    "zone",
+                    "detector",
+                    "icmp_probe",
+                )
+                if for_cluster and value is not None and value is not False:
+                    raise Misuse(f"{name.replace('_', '-')} is a setting of a cluster, so it needs --etcd")
             return None
-        from plait.runtime.etcd import Etcd
+        etcd = EtcdSettings(
+            [self.etcd], self.etcd_ca, self.etcd_cert, self.etcd_key, self.etcd_user, self._etcd_password()
+        )
+        from plait.runtime import icmp
+        from plait.runtime.etcd import Etcd  # it loads grpc, which a single server does without
 
-        return ClusterSettings(partial(Etcd, EtcdSettings([self.etcd])), self.replicas, self.zone or "")
+        cluster = ClusterSettings(partial(Etcd, etcd), self.replicas, self.zone or "")
+        if self.detector == "deadline":
+            cluster = replace(cluster, detector=partial(DeadlineDetector, DEADLINE_SECONDS))
+        if self.icmp_probe:
+            icmp.require_icmp()
+            cluster = replace(cluster, probe=icmp.host_answers)
+        return cluster
+
+    def _etcd_password(self) -> str | None:
+        if self.etcd_password_file is None:
+            return self.etcd_password
+        try:
+            return Path(self.etcd_password_file).read_text(encoding="utf-8-sig").rstrip("\r\n")
+        except OSError as error:
+            raise Invalid(f"cannot read the password for etcd in {describe(error)}") from None
+        except UnicodeError:
+            raise Invalid(f"the password for etcd in {self.etcd_password_file} is not UTF-8") from None
+
+
+def choose(given: Config | None, path: Path | None) -> Config:
+    """`given` has the flags, and the environment variables that stand for flags."""
+    secrets = Config(etcd_password=os.environ.get("PLAIT_ETCD_PASSWORD") or None)
+    return (given or Config()).over(secrets).over(load(path) if path else Config())
 
 
 def load(path: Path) -> Config:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        known = [field.name for field in fields(Config)]
+        known = [setting.name for setting in fields(Config)]
         if unknown := [name for name in table if name not in known]:
             raise ValueError(f"there is no setting {unknown[0]!r}; the settings are {', '.join(known)}")
         config = msgspec.convert(table, Config)
@@ -87,9 +149,10 @@ def load(path: Path) -> Config:
         raise Invalid(f"cannot read the settings in {describe(error)}") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise Misuse(f"{path}: {str(error).replace(' | null', '').replace('`$.', '`')}") from None
-    if config.data:
-        return replace(config, data=str(path.parent / Path(config.data).expanduser()))
-    return config
+    paths: dict[str, Any] = {
+        name: str(path.parent / Path(table[name]).expanduser()) for name in _PATHS if table.get(name)
+    }
+    return replace(config, **paths)
 
 
 def _address(name: str, text: str | None) -> Address | None:

@@ -1,5 +1,6 @@
 """What the commands that talk to a server share."""
 
+import re
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -35,3 +36,12 @@ def check_range(name: str, number: int | None, least: int = 0, most: int = (1 <<
     if number is not None and not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most}"
         raise Misuse(f"{name} must be {bound}, not {number}")
+
+
+def parse_server_ids(name: str, given: list[str] | None) -> tuple[int, ...]:
+    """From a flag that may be repeated, and may hold a list with commas."""
+    parts = [part.strip() for text in given or () for part in text.split(",")]
+    for part in parts:
+        if not re.fullmatch(r"[0-9]{1,18}", part):
+            raise Misuse(f"{name}: {part!r} is not a server's id; `plait server list` shows them")
+    return tuple(sorted(set(map(int, parts))))

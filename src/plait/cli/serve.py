@@ -8,7 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from plait.cli.config import Config, load
+from plait.cli.config import Config, choose
+from plait.errors import Removed
 from plait.log.log import Log
 from plait.server.local import run_server
 from plait.wire.address import Address
@@ -29,7 +30,7 @@ def serve(
     Args:
         config: A TOML file of these settings. Flags beat the environment, which beats the file.
     """
-    chosen = (given or Config()).over(load(config) if config else Config())
+    chosen = choose(given, config)
     data, settings, http = chosen.data_directory(), chosen.settings(), chosen.http_address()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO, force=True)
     _raise_open_files_limit()
@@ -46,7 +47,10 @@ def serve(
                 logger.info("health checks at http://%s/healthz and /readyz", health.address)
             logger.info("listening on %s with data in %s", address, data.absolute())
 
-        run_server(data, settings, ready)
+        try:
+            run_server(data, settings, ready)
+        except Removed as end:
+            logger.info("%s", end)
     logger.info("stopped")
 
 

@@ -18,8 +18,11 @@ def list_shards(*, server: Server = None, json: Json = False) -> None:
         print_json(shards)
     else:
         print_table(
-            ("id", "state", "primary", "backups", "partitions", "records"),
-            ((s.id, s.state, s.primary, ",".join(s.backups) or "-", s.partitions, s.records) for s in shards),
+            ("id", "state", "primary", "backups", "copies", "partitions", "records"),
+            (
+                (s.id, s.state, s.primary, _listed(s.backups), _listed(s.copies), s.partitions, s.records)
+                for s in shards
+            ),
         )
 
 
@@ -44,3 +47,7 @@ def finalize(id: int, /, *, server: Server = None, json: Json = False) -> None:
         print_json(shard)
     else:
         say(f"finalized shard {shard.id} with {counted(shard.records, 'record')}")
+
+
+def _listed(addresses: list[str]) -> str:
+    return ",".join(addresses) or "-"

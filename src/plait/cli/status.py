@@ -3,7 +3,7 @@
 import plait
 from plait.cli.options import Json, Server, connect
 from plait.cli.output import print_fields, print_json
-from plait.cli.units import show_size
+from plait.cli.server import print_servers
 from plait.wire.messages import Problem
 
 
@@ -21,16 +21,24 @@ def status(*, server: Server = None, json: Json = False) -> int:
         print_fields(
             {
                 "appends": "accepted" if report.writable else "NOT ACCEPTED",
-                "servers": ", ".join(server.address for server in report.servers),
-                "sequencer": report.sequencer,
+                "sequencer": _sequencer(report),
+                "copies": report.replicas,
                 "open shards": report.open_shards,
                 "topics": report.topics,
                 "partitions": report.partitions,
                 "tail": f"position {report.tail}, cut {report.cut}",
                 "unordered records": report.unordered_records,
-                "disk": f"{show_size(report.stored_bytes)} used, {show_size(report.free_bytes)} free",
             }
         )
+        print()
+        print_servers(report.servers)
+        if report.problems:
+            print()
         for problem in report.problems:
             print(f"problem ({problem.layer}): {problem.message}")
     return 0 if report.writable else 1
+
+
+def _sequencer(report: plait.Status) -> str:
+    named = (f"server {s.id} ({s.address})" for s in report.servers if s.address == report.sequencer)
+    return next(named, report.sequencer)

@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 
 import plait
 from plait.cli.failures import Misuse
-from plait.cli.options import Flag, Json, Server, check_range, connect
+from plait.cli.options import Flag, Json, Server, check_range, connect, parse_server_ids
 from plait.cli.output import print_fields, print_json, print_table, say
 from plait.cli.units import (
     counted,
@@ -32,6 +32,11 @@ RetentionBytes = Annotated[
     str | None,
     Parameter(metavar="SIZE", help="Keep about this much of each partition: 10GB, 512MiB, forever."),
 ]
+PinZone = Annotated[str | None, Parameter(metavar="NAME", help="Write it only on primaries in this zone.")]
+PinServer = Annotated[
+    list[str] | None, Parameter(metavar="ID[,...]", help="Write it only on these primaries.")
+]
+Unpin = Annotated[Flag, Parameter(help="Write it on any server.")]
 
 
 @app.command(sort_key=0)
@@ -42,6 +47,9 @@ def create(
     partitions: int = 1,
     retention: Retention = None,
     retention_bytes: RetentionBytes = None,
+    pin_zone: PinZone = None,
+    pin_server: PinServer = None,
+    unpin: Unpin = False,
     server: Server = None,
     json: Json = False,
 ) -> None:
@@ -49,8 +57,9 @@ def create(
     check_range("--partitions", partitions, 1, MAX_TOPIC_PARTITIONS)
     age = None if retention is None else parse_duration(retention)
     size = None if retention_bytes is None else parse_size(retention_bytes)
+    pin = _parse_pin(pin_zone, pin_server, unpin)
     with connect(server, name) as log:
-        _report(log.create_topic(name, partitions, retention=age, retention_bytes=size), json)
+        _report(log.create_topic(name, partitions, retention=age, retention_bytes=size, pin=pin), json)
 
 
 @app.command(name="list", sort_key=1)
@@ -76,11 +85,22 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
         print_json(_as_json(topic))
         return
     size = show_size(_bytes(topic))
-    print_fields({"topic": name, "records": _records(topic), "size": size, "retention": _retention(topic)})
+    fields = {"topic": name, "records": _records(topic), "size": size, "retention": _retention(topic)}
+    print_fields(fields | ({"pinned to": pin} if (pin := _pin(topic)) else {}))
     print()
     print_table(
-        ("partition", "shard", "start offset", "end offset", "size"),
-        ((p.index, p.shard, p.start_offset, p.end_offset, show_size(p.bytes)) for p in topic.partitions),
+        ("partition", "shard", "start offset", "end offset", "size", "primary"),
+        (
+            (
+                p.index,
+                "-" if p.shard < 0 else p.shard,
+                p.start_offset,
+                p.end_offset,
+                show_size(p.bytes),
+                p.server or "-",
+            )
+            for p in topic.partitions
+        ),
     )
 
 
@@ -91,16 +111,23 @@ def configure(
     *,
     retention: Retention = None,
     retention_bytes: RetentionBytes = None,
+    pin_zone: PinZone = None,
+    pin_server: PinServer = None,
+    unpin: Unpin = False,
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Change the limits that are given, and leave the others."""
-    if retention is None and retention_bytes is None:
-        raise Misuse("there is nothing to change; give --retention or --retention-bytes")
+    """Change what is given, and leave the rest. A new pin replaces the old one."""
+    pin = _parse_pin(pin_zone, pin_server, unpin)
+    if retention is None and retention_bytes is None and pin is None:
+        raise Misuse(
+            "there is nothing to change; give --retention, --retention-bytes, --pin-zone, --pin-server"
+            " or --unpin"
+        )
     age = Unchanged.UNCHANGED if retention is None else parse_duration(retention)
     size = Unchanged.UNCHANGED if retention_bytes is None else parse_size(retention_bytes)
     with connect(server, name) as log:
-        _report(log.configure_topic(name, retention=age, retention_bytes=size), json)
+        _report(log.configure_topic(name, retention=age, retention_bytes=size, pin=pin), json)
 
 
 @app.command(sort_key=4)
@@ -157,6 +184,22 @@ def delete(
     return 0
 
 
+def _parse_pin(zone: str | None, servers: list[str] | None, unpin: bool) -> plait.Pin | None:
+    if zone is None and servers is None:
+        return plait.Pin() if unpin else None
+    if unpin:
+        raise Misuse("--unpin cannot go with --pin-zone or --pin-server")
+    if zone == "":
+        raise Misuse("--pin-zone: the zone's name is empty")
+    return plait.Pin(parse_server_ids("--pin-server", servers), zone)
+
+
+def _pin(topic: plait.TopicInfo) -> str:
+    servers, zone = topic.pin.servers, topic.pin.zone
+    places = [f"server {' or '.join(map(str, servers))}"] if servers else []
+    return " in ".join(places + ([] if zone is None else [f"zone {zone}"]))
+
+
 def _agrees(question: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         return True
@@ -174,7 +217,9 @@ def _report(topic: plait.TopicInfo, json: bool) -> None:
     if json:
         print_json(_as_json(topic))
     else:
-        say(f"{topic.name} has {counted(len(topic.partitions), 'partition')}; retention: {_retention(topic)}")
+        partitions = counted(len(topic.partitions), "partition")
+        pinned = f"; pinned to {pin}" if (pin := _pin(topic)) else ""
+        say(f"{topic.name} has {partitions}; retention: {_retention(topic)}{pinned}")
 
 
 def _as_json(topic: plait.TopicInfo) -> dict[str, object]:
@@ -183,6 +228,7 @@ def _as_json(topic: plait.TopicInfo) -> dict[str, object]:
         "records": _records(topic),
         "bytes": _bytes(topic),
         "retention": topic.retention,
+        "pin": topic.pin,
         "partitions": topic.partitions,
     }
 

@@ -1,9 +1,5 @@
 """A crash trial: a real server process, writers on threads, a follower, and the checks of what they saw."""
 
-import os
-import re
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 import plait
+from plait.cli.local_server import LocalServer
 
 TOPIC = "demo"
 PATIENCE_SECONDS = 30.0
@@ -19,39 +16,31 @@ POLL_SECONDS = 0.01
 
 class Trial:
     def __init__(self, folder: Path) -> None:
-        self.address = "127.0.0.1:0"
-        self._folder = folder
-        self._server: subprocess.Popen[bytes] | None = None
+        self._server = LocalServer(folder / "data", 0, ["--http", "off"])
         self._written: dict[str, list[plait.Position]] = {}
         self._followed: list[plait.Record] = []
         self._writers: list[threading.Thread] = []
         self._failures: list[Exception] = []
         self._stop = threading.Event()
 
+    @property
+    def address(self) -> str:
+        return self._server.address
+
     def start_server(self) -> None:
         """On a free port, and later on the same one."""
-        output = self._folder / "server.log"
-        command = [sys.executable, "-P", "-m", "plait", "serve", "--data", str(self._folder / "data")]
-        command += ["--listen", self.address, "--http", "off"]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PLAIT_")}
-        with output.open("w") as file:
-            server = self._server = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment
-            )
+        server = self._server
+        server.start()
 
         def listening() -> bool:
-            if server.poll() is not None:
-                raise plait.Unavailable(f"the demo's server did not start: {output.read_text().strip()}")
-            if found := re.search(r"listening on (\S+) ", output.read_text()):
-                self.address = found[1]
-            return found is not None
+            if server.exit_status() is not None:
+                raise plait.Unavailable(f"the demo's server did not start: {server.last_words()}")
+            return server.is_listening()
 
         self._wait("the server to start", listening)
 
     def kill_server(self) -> int:
-        assert self._server
         self._server.kill()
-        self._server.wait()
         return self._server.pid
 
     def start_clients(self, names: Sequence[str]) -> None:
@@ -88,8 +77,7 @@ class Trial:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        if self._server:
-            self.kill_server()
+        self._server.kill()
 
     def _write(self, log: plait.Log, name: str, partition: int) -> None:
         positions = self._written[name]

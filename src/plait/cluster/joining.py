@@ -1,8 +1,7 @@
 """How a server founds a cluster or joins it, and why it may not."""
 
 import asyncio
-import struct
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from plait.cluster.follower import Follower
 from plait.cluster.messages import DialBack, GetSnapshot
@@ -15,26 +14,15 @@ from plait.ordering.box import Box
 from plait.ordering.changes import Join, TakeOver
 from plait.ordering.cut import Proposal
 from plait.ordering.sequencer import make_cut
-from plait.runtime.seams import Disk, Runtime, is_out_of_space
-from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, Kind, write_file
+from plait.runtime.seams import Runtime, is_out_of_space
+from plait.storage.incarnations import add_incarnations, read_incarnations
 from plait.transport.channel import Channel
 from plait.wire.address import Address
 from plait.wire.messages import Call, Ping, Reply
 
-MEMBER_NAME = "member"
 RETRY_SECONDS = 0.2
 DIAL_SECONDS = 2.0
 MAX_DIALERS = 3
-REMEMBERED_INCARNATIONS = 100
-_NUMBER = struct.Struct("<q")
-
-
-def read_incarnations(disk: Disk) -> list[int]:
-    """Those that this directory has asked to join as. With any, it is not a single server's."""
-    if MEMBER_NAME not in disk.names():
-        return []
-    with closing(BlockFile.open(disk, MEMBER_NAME, Kind.MEMBER)) as file:
-        return [number for (number,) in _NUMBER.iter_unpack(file.require(FILE_HEADER_BYTES).trailer)]
 
 
 async def ask_once(
@@ -148,14 +136,8 @@ class Joining:
 
     async def _record(self, join: Join) -> None:
         """Before the cluster can know of this incarnation. An older copy of the directory lacks it."""
-
-        def record() -> None:
-            tried = read_incarnations(self._disk)[-REMEMBERED_INCARNATIONS:]
-            numbers = dict.fromkeys(number for number in (*tried, join.previous, join.incarnation) if number)
-            write_file(self._disk, MEMBER_NAME, Kind.MEMBER, 0, [b"".join(map(_NUMBER.pack, numbers))])
-
         try:
-            await self._disk.run(record)
+            await self._disk.run(lambda: add_incarnations(self._disk, join.previous, join.incarnation))
         except OSError as error:
             if is_out_of_space(error):
                 raise NotNow(f"the server's {DISK_FULL}", "replicas") from None

@@ -18,7 +18,7 @@ from plait.cluster.rebuilding import rebuild_box
 from plait.cluster.replica import Replica
 from plait.cluster.sequencing import Sequencing
 from plait.cluster.settings import HEARTBEAT_SECONDS, ClusterSettings
-from plait.errors import Conflict, Error, Invalid, NotNow, OutcomeUnknown
+from plait.errors import Conflict, Error, Invalid, NotNow, OutcomeUnknown, Removed
 from plait.log import membership
 from plait.log.catalog import ChangeResult
 from plait.log.intake import Offer
@@ -177,7 +177,7 @@ class Member:
         return server in self._peers.all and not self._peers.all[server].suspected
 
     async def ask(self, server: int, query: Call[Reply]) -> Reply:
-        return await self._peers.all[server].ask(query)
+        return await self._peers.ask(server, query)
 
     def why_homeless(self, partition: Partition) -> Problem:
         if problem := self._outage():
@@ -267,7 +267,7 @@ class Member:
         me = self._state.servers.get(self._state.me)
         if self._was_joined and me and not self._ousted.done():
             if me.role == "removed":
-                self._ousted.set_result(Conflict(membership.removed(me)))
+                self._ousted.set_result(Removed(membership.removed(me)))
             elif not self._replica.joined:
                 self._ousted.set_result(
                     Conflict(f"a copy of this data directory has taken its place, at {me.address}")

@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 
 from plait.errors import Corrupt, NotFound
 from plait.log.recovery import reindex, replay_open_segment
 from plait.runtime.seams import Disk
+from plait.storage.annex import Annex, annexed_shards
+from plait.storage.blocks import BlockFile, Kind
+from plait.storage.incarnations import MEMBER_NAME, read_incarnations
 from plait.storage.index import ROW, Directory, read_index, unpack_rows
 from plait.storage.journal import Mark
 from plait.storage.segments import Segment, survey
+
+_Check = tuple[Disk, str, Callable[[], object]]  # where a file is, its name, and what raises if it is bad
 
 
 @dataclass
@@ -38,26 +45,63 @@ def verify(disk: Disk, progress: Callable[[int, int], None] = lambda done, total
             raise NotFound(f"{disk} holds no Plait data")
         report.damage.append("the journal is missing")
     report.notes += [f"{name} was left by a crash, and the next start removes it" for name in leftovers]
-    for place, segment in enumerate(segments):
+    checks = _closed_checks(disk, segments, report)
+    if segments:
+        checks.append((disk, segments[-1].name, partial(_verify_open, disk, segments[-1], mark, report)))
+    if MEMBER_NAME in disk.names():
+        checks.append((disk, MEMBER_NAME, partial(read_incarnations, disk)))
+    for shard in annexed_shards(disk.names()):
+        checks += _annex_checks(Annex(disk, shard), shard, report)
+    for where, name, check in checks:
         try:
-            if segment == segments[-1]:
-                _verify_open(disk, segment, mark, report)
-            else:
-                _verify_closed(disk, segment, segments[place + 1].start, report)
+            check()
         except Corrupt as damage:
-            report.damage.append(str(damage))
+            report.damage.append(f"{_prefix(where)}{damage}")
         except OSError as error:
-            report.damage.append(f"{segment.name} cannot be read: {error.strerror}")
+            report.damage.append(f"{_prefix(where)}{name} cannot be read: {error.strerror}")
         report.files += 1
-        progress(report.files, len(segments))
+        progress(report.files, len(checks))
     return report
+
+
+def _closed_checks(disk: Disk, segments: list[Segment], report: Report) -> list[_Check]:
+    return [
+        (disk, segment.name, partial(_verify_closed, disk, segment, following.start, report))
+        for segment, following in pairwise(segments)
+    ]
+
+
+def _annex_checks(annex: Annex, shard: int, report: Report) -> list[_Check]:
+    names = annex.names()
+    if not any(name.endswith(".journal") for name in names):
+        report.notes.append(f"the copy of shard {shard} is unfinished, and the next start removes it")
+        return []
+    try:
+        segments, leftovers = survey(names)
+    except Corrupt as damage:
+        report.damage.append(f"{_prefix(annex)}{damage}")
+        return []
+    report.notes += [
+        f"{annex}{name} was left by a crash, and the next start removes it" for name in leftovers
+    ]
+    seal = segments[-1].name
+    return [
+        *_closed_checks(annex, segments, report),
+        (annex, seal, lambda: BlockFile.open(annex, seal, Kind.JOURNAL).close()),
+    ]
+
+
+def _prefix(disk: Disk) -> str:
+    return f"among the files {disk}*, " if isinstance(disk, Annex) else ""
 
 
 def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report) -> None:
     replayed = replay_open_segment(disk, segment, mark)
-    report.tail = replayed.ledger.state.head.tail
-    report.records += report.tail - segment.start
-    report.bytes += replayed.end
+    state = replayed.ledger.state
+    report.tail = state.head.tail
+    _count(replayed.index.encode(replayed.end), report)
+    if state.me in state.servers and MEMBER_NAME not in disk.names():
+        report.damage.append(f"the file {MEMBER_NAME!r} is missing, so server {state.me} cannot rejoin")
     with closing(disk.open(segment.name)) as file:
         if any(file.read(replayed.end, file.size() - replayed.end).strip(b"\0")):
             report.notes.append(
@@ -67,15 +111,23 @@ def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report
 
 def _verify_closed(disk: Disk, segment: Segment, end_position: int, report: Report) -> None:
     built = reindex(disk, segment, end_position)
-    directory = Directory(built[0])
-    report.bytes += directory.file_bytes
-    report.records += sum(entry.count for entry in unpack_rows(built[1][: directory.batches * ROW.size]))
+    directory = _count(built, report)
     try:
         stored = read_index(disk, segment, parts=2)
     except (Corrupt, FileNotFoundError):
-        report.notes.append(f"{segment.index_name} is missing or damaged, and is rebuilt when it is needed")
+        report.notes.append(
+            f"{_prefix(disk)}{segment.index_name} is missing or damaged, and is rebuilt when it is needed"
+        )
         return
     if tuple(map(bytes, stored)) != built:
         raise Corrupt(
             f"{segment.name} does not match its index; it is intact up to byte {directory.file_bytes}"
         )
+
+
+def _count(index: tuple[bytes, bytes], report: Report) -> Directory:
+    """By the index and not by positions, since a cluster's server holds only some of those."""
+    directory = Directory(index[0])
+    report.bytes += directory.file_bytes
+    report.records += sum(entry.count for entry in unpack_rows(index[1][: directory.batches * ROW.size]))
+    return directory

@@ -3,9 +3,7 @@
 import http.client
 import os
 import shutil
-import signal
 import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -13,11 +11,9 @@ from pathlib import Path
 from typing import Self
 
 from plait.errors import Invalid, Unavailable
+from plait.runtime.child import Child
 
 START_SECONDS = 30
-
-# Kills process $1 once its input ends, which happens however the parent dies.
-_GUARD = 'read -r _; kill -9 "$1"'
 
 
 class LocalEtcd:
@@ -36,7 +32,7 @@ class LocalEtcd:
             )
         self._folder = Path(folder)
         self._arguments = list(arguments)
-        self._running: dict[int, tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]] = {}
+        self._running: dict[int, Child] = {}
         ports = self._ports(3 * nodes)
         scheme = "https" if any(item.startswith("--cert-file") for item in arguments) else "http"
         self.urls = [f"{scheme}://127.0.0.1:{port}" for port in ports[0::3]]
@@ -56,7 +52,7 @@ class LocalEtcd:
 
     def start(self, node: int) -> None:
         """Start a node unless it runs. Does not wait, since alone it may have no quorum."""
-        if node in self._running and self._running[node][0].poll() is None:
+        if node in self._running and self._running[node].process.poll() is None:
             return
         self.kill(node)
         command = [
@@ -78,39 +74,21 @@ class LocalEtcd:
             for name, value in os.environ.items()
             if name == "ETCD_UNSUPPORTED_ARCH" or not name.startswith("ETCD_")
         } | {"NO_PROXY": "*"}
-        # In sessions of their own, so that Ctrl-C lets the parent stop etcd's users first.
-        with self._output(node).open("ab") as output:
-            etcd = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
-            guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "guard", str(etcd.pid)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        self._running[node] = etcd, guard
+        self._running[node] = Child(command, self._output(node), environment)
 
     def kill(self, node: int) -> None:
         """End a node as a crash would, if it runs."""
-        for process in reversed(self._running.pop(node, ())):  # the guard first: a freed pid may be reused
-            with process:
-                process.send_signal(signal.SIGKILL)
+        if child := self._running.pop(node, None):
+            child.kill()
 
     def pid(self, node: int) -> int:
-        return self._running[node][0].pid
+        return self._running[node].process.pid
 
     def wait_ready(self) -> None:
         """Wait until every started node serves."""
         deadline = time.monotonic() + START_SECONDS
         while waiting := [node for node in self._running if not self._healthy(node)]:
-            ended = [node for node in waiting if self._running[node][0].poll() is not None]
+            ended = [node for node in waiting if self._running[node].process.poll() is not None]
             if ended or time.monotonic() > deadline:
                 output = self._output((ended or waiting)[0])
                 ending = output.read_text(errors="replace")[-1000:]

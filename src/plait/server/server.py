@@ -4,7 +4,6 @@ import asyncio
 import errno
 from collections.abc import Callable
 
-from plait.cluster.joining import read_incarnations
 from plait.cluster.member import Member
 from plait.errors import Invalid, Unavailable
 from plait.log.embedded import EmbeddedOrder
@@ -14,6 +13,7 @@ from plait.runtime.seams import Disk, Listener, Runtime
 from plait.server.connection import Connections
 from plait.server.router import Router
 from plait.server.settings import DEFAULT_SHARDS, DEFAULT_SHARDS_IN_CLUSTER, Settings
+from plait.storage.incarnations import read_incarnations
 from plait.wire.address import Address
 
 Ready = Callable[[Address, Log], None]

@@ -11,7 +11,6 @@ FIXED = {
     "cleanup.policy": "delete",
     "compression.type": "producer",
     "message.timestamp.type": "CreateTime",
-    "min.insync.replicas": "1",
     "remote.storage.enable": "false",
 }
 # These tune Kafka's files, flushes, elections and compaction, and no client can tell that they are ignored.
@@ -37,7 +36,7 @@ _LIMITS = ("retention.ms", "retention.bytes")
 _NATURAL = re.compile(r"[0-9]{1,19}")
 
 
-def retention_of(settings: list[Setting]) -> Retention:
+def retention_of(settings: list[Setting], copies: int) -> Retention:
     """The retention that the settings ask for. Raises Refusal if any of them cannot be honoured."""
     limits: dict[str, int | None] = {}
     for setting in settings:
@@ -47,6 +46,12 @@ def retention_of(settings: list[Setting]) -> Retention:
         value = setting.value.strip()
         if name in _LIMITS:
             limits[name] = _limit(name, value)
+        elif name == "min.insync.replicas":  # every copy is synced, which meets any lower demand
+            if not (_NATURAL.fullmatch(value) and 1 <= int(value) <= copies):
+                raise Refusal(
+                    Code.INVALID_CONFIG,
+                    f"the replication factor of this log is {copies}, so {name} cannot be {value!r:.100}",
+                )
         elif name in FIXED:
             if value != FIXED[name]:
                 raise Refusal(Code.INVALID_CONFIG, f"Plait has only {name}={FIXED[name]}, not {value!r:.100}")

@@ -89,12 +89,13 @@ class Topics:
             raise Refusal(
                 Code.INVALID_REPLICA_ASSIGNMENT, "Plait places partitions by itself; give only their number"
             )
-        if new.replication_factor not in (_DEFAULT, copies := self._brokers.replication_factor):
+        copies = self._brokers.replication_factor
+        if new.replication_factor not in (_DEFAULT, *range(1, copies + 1)):  # more than asked does no harm
             raise Refusal(
                 Code.INVALID_REPLICATION_FACTOR,
                 f"the replication factor of this log is {copies}, and cannot be {new.replication_factor}",
             )
-        retention = retention_of(new.configs)
+        retention = retention_of(new.configs, copies)
         partitions = 1 if new.num_partitions == _DEFAULT else new.num_partitions
         with _invalid_as(Code.INVALID_PARTITIONS):
             check_partition_count(partitions)
