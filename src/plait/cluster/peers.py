@@ -8,6 +8,7 @@ from typing import Any
 from plait.clocks.skew import SkewEstimator
 from plait.cluster.messages import Health, Heartbeat
 from plait.cluster.settings import HEARTBEAT_SECONDS, ClusterSettings
+from plait.errors import NotNow
 from plait.log.state import Server, State
 from plait.runtime.seams import Runtime
 from plait.transport.channel import Channel
@@ -166,6 +167,11 @@ class Peers:
         self._ticked_at = self._loop.time()
         for peer in self.all.values():
             peer.beat(self._state.me)
+
+    async def ask(self, server: int, query: Call[Reply]) -> Reply:
+        if server not in self.all:  # it has just been removed, or this server is stopping
+            raise NotNow(f"there is no connection to server {server}", "replicas")
+        return await self.all[server].ask(query)
 
     def spread_news(self) -> None:
         for peer in self.all.values():

@@ -25,7 +25,7 @@ async def rebuild_box(
         except Unavailable:
             pass
     if cuts and max(cuts.values()) > state.head.cut:
-        return await peers.all[max(cuts, key=cuts.__getitem__)].ask(RebuildBox(list(without)))
+        return await peers.ask(max(cuts, key=cuts.__getitem__), RebuildBox(list(without)))
 
     with suppress(Unavailable):
         await follower.fresh()

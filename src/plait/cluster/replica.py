@@ -78,6 +78,8 @@ class Replica:
         for shard, stream in self.streams.items():
             unsent, stream.unsent = stream.unsent, []
             for backup in self._state.shards[shard].replicas[1:] if stream.unordered else ():
+                if backup not in self._peers.all:  # this server is stopping
+                    continue
                 channel = self._peers.all[backup].data
                 if (link := channel.link) is None:
                     channel.when_linked(self.send)
