@@ -16,7 +16,7 @@ async def rebuild_box(
 ) -> int:
     """Returns the cut that the box then holds. It leaves alone a box that lacks nothing."""
     with suppress(Unavailable):
-        await follower.fresh()
+        await follower.catch_up()
     cuts = {}
     for number, peer in list(peers.all.items()):
         try:
@@ -28,7 +28,7 @@ async def rebuild_box(
         return await peers.ask(max(cuts, key=cuts.__getitem__), RebuildBox(list(without)))
 
     with suppress(Unavailable):
-        await follower.fresh()
+        await follower.catch_up()
         return state.head.cut
     if not follower.halted:
         raise NotNow(str(follower.trouble), "consensus")
@@ -55,5 +55,5 @@ async def rebuild_box(
         found, head, list(state.boxed_cuts.values()), [s.address for s in state.members()]
     ):
         raise NotNow("etcd was changed during the recovery", "consensus")
-    await follower.fresh()
+    await follower.catch_up()
     return head.cut
