@@ -107,8 +107,9 @@ class Member:
             for work in (self._follower.run, self._sequencing.run, self._sequencing.prune):
                 tasks.create_task(work())
             self._joining.waiting_for = "the server is waiting for the sequencer to let it in"
-            if not self._replica.joined and isinstance(refusal := await self._proposals.add(join), Error):
-                raise refusal
+            while not self._replica.joined and isinstance(await self._proposals.add(join), Error):
+                # Its own last run may have got in first. Any other objection is raised here.
+                join = await self._joining.prepare(self._follower, await self._address)
             logger.info("joined the cluster %s as server %d", self._state.cluster_id, self._state.me)
             self._peers.spread_news()
             raise await self._ousted
