@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from plait.errors import Conflict, NotFound, TooLarge
+from plait.errors import NotFound, NotNow, TooLarge
 from plait.log.state import NO_SHARD, Shard, State, Topic
 from plait.ordering import changes
 
@@ -19,7 +19,7 @@ def add(state: State, change: changes.AddShard) -> Shard:
         raise TooLarge(f"there are already {MAX_OPEN_SHARDS} open shards, which is the limit")
     for server in map(state.servers.get, change.replicas):
         if server and not (server.up and server.role == "active"):
-            raise Conflict(f"server {server.id} has just left; try again")
+            raise NotNow(f"server {server.id} has just left", "replicas")
     shard = Shard(state.shards_opened, change.token, change.replicas)
     state.shards[shard.id] = state.open_shards[shard.id] = shard
     state.shards_opened += 1
