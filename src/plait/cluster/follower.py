@@ -143,7 +143,7 @@ class Follower:
                 await self._progress.wait()
                 continue
             before = state.head.cut
-            cuts = await self.from_box(self._box.cuts_after(before))
+            cuts = await self.from_box(self._box.cuts_after(before, head.cut))
             if cuts and cuts[0].number == before + 1:
                 self._ahead.update((cut.number, cut) for cut in cuts if cut.number > state.head.cut)
                 self.resume()

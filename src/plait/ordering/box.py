@@ -63,9 +63,12 @@ class Box:
         value = await self._get(_SERVERS)
         return [] if value is None else _decode(value, list[str])
 
-    async def cuts_after(self, number: int) -> list[Cut]:
-        """Some of the cuts that it still holds, in order. Pruning leaves gaps."""
-        pairs = await self._store.range(_key(number + 1), _key(10**19), CUTS_PER_READ)
+    async def cuts_after(self, number: int, through: int) -> list[Cut]:
+        """Some of the cuts that it still holds, in order. Pruning leaves gaps.
+
+        `through` must not be past the head, where a restore that was given up may have left some.
+        """
+        pairs = await self._store.range(_key(number + 1), _key(through + 1), CUTS_PER_READ)
         return [_decode(value, Cut) for _, value in pairs]
 
     async def commit(
@@ -94,7 +97,12 @@ class Box:
         fence = _head(head.cluster_id, _RESTORING, head.id)  # meanwhile no cut can be committed
         if not await self._store.swap(_HEAD, _encode(found) if found else None, {_HEAD: fence}):
             return False
-        await self._store.delete(_key(0), _key(10**19))
+        # A delete cannot be fenced and may land late, so it spares every cut that is or will be needed.
+        start = 0
+        for number in [*sorted(cut.number for cut in cuts), head.cut + 1]:
+            if start < number:
+                await self._store.delete(_key(start), _key(number))
+            start = number + 1
         puts: dict[bytes, bytes] = {}
         for cut in cuts:
             value = _encode(cut)
