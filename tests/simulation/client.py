@@ -1,6 +1,6 @@
 """The real asyncio client, with all that it is asked and told written into the history."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from datetime import UTC, datetime
 
@@ -9,6 +9,7 @@ from plait.client.delivery import Delivery, Position
 from plait.client.records import Record
 from plait.client.session import Options
 from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, PartlyAppended, Trimmed, Unavailable
+from plait.wire.address import Address
 from tests.simulation.history import Removal, Scan, Sighting, Tail, Write, require
 from tests.simulation.host import Host
 from tests.simulation.world import World
@@ -17,8 +18,8 @@ VALUE_PATTERN = rb"<record \d+\.*>"
 
 
 class Client:
-    def __init__(self, world: World, host: Host, timeout: float) -> None:
-        self.log = AsyncLog(Options(host, [server.address for server in world.servers], timeout))
+    def __init__(self, world: World, host: Host, timeout: float, addresses: Sequence[Address] = ()) -> None:
+        self.log = AsyncLog(Options(host, addresses or [server.address for server in world.servers], timeout))
         self._world = world
         self._history = world.history
         self._random = host.random

@@ -6,6 +6,7 @@ from itertools import product
 
 from tests.simulation import etcd
 from tests.simulation.faults import Fault, Faults
+from tests.simulation.server import Server
 
 
 class ClusterFaults(Faults):
@@ -55,6 +56,12 @@ class ClusterFaults(Faults):
 
     async def doubt_etcd(self) -> None:
         await self._for_a_while(self._world.etcd, "doubt_chance", 0.3)
+
+    def _server(self) -> Server:
+        """Often one that takes itself for the sequencer."""
+        servers = self._world.servers
+        leading = [s for s in servers if s.log and s.log.state.sequencer == s.log.state.me]
+        return self._pick(self._pick([servers, servers, leading or servers]))
 
     def _shuffled_names(self) -> list[str]:
         servers = self._world.servers

@@ -16,7 +16,7 @@ from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventua
 from tests.simulation.workloads import create_topics, finish_work, require_no_failure, start_work
 from tests.simulation.world import World
 
-WORK_SECONDS = [1.5, 2, 3, 4]
+WORK_SECONDS = {"calm": [1.5, 3], "damage": [1.5, 3], "recover": [2, 3], "faults": [2, 3, 4, 7]}
 SETTLE_SECONDS = 40
 IDLE_SECONDS = 1.2  # longer than the sequencer's beacon
 SPARE_KEYS = 10
@@ -38,7 +38,7 @@ async def run(world: World, mode: str) -> None:
         await cluster.start(size)
     await as_client(world, create_topics)
 
-    until = world.now + random.choice(WORK_SECONDS) + from_single
+    until = world.now + random.choice(WORK_SECONDS[mode]) + from_single
     timeouts = [PATIENT_TIMEOUT_SECONDS] if mode == "calm" else [0.5, 2, 8]
     workloads = start_work(world, 2, until, timeouts)
     if from_single:

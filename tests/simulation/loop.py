@@ -29,7 +29,10 @@ class Scheduler:
         self.tasks: list[asyncio.Task] = []
 
     def run(self, main: asyncio.Task) -> object:
-        self._run_until(main.done)
+        """Ends early at the first of `errors`, which makes the rest of the run meaningless."""
+        self._run_until(lambda: main.done() or bool(self.errors))
+        if not main.done():
+            raise Stuck(self.errors[0])
         return main.result()
 
     def unhandled(self) -> list[str]:

@@ -60,8 +60,10 @@ class Server:
                 continue
             self._disk = SimulatedDisk(self.drive, self._before_disk_call)
             self._stop, self._ended, self._disk_failed = asyncio.Event(), asyncio.Event(), False
-            self.host.spawn(self._serve())
+            serving = self.host.spawn(self._serve())
             await self._ended.wait()
+            if serving.done() and (error := serving.exception()):
+                loop.call_exception_handler({"message": f"{self.address} failed", "exception": error})
             if self._power_lost:
                 self._power_lost = False
                 self.drive.lose_power()

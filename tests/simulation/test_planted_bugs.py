@@ -4,13 +4,19 @@ import re
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
+from plait.cluster.member import Member
+from plait.log import producers
 from plait.log.intake import Intake
 from plait.log.ordered_reads import OrderedReader
+from plait.ordering.sequencer import Tally
 from plait.storage import batches
 from plait.storage.journal import Journal, Mark
 from plait.storage.store import Store
 from tests.simulation.disk import SimulatedDisk, SimulatedFile
+from tests.simulation.etcd import EtcdConnection
+from tests.simulation.faults import Faults
 from tests.simulation.history import Violation
 from tests.simulation.scenario import mode_of, simulate
 
@@ -56,21 +62,54 @@ def no_removal_of_files():
     return patch.object(Store, "remove_files", lambda *_: None)
 
 
-@pytest.mark.parametrize(
-    ("bug", "mode", "symptom"),
-    [
-        (no_journal_sync, "faults", LOSS),
-        (no_directory_sync, "faults", LOSS + "|directory is empty"),
-        (no_deduplication, "faults", "stored twice|more was stored|refused record was stored"),
-        (no_rewriting_in_recovery, "faults", LOSS),
-        (no_trimmed_error, "calm", "lost or skipped|offsets have a gap"),
-        (no_checksum_on_reads, "damage", "nobody wrote|has moved"),
-        (no_removal_of_files, "calm", "stay on disk"),
-    ],
-)
-def test_it_is_caught(bug, mode, symptom):
+def no_wait_for_backups():
+    durable = Tally.durable
+
+    def primary_alone(tally, shards):
+        return durable(tally, {n: replace(shard, replicas=shard.replicas[:1]) for n, shard in shards.items()})
+
+    return patch.object(Tally, "durable", primary_alone)
+
+
+def no_compare_and_swap():
+    """Once the cluster is founded, that is."""
+    holds = EtcdConnection._holds
+    return patch.object(EtcdConnection, "_holds", lambda store, key, old: bool(old) or holds(store, key, old))
+
+
+def no_producers_handed_over():
+    return patch.object(producers, "with_latest", lambda end, count: replace(end, producers={}))
+
+
+def no_fresh_read():
+    async def stale(member):
+        pass
+
+    return patch.object(Member, "fresh", stale)
+
+
+# With the faults that are named, a bug shows within a few seeds. With none, the seed picks them.
+BUGS = [
+    (no_journal_sync, "faults", ["lose_power"], LOSS),
+    (no_directory_sync, "faults", ["lose_power"], LOSS + "|directory is empty"),
+    (no_deduplication, "faults", [], "stored twice|more was stored|refused record was stored"),
+    (no_rewriting_in_recovery, "faults", ["fail_sync"], LOSS),
+    (no_trimmed_error, "calm", [], "lost or skipped|offsets have a gap"),
+    (no_checksum_on_reads, "damage", [], "nobody wrote|has moved"),
+    (no_removal_of_files, "calm", [], "stay on disk"),
+    (no_wait_for_backups, "cluster calm", [], "acknowledged before .* had synced it"),
+    (no_compare_and_swap, "cluster faults", ["doubt_etcd", "pause_server"], "servers disagree|" + LOSS),
+    (no_producers_handed_over, "cluster faults", ["crash", "stall"], "stored twice|more was stored"),
+    (no_fresh_read, "cluster faults", ["bridge"], "tail went back|lost or skipped"),
+]
+
+
+@pytest.mark.parametrize(("bug", "mode", "faults", "symptom"), BUGS, ids=[bug.__name__ for bug, *_ in BUGS])
+def test_it_is_caught(bug, mode, faults, symptom, monkeypatch):
+    if faults:
+        monkeypatch.setattr(Faults, "some", lambda self: [getattr(self, name) for name in faults])
     with bug():
-        for seed in (seed for seed in range(400) if mode_of(seed) == mode):
+        for seed in (seed for seed in range(800) if mode_of(seed) == mode):
             try:
                 simulate(seed)
             except Violation as violation:

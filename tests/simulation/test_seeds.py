@@ -15,6 +15,15 @@ RARE_PATHS = {
     *("graceful stop", "reading paused", "writing paused", "bytes after their sender gave up"),
     *("cancellation", "Conflict", "Unavailable", "OutcomeUnknown", "Trimmed"),
     *("read refused on damage", "refusal to start on damage"),
+    *(
+        "mend",
+        "halt",
+        "resumption",
+        "etcd write whose answer was lost",
+        "etcd write after its caller gave up",
+    ),
+    *("server added", "server drained and removed", "server lost and removed", "rolling restart", "pin"),
+    "single server made a member",
 }
 
 simulate = cache(scenario.simulate)
@@ -36,7 +45,7 @@ def test_a_seed_gives_the_same_history_again():
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_a_seed_gives_the_same_history_in_another_process(hash_seed, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
-    command = [sys.executable, "-m", "tests.simulation", "--first=2", "--seeds=6", "--digests"]
+    command = [sys.executable, "-m", "tests.simulation", "--first=8", "--seeds=7", "--digests"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     digests = [line.split()[2] for line in output.splitlines() if line.startswith("digest")]
-    assert digests == [simulate(seed).digest for seed in range(2, 8)]
+    assert digests == [simulate(seed).digest for seed in range(8, 15)]

@@ -164,7 +164,7 @@ async def finish_work(workloads: list[Workload]) -> None:
 
 
 def require_no_failure(world: World) -> None:
-    """In a cluster a batch may have to go twice, and if its topic is deleted between, nobody can tell its fate."""
+    """In a cluster a batch may have to go twice. If its topic is deleted between, its fate is unknown."""
     failed = [
         write
         for write in world.history.writes.values()

@@ -1,0 +1,106 @@
+"""Scripts for situations in a cluster that random seeds seldom reach."""
+
+import asyncio
+from unittest.mock import patch
+
+import pytest
+
+from plait.cluster.sequencing import Sequencing
+from plait.errors import Conflict, NotNow
+from plait.log.queries import Inspect
+from plait.ordering.box import Box
+from plait.ordering.changes import Join
+from tests.simulation import topics
+from tests.simulation.cluster_scenario import after_healing
+from tests.simulation.etcd import EtcdConnection
+from tests.simulation.stage import play
+from tests.simulation.waiting import eventually, insist
+
+KEPT = topics.KEPT[0]
+
+
+def primary_of(cluster, topic):
+    state = cluster.state
+    return cluster.server(state.primary_of(state.topics[topic].partitions[0]))
+
+
+def test_a_primary_stops_with_batches_that_no_backup_has():
+    async def script(world, cluster, client):
+        primary = primary_of(cluster, KEPT)
+        await client.append(KEPT)
+        world.etcd.has_quorum = False  # so it cannot hand over
+        appending = asyncio.create_task(client.append(KEPT))
+        await asyncio.sleep(0.2)
+        order = primary.log.order
+        await primary.restart()
+        with pytest.raises(NotNow):  # as a read that was under way would
+            await order.ask((order._state.me + 1) % 3, Inspect(0))
+        world.etcd.has_quorum = True
+        assert (await appending).outcome == "stored"
+
+    play(script)
+
+
+def test_a_shard_is_added_while_one_of_its_servers_leaves():
+    async def script(world, cluster, client):
+        world.etcd.latency_seconds = 0.05
+        adding = asyncio.gather(*(add_after(client, n / 100) for n in range(20)))
+        await client.log.drain_server(1)
+        await adding
+
+    async def add_after(client, seconds):
+        await asyncio.sleep(seconds)
+        await client.log.add_shard()
+
+    play(script)
+
+
+def test_recovery_works_after_every_server_has_been_restarted():
+    async def script(world, cluster, client):
+        await client.append(KEPT)
+        world.etcd.replace({})
+        for server in world.servers:
+            await server.restart()
+        await insist(client.log.recover, Conflict)
+        await after_healing(world, cluster, client)
+
+    play(script)
+
+
+def test_a_late_delete_from_a_recovery_takes_no_cut_that_is_needed():
+    async def script(world, cluster, client):
+        await eventually(lambda: cluster.state.pruned_through, "nothing is pruned")
+        world.etcd.replace({})
+        with patch.object(
+            EtcdConnection, "delete", autospec=True, side_effect=EtcdConnection.delete
+        ) as delete:
+            await client.log.recover()
+        await client.append(KEPT)
+        assert delete.called
+        for call in delete.call_args_list:
+            await EtcdConnection.delete(*call.args)
+        needed = set(cluster.state.boxed_cuts)
+        assert needed <= {
+            cut.number for cut in await Box(EtcdConnection(world.etcd, "test")).cuts_after(0, max(needed))
+        }
+
+    play(script, prune_cuts=10)
+
+
+def test_a_server_is_not_taken_for_a_copy_when_its_last_run_joins_late():
+    held, consider = [], Sequencing.consider
+
+    def asked():
+        return {message.proposal.ticket for _, message in held if isinstance(message.proposal.change, Join)}
+
+    async def script(world, cluster, client):
+        server = next(server for server in world.servers if server is not cluster.sequencer)
+        with patch.object(Sequencing, "consider", lambda *call: held.append(call)):
+            for joins in (1, 2):
+                server.crash()
+                await eventually(lambda joins=joins: len(asked()) == joins, "it does not ask to join")
+            for call in held:
+                cluster.sequencer.host.process.call_soon(consider, *call)
+        await after_healing(world, cluster, client)
+
+    play(script)
