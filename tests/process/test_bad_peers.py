@@ -13,6 +13,7 @@ import pytest
 import plait
 from plait.wire import messages, native
 from plait.wire.address import Address
+from plait.wire.topics import Retention
 from tests.batches import altered, batch
 from tests.servers import wait_until
 
@@ -82,6 +83,15 @@ def test_a_retry_is_answered_with_its_first_position_even_after_a_crash(server, 
     assert [append(sequence) for sequence in range(2, 12, 2)] == first[1:]
     assert [append(sequence).kind for sequence in (0, 14)] == ["OutOfSequence"] * 2
     assert log.tail() == 12
+
+
+def test_a_late_copy_of_a_request_does_not_bring_a_deleted_topic_back(server, log):
+    create = messages.CreateTopic("t", 7, 1, Retention())
+    with dial(server) as connection:
+        assert ask(connection, create) == ask(connection, create)
+        log.delete_topic("t")
+        assert isinstance(ask(connection, create), plait.NotFound)
+    assert log.topics() == []
 
 
 def test_mangled_requests_are_all_answered_and_harm_no_record(server, log):

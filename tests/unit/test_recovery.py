@@ -100,6 +100,16 @@ def test_later_blocks_show_damage_even_without_the_mark(tmp_path):
         stored(tmp_path)
 
 
+@pytest.mark.parametrize("at", [3, 30])
+def test_a_damaged_mark_is_made_anew(tmp_path, at):
+    fill(tmp_path)
+    flip(tmp_path / "synced", at)
+    assert stored(tmp_path) == VALUES
+    flip(*find(tmp_path, len(VALUES) - 1))
+    with pytest.raises(plait.Corrupt, match="already synced"):
+        stored(tmp_path)
+
+
 @pytest.mark.parametrize("which", [0, 1, -1])
 def test_a_missing_segment_is_noticed(tmp_path, which):
     fill(tmp_path, segment_batches=25)

@@ -50,6 +50,21 @@ async def dial_back(runtime: Runtime, request: DialBack) -> str | None:
     return None if pong.incarnation == request.incarnation else "another server answers there"
 
 
+async def fetch_snapshot(
+    runtime: Runtime, addresses: list[str], cluster_id: str, at_least: int
+) -> tuple[int, bytes]:
+    """The cut and state of any server that has reached a cut."""
+    addresses = list(dict.fromkeys(addresses))
+    for address in runtime.random.sample(addresses, len(addresses)):
+        with suppress(Unavailable):
+            cut, checkpoint = await ask_once(runtime, address, GetSnapshot(), cluster_id, 5 * DIAL_SECONDS)
+            if cut >= at_least:
+                return cut, checkpoint
+    raise NotNow(
+        f"none of the cluster's servers ({', '.join(addresses)}) can bring this one up to date", "replicas"
+    )
+
+
 class Joining:
     def __init__(
         self, local: Local, box: Box, settings: ClusterSettings, shards: int, incarnation: int
@@ -68,18 +83,8 @@ class Joining:
         """The state of any server that is further on than this one."""
         state = self._state
         known = [server.address for server in state.members() if server.token != state.owner]
-        addresses = list(dict.fromkeys([*await self._box.addresses(), *known]))
-        for address in self._runtime.random.sample(addresses, len(addresses)):
-            with suppress(Unavailable):
-                cut, checkpoint = await ask_once(
-                    self._runtime, address, GetSnapshot(), self._cluster_id, 5 * DIAL_SECONDS
-                )
-                if cut > state.head.cut:
-                    return cut, checkpoint
-        raise NotNow(
-            f"none of the cluster's servers ({', '.join(addresses)}) can bring this one up to date",
-            "replicas",
-        )
+        addresses = [*await self._box.addresses(), *known]
+        return await fetch_snapshot(self._runtime, addresses, self._cluster_id, state.head.cut + 1)
 
     async def prepare(self, follower: Follower, address: Address) -> Join:
         """Catch up with the cluster, or found it. Returns the change that makes this incarnation a member."""

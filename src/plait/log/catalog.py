@@ -5,7 +5,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from plait.errors import Conflict, Error, Invalid, TooLarge
+from plait.errors import Conflict, Error, Invalid, NotFound, TooLarge
 from plait.log import membership, placement, shards
 from plait.log.state import Partition, Removal, Server, Shard, State, Topic
 from plait.ordering import changes
@@ -14,6 +14,7 @@ from plait.wire.topics import Pin
 
 MAX_PARTITIONS = 100_000
 MAX_DELETED_TOPICS_LISTED = 10_000
+MAX_DELETED_TOPIC_IDS = 1000
 
 # What was changed, or why nothing was.
 ChangeResult = Topic | Shard | Server | Error | None
@@ -86,6 +87,8 @@ def _create_topic(state: State, change: changes.CreateTopic) -> Topic:
         if (topic.name, topic.id) == (change.name, change.id):
             return topic
         raise Conflict(f"topic {topic.name!r} already exists, with {len(topic.partitions)} partition(s)")
+    if change.id in state.deleted_topic_ids:
+        raise NotFound(f"topic {change.name!r} was made, and has been deleted since")
     if len(state.partitions) + change.partitions > MAX_PARTITIONS:
         raise TooLarge(f"the log may have at most {MAX_PARTITIONS} partitions in all")
     _check_pin(state, change.pin)
@@ -128,6 +131,7 @@ def _delete_topic(state: State, topic: Topic) -> Topic:
         del state.partitions[partition.key]
         state.moving.pop(partition.key, None)
         placement.count_home(state, partition, -1)
+    state.deleted_topic_ids = [*state.deleted_topic_ids[-MAX_DELETED_TOPIC_IDS:], topic.id]
     if topic.end_position:
         deleted = state.deleted_topics
         removal = Removal(state.head.cut, topic.first_position, topic.end_position)

@@ -10,9 +10,9 @@ from plait.log.ledger import Ledger, Snapshot
 from plait.log.scribe import decode_trailer
 from plait.log.state import State
 from plait.runtime.seams import Disk, Runtime
-from plait.storage.blocks import BLOCK_HEADER_BYTES, TEMPORARY_SUFFIX, Block, BlockFile, Kind
+from plait.storage.blocks import BLOCK_HEADER_BYTES, TEMPORARY_SUFFIX, Block, BlockFile, DamagedHeader, Kind
 from plait.storage.index import OpenIndex
-from plait.storage.journal import MARK_NAME, Journal, Mark, create_segment, recover_blocks
+from plait.storage.journal import MARK_NAME, DamagedJournal, Journal, Mark, create_segment, recover_blocks
 from plait.storage.limits import Limits
 from plait.storage.runs import index_run
 from plait.storage.segments import Segment, survey
@@ -32,7 +32,7 @@ def recover(disk: Disk, runtime: Runtime, limits: Limits) -> tuple[list[Segment]
     segments, leftovers = survey(disk.names())
     mark = Mark.read(disk)
     if not segments:
-        if mark is not None or any(not name.endswith(TEMPORARY_SUFFIX) for name in leftovers):
+        if MARK_NAME in disk.names() or any(not name.endswith(TEMPORARY_SUFFIX) for name in leftovers):
             raise Corrupt(f"the journal is missing, though the file {MARK_NAME!r} or an index shows one")
         segments, random = [Segment(0, 0, 0)], runtime.random
         state = State(f"{random.getrandbits(88):022x}", owner=random.getrandbits(63))
@@ -45,7 +45,11 @@ def recover(disk: Disk, runtime: Runtime, limits: Limits) -> tuple[list[Segment]
 
 
 def replay_open_segment(disk: Disk, segment: Segment, mark: Mark | None) -> Replayed:
-    with closing(BlockFile.open(disk, segment.name, Kind.JOURNAL)) as file:
+    try:
+        file = BlockFile.open(disk, segment.name, Kind.JOURNAL)
+    except DamagedHeader as damage:
+        raise DamagedJournal(str(damage)) from None
+    with closing(file):
         return _replay(segment, recover_blocks(file, segment, mark or Mark()))
 
 

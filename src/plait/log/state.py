@@ -120,6 +120,7 @@ class State(Struct, dict=True, eq=False):
     topics_created: int = 0
     # By name, oldest first. The name "" stands for all that were too many to list.
     deleted_topics: dict[str, Removal] = {}
+    deleted_topic_ids: list[int] = []  # the latest, which a late copy of a request must not bring back
     last_removal_cut: int = 0
 
     # A single server has none of these.

@@ -5,6 +5,7 @@ import errno
 from collections.abc import Callable
 
 from plait.cluster.member import Member
+from plait.cluster.salvage import salvage
 from plait.errors import Invalid, Unavailable
 from plait.log.embedded import EmbeddedOrder
 from plait.log.local import Local
@@ -14,6 +15,7 @@ from plait.server.connection import Connections
 from plait.server.router import Router
 from plait.server.settings import DEFAULT_SHARDS, DEFAULT_SHARDS_IN_CLUSTER, Settings
 from plait.storage.incarnations import read_incarnations
+from plait.storage.journal import DamagedJournal
 from plait.wire.address import Address
 
 Ready = Callable[[Address, Log], None]
@@ -35,7 +37,13 @@ async def serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, 
 
 
 async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, stop: asyncio.Event) -> None:
-    local = await Local.open(runtime, disk, settings.limits)
+    try:
+        local = await Local.open(runtime, disk, settings.limits)
+    except DamagedJournal as damage:
+        if not settings.cluster:
+            raise
+        await salvage(runtime, disk, settings.cluster, settings.limits, damage)
+        local = await Local.open(runtime, disk, settings.limits)
     member = None
     incarnations = await disk.run(lambda: read_incarnations(disk))
     if settings.cluster:

@@ -28,6 +28,10 @@ BLOCK_HEADER_BYTES = _BLOCK.size
 _SCAN_BYTES = 1 << 20
 
 
+class DamagedHeader(Corrupt):
+    """Unlike a header that is whole, and names a newer format."""
+
+
 class Kind(Enum):
     JOURNAL = b"JNL"
     RUN = b"RUN"
@@ -170,7 +174,7 @@ def write_file(disk: Disk, name: str, kind: Kind, salt: int, trailers: Sequence[
 def _check_file_header(name: str, kind: Kind, header: bytes) -> int:
     fields = header[: _FILE.size]
     if header[_FILE.size :] != _CRC.pack(crc32c(fields)):
-        raise Corrupt(f"{name} has a damaged header")
+        raise DamagedHeader(f"{name} has a damaged header")
     magic, found, version, salt = _FILE.unpack(fields)
     if (magic, found) != (_FILE_MAGIC, kind.value):
         raise Corrupt(f"{name} is not a Plait {kind.name.lower()} file")

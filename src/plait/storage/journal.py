@@ -12,6 +12,7 @@ from plait.storage.blocks import (
     FILE_HEADER_BYTES,
     Block,
     BlockFile,
+    DamagedHeader,
     Kind,
     NewFile,
     write_file,
@@ -26,6 +27,10 @@ _MARK = struct.Struct("<QQ")
 
 class DiskFull(Exception):
     """There was no room. Nothing of the write can ever be read, and a later one may succeed."""
+
+
+class DamagedJournal(Corrupt):
+    """The open segment has lost something that was synced."""
 
 
 class running_out_of_space:
@@ -51,10 +56,12 @@ class Mark(NamedTuple):
 
     @classmethod
     def read(cls, disk: Disk) -> "Mark | None":
-        if MARK_NAME not in disk.names():
+        """None if its file must be made anew. The journal can do without it."""
+        try:
+            with closing(BlockFile.open(disk, MARK_NAME, Kind.MARK)) as file:
+                block = file.read(FILE_HEADER_BYTES)
+        except (FileNotFoundError, DamagedHeader):
             return None
-        with closing(BlockFile.open(disk, MARK_NAME, Kind.MARK)) as file:
-            block = file.read(FILE_HEADER_BYTES)
         return cls(*_MARK.unpack(block.trailer)) if block else cls()
 
 
@@ -74,7 +81,9 @@ def recover_blocks(file: BlockFile, segment: Segment, mark: Mark) -> Iterator[Bl
     if mark.segment > segment.last:
         raise Corrupt(f"journal segment {mark.segment} is missing, and it held acknowledged records")
     if end == FILE_HEADER_BYTES or mark > (segment.last, end) or file.has_block_after(end):
-        raise Corrupt(f"{file.name} is damaged or cut short at byte {end}, where it was already synced")
+        raise DamagedJournal(
+            f"{file.name} is damaged or cut short at byte {end}, where it was already synced"
+        )
 
 
 def create_segment(

@@ -168,6 +168,9 @@ class Channel:
                 self._on_change()
                 await asyncio.sleep(delay * self._runtime.random.uniform(0.5, 1))
                 delay = min(2 * delay, MAX_RETRY_SECONDS)
+        except asyncio.CancelledError:
+            self.closed = True  # the loop is shutting down, so nothing may start another attempt
+            raise
         finally:
             self._connecting = False
             self._tell_waiters()

@@ -29,7 +29,8 @@ class Failure(Struct, array_like=True, tag=True):
 
     @classmethod
     def of(cls, error: errors.Error) -> "Failure":
-        return cls(type(error).__name__, str(error), vars(error))
+        kind = next(kind for kind in type(error).__mro__ if kind.__name__ in _ERRORS)
+        return cls(kind.__name__, str(error), vars(error))
 
     def error(self) -> errors.Error:
         error = _ERRORS.get(self.kind, errors.Error)(self.message)
