@@ -66,7 +66,9 @@ def _parse_arguments() -> argparse.Namespace:
         choices=("plait", "kafka", "redis", "nats"),
         help="measure only this system; may be repeated",
     )
-    parser.add_argument("--case", default="", metavar="TEXT", help="in L1 to L6, only cases named with TEXT")
+    parser.add_argument(
+        "--case", default="", metavar="TEXT", help="in L1 to L6 and C1 to C3, only cases with TEXT"
+    )
     parser.add_argument(
         "--scratch",
         type=Path,

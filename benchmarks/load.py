@@ -16,6 +16,7 @@ class Load:
     records: int = 1
     record_bytes: int = 100
     partitions: int = 1
+    copies: int = 1
     records_per_call: int = 1000
     settings: Mapping[str, object] = field(default_factory=dict)
     """Passed to a Kafka producer."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.clusters import Cluster
 from benchmarks.servers import Server
 
 
@@ -13,16 +14,17 @@ class Plan:
     scratch: Path
     only: frozenset[str] = frozenset()
     case_filter: str = ""
+    stretch: float = 1.0  # lengthens runs and warm-ups
 
     @property
     def run_seconds(self) -> float:
-        return 0.4 if self.quick else 1.0
+        return self.stretch * (0.4 if self.quick else 1.0)
 
     @property
     def jvm_warmup_seconds(self) -> float:
-        return 2.0 if self.quick else 10.0
+        return self.stretch * (2.0 if self.quick else 10.0)
 
-    def includes(self, server: Server) -> bool:
+    def includes(self, server: Server | Cluster) -> bool:
         return not self.only or server.name.lower() in self.only
 
     def includes_case(self, case: str) -> bool:

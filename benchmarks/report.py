@@ -12,8 +12,11 @@ from benchmarks.results import Outcome, Result, Verdict
 _HEADINGS = {
     "records_per_second": "Records/s",
     "mb_per_second": "MB/s",
+    "cuts_per_second": "Cuts/s",
     "p50_ms": "p50 ms",
     "p99_ms": "p99 ms",
+    "pause_ms": "Longest pause ms",
+    "cut_kb": "Cut KB",
     "first_ack_seconds": "First ack s",
     "server_cpu": "Server CPU s/M",
     "client_cpu": "Client CPU s/M",

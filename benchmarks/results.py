@@ -14,6 +14,9 @@ class Sample:
     mb_per_second: float | None = None
     p50_ms: float | None = None
     p99_ms: float | None = None
+    pause_ms: float | None = None
+    cuts_per_second: float | None = None
+    cut_kb: float | None = None
     server_cpu: float | None = None
     client_cpu: float | None = None
     server_mb: float | None = None

@@ -5,7 +5,9 @@ import time
 from contextlib import ExitStack
 from typing import Any, Self
 
+from benchmarks import clients
 from benchmarks.client_process import ClientProcess
+from benchmarks.clusters import Cluster, RunningCluster, prepared_cluster
 from benchmarks.plan import Plan
 from benchmarks.server_process import ServerProcess, prepared
 from benchmarks.servers import Server
@@ -20,8 +22,8 @@ class Rig:
         self.plan = plan
         self._sync_delay_us = sync_delay_us
         self._stack = ExitStack()
-        self._servers: dict[Server, ServerProcess] = {}
-        self._clients: dict[tuple[Server, str, str], ClientProcess] = {}
+        self._servers: dict[Server | Cluster, ServerProcess | RunningCluster] = {}
+        self._clients: dict[tuple[Server | Cluster, str, str], ClientProcess] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -29,25 +31,33 @@ class Rig:
     def __exit__(self, *exception: Any) -> None:
         self._stack.__exit__(*exception)
 
-    def server(self, server: Server) -> ServerProcess:
+    def server(self, server: Server | Cluster) -> ServerProcess | RunningCluster:
         if server not in self._servers:
-            process = self._stack.enter_context(prepared(server, self.plan.scratch, self._sync_delay_us))
+            process = self._stack.enter_context(
+                prepared_cluster(server, self.plan.scratch)
+                if isinstance(server, Cluster)
+                else prepared(server, self.plan.scratch, self._sync_delay_us)
+            )
             process.start()
             self._servers[server] = process
         return self._servers[server]
 
-    def client(self, server: Server, client: str, workload: str) -> ClientProcess:
+    def client(self, server: Server | Cluster, client: str, workload: str) -> ClientProcess:
         key = (server, client, workload)
         if key not in self._clients:
-            self._clients[key] = self._stack.enter_context(ClientProcess(client, self.server(server).address))
+            running = self.server(server)
+            address = ",".join(running.etcd.urls) if client == clients.ETCD else running.address
+            self._clients[key] = self._stack.enter_context(ClientProcess(client, address))
         return self._clients[key]
 
     def settle(self) -> None:
         """Wait out the last run's deletions, compilations and dirty pages, or the next would pay for them."""
+        # An idle cluster still sends heartbeats.
+        idle = IDLE_CPU_SECONDS * (1 + sum(isinstance(server, Cluster) for server in self._servers))
         for _ in range(SETTLE_STEPS):
             before = self._cpu_seconds()
             time.sleep(SETTLE_STEP_SECONDS)
-            if self._cpu_seconds() - before < IDLE_CPU_SECONDS:
+            if self._cpu_seconds() - before < idle:
                 break
         os.sync()
 

@@ -24,12 +24,22 @@ class ServerProcess:
 
     def __init__(self, server: Server, folder: Path, sync_delay_us: int) -> None:
         self.server = server
+        self.folder = folder
         self._port = free_port()
         self.address = f"{HOST}:{self._port}"
         self._traced = sync_delay_us > 0
         self._command = _slow_syncs(sync_delay_us) + server.prepare(folder, self._port)
         self._output = folder / "output.log"
         self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
 
     def start(self) -> None:
         """Launch the server, and return once it accepts connections."""

@@ -12,6 +12,7 @@ from benchmarks import kafka_jars
 
 HOST = "127.0.0.1"
 SYNCED = "synced"
+COPIES = 2  # in a cluster
 
 
 def free_port() -> int:
@@ -34,6 +35,7 @@ class Server(ABC):
 @dataclass(frozen=True)
 class Plait(Server):
     name = "Plait"
+    etcd: str = ""
 
     @property
     def durability(self) -> str:
@@ -41,7 +43,8 @@ class Plait(Server):
 
     def prepare(self, folder: Path, port: int) -> list[str]:
         script = Path(sysconfig.get_path("scripts"), "plait")
-        options = ["--listen", f"{HOST}:{port}", "--shards", "4", "--http", "off"]
+        options = ["--listen", f"{HOST}:{port}", "--http", "off"]
+        options += ["--etcd", self.etcd, "--replicas", str(COPIES)] if self.etcd else ["--shards", "4"]
         return [str(script), "serve", "--data", str(folder / "data"), *options]
 
 
@@ -49,6 +52,8 @@ class Plait(Server):
 class Kafka(Server):
     name = "Kafka"
     sync: bool = False
+    node: int = 0
+    controllers: tuple[str, ...] = ()  # in a cluster, those of all its nodes
     # What kafka-server-start.sh and kafka-run-class.sh pass.
     jvm_options: tuple[str, ...] = (
         "-Xms1g",
@@ -69,23 +74,23 @@ class Kafka(Server):
         config.write_text("".join(f"{key}={value}\n" for key, value in self._settings(folder, port).items()))
         java = ["java", "-cp", kafka_jars.classpath()]
         storage_tool = [*java, "-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool"]
+        alone = [] if self.controllers else ["--standalone"]
         subprocess.run(
-            [*storage_tool, "format", "--standalone", "--cluster-id", "A" * 21 + "g", "--config", config],
+            [*storage_tool, "format", *alone, "--cluster-id", "A" * 21 + "g", "--config", config],
             check=True,
             capture_output=True,
         )
         return [*java, *self.jvm_options, "kafka.Kafka", str(config)]
 
     def _settings(self, folder: Path, port: int) -> dict[str, object]:
-        controller = f"{HOST}:{free_port()}"
+        controller = self.controllers[self.node] if self.controllers else f"{HOST}:{free_port()}"
         listeners = f"PLAINTEXT://{HOST}:{port},CONTROLLER://{controller}"
         settings: dict[str, object] = {
             "process.roles": "broker,controller",
-            "node.id": 1,
+            "node.id": self.node,
             "listeners": listeners,
             "advertised.listeners": listeners,
             "controller.listener.names": "CONTROLLER",
-            "controller.quorum.bootstrap.servers": controller,
             "log.dirs": folder / "data",
             # The kernel's own sizing beats the default 100 KB.
             "socket.send.buffer.bytes": -1,
@@ -94,8 +99,17 @@ class Kafka(Server):
             "log.segment.delete.delay.ms": 50,
             "log.initial.task.delay.ms": 50,
         }
+        if self.controllers:
+            settings["controller.quorum.voters"] = ",".join(
+                f"{n}@{c}" for n, c in enumerate(self.controllers)
+            )
+            settings["replica.socket.receive.buffer.bytes"] = -1
+        else:
+            settings["controller.quorum.bootstrap.servers"] = controller
         if self.sync:
             settings["log.flush.interval.messages"] = 1  # every topic's flush.messages
+            if self.controllers:
+                settings["min.insync.replicas"] = COPIES  # like Plait, it never acknowledges with fewer
         return settings
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from benchmarks import clients
 from benchmarks.client_process import ClientProcess
 from benchmarks.clients.base import Timing, total_bytes
+from benchmarks.clusters import Cluster
 from benchmarks.load import Load
 from benchmarks.results import Result, Sample
 from benchmarks.rig import Rig
@@ -26,14 +27,19 @@ _topics = (f"topic-{number}" for number in itertools.count())
 @dataclass(frozen=True)
 class Side:
     name: str
-    server: Server
+    server: Server | Cluster
     client: str
     workload: str
     load: Load
+    durability: str = ""  # if it is not the server's
 
     @property
     def reads(self) -> bool:
         return self.workload.startswith("read")
+
+
+def new_topic() -> str:
+    return next(_topics)
 
 
 def compare(rig: Rig, case: str, sides: Sequence[Side]) -> list[Result]:
@@ -50,7 +56,7 @@ def compare(rig: Rig, case: str, sides: Sequence[Side]) -> list[Result]:
     for trial in trials:
         trial.finish()
     return [
-        Result(case, trial.side.name, trial.side.server.durability, list(runs))
+        Result(case, trial.side.name, trial.side.durability or trial.side.server.durability, list(runs))
         for trial, runs in zip(trials, zip(*rounds, strict=True), strict=True)
     ]
 
@@ -88,7 +94,7 @@ class _Trial:
         """Work for half a run; much longer if a JVM is meeting this workload for the first time."""
         plan = self._rig.plan
         goal = self._client.worked_seconds + plan.run_seconds / 2
-        on_kafka = isinstance(self.side.server, Kafka)
+        on_kafka = self.side.server.name == Kafka.name
         if on_kafka and not self.side.reads:
             goal = max(goal, plan.jvm_warmup_seconds)
         elif on_kafka or self.side.client == clients.JAVA:
@@ -112,7 +118,8 @@ class _Writing(_Trial):
 
     def __init__(self, rig: Rig, side: Side) -> None:
         super().__init__(rig, side)
-        self._load = replace(side.load, records=FIRST_RUN_RECORDS)
+        self._fewest = max(side.load.records, FIRST_RUN_RECORDS)
+        self._load = replace(side.load, records=self._fewest)
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -135,11 +142,11 @@ class _Writing(_Trial):
         self._client.call("delete", self._load)
         records = self._load.records * min(self._rig.plan.run_seconds / seconds, MAX_GROWTH)
         most = MAX_RUN_BYTES // self._load.record_bytes
-        self._load = replace(self._load, records=max(FIRST_RUN_RECORDS, min(int(records), most)))
+        self._load = replace(self._load, records=max(self._fewest, min(int(records), most)))
         return seconds
 
     def _create_topic(self) -> None:
-        self._load = replace(self._load, topic=next(_topics))
+        self._load = replace(self._load, topic=new_topic())
         self._client.call("create", self._load)
 
 
@@ -149,7 +156,7 @@ class _Reading(_Trial):
     def __init__(self, rig: Rig, side: Side) -> None:
         super().__init__(rig, side)
         records = side.load.records // (4 if rig.plan.quick else 1)
-        self._load = replace(side.load, topic=next(_topics), records=records)
+        self._load = replace(side.load, topic=new_topic(), records=records)
         self._writer = rig.client(side.server, side.client, "write_bulk")
         for step in ("create", "write_bulk", "verify"):
             self._writer.call(step, self._load)

@@ -1,4 +1,4 @@
-"""CPU time and memory of a process and its descendants. Peaks come from Linux's /proc."""
+"""CPU time and memory of some processes and their descendants. Peaks come from Linux's /proc."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +14,17 @@ def machine_cpu_seconds() -> float:
 
 
 class Usage:
-    def __init__(self, pid: int, *, include_root: bool = True) -> None:
-        self._root = psutil.Process(pid)
+    def __init__(self, *pids: int, include_root: bool = True) -> None:
+        self._roots = [psutil.Process(pid) for pid in pids]
         self._include_root = include_root
 
     def processes(self) -> list[psutil.Process]:
-        try:
-            descendants = self._root.children(recursive=True)
-        except psutil.NoSuchProcess:
-            return []
-        return [self._root, *descendants] if self._include_root else descendants
+        found = []
+        for root in self._roots:
+            with suppress(psutil.NoSuchProcess):
+                descendants = root.children(recursive=True)
+                found += [root, *descendants] if self._include_root else descendants
+        return found
 
     def cpu_seconds(self) -> float:
         total = 0.0

@@ -19,6 +19,7 @@ class Timing:
     seconds: float
     p50_ms: float | None = None
     p99_ms: float | None = None
+    longest_ms: float | None = None
 
 
 class Stopwatch:
@@ -33,7 +34,11 @@ class Stopwatch:
         seconds = perf_counter() - self._started
         if not (ordered := sorted(self._latencies)):
             return Timing(seconds)
-        return Timing(seconds, ordered[len(ordered) // 2] * 1e3, ordered[len(ordered) * 99 // 100] * 1e3)
+        return Timing(seconds, percentile_ms(ordered, 50), percentile_ms(ordered, 99), ordered[-1] * 1e3)
+
+
+def percentile_ms(ordered_seconds: Sequence[float], percent: int) -> float:
+    return ordered_seconds[len(ordered_seconds) * percent // 100] * 1e3
 
 
 class Client(ABC):

@@ -33,7 +33,7 @@ class ConfluentClient(Client):
         return AdminClient(self._settings())
 
     def create(self, load: Load) -> None:
-        self._admin.create_topics([NewTopic(load.topic, load.partitions, 1)])[load.topic].result()
+        self._admin.create_topics([NewTopic(load.topic, load.partitions, load.copies)])[load.topic].result()
         # Kafka answers before it leads the partitions, and a first batch refused then can wedge a producer.
         deadline = perf_counter() + TIMEOUT_SECONDS
         while not self._is_served(load):
@@ -43,6 +43,11 @@ class ConfluentClient(Client):
 
     def delete(self, load: Load) -> None:
         self._admin.delete_topics([load.topic])[load.topic].result()
+
+    def leaders(self, load: Load) -> set[str]:
+        found = self._admin.list_topics(load.topic, TIMEOUT_SECONDS)
+        brokers = [found.brokers[p.leader] for p in found.topics[load.topic].partitions.values()]
+        return {f"{broker.host}:{broker.port}" for broker in brokers}
 
     def first_append(self) -> None:
         load = Load(topic="first", settings={"linger.ms": 0})

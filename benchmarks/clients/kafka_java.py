@@ -1,12 +1,14 @@
 """Kafka's Java client, driven by Kafka's own ProducerPerformance tool.
 
 The JVM lives in this process and outlasts the runs, so its compiler warms up once and not before each.
-No Python code runs for each record.
+No Python code runs for each record, except in a pulse.
 """
 
 import re
 import tempfile
+from dataclasses import replace
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import jpype
@@ -14,6 +16,7 @@ import jpype
 from benchmarks import kafka_jars
 from benchmarks.clients.base import Stopwatch, Timing, expect
 from benchmarks.clients.confluent import TIMEOUT_SECONDS, ConfluentClient
+from benchmarks.clients.pulse import Pulse
 from benchmarks.errors import BenchmarkError
 from benchmarks.load import Load, payloads
 
@@ -24,6 +27,16 @@ _PRODUCER = {
     "send.buffer.bytes": -1,
     "delivery.timeout.ms": 30_000,
     "request.timeout.ms": 20_000,
+}
+# The client looks for a new leader at once and often, so that a pause is the servers' and not its own.
+_EAGER = {
+    "key.serializer": "org.apache.kafka.common.serialization.ByteArraySerializer",
+    "value.serializer": "org.apache.kafka.common.serialization.ByteArraySerializer",
+    "linger.ms": 0,
+    "retry.backoff.max.ms": 20,
+    "reconnect.backoff.ms": 5,
+    "reconnect.backoff.max.ms": 20,
+    "delivery.timeout.ms": 60_000,
 }
 _CONSUMER = {
     "key.deserializer": "org.apache.kafka.common.serialization.ByteArrayDeserializer",
@@ -46,6 +59,12 @@ class JavaClient(ConfluentClient):
         options = (*_JVM_OPTIONS, "-Duser.language=en", "-Duser.country=US")  # the summary is parsed
         jpype.startJVM(*options, classpath=kafka_jars.classpath(), interrupt=False)
 
+    def create(self, load: Load) -> None:
+        """Kafka's followers begin late on a new partition. A first record waits for them, off the clock."""
+        super().create(load)
+        if _primers(load):
+            super().write_bulk(replace(load, records=load.partitions, records_per_call=1, settings={}))
+
     def write_bulk(self, load: Load) -> Timing:
         settings = self._java_settings(_PRODUCER | dict(load.settings))
         with tempfile.NamedTemporaryFile() as payload_file:
@@ -60,6 +79,21 @@ class JavaClient(ConfluentClient):
         if not (summary := _SUMMARY.search(output)) or int(summary[1]) != load.records:
             raise BenchmarkError(f"ProducerPerformance did not send every record:\n{output[-2000:]}")
         return Timing(load.records / float(summary[2]), float(summary[3]), float(summary[4]))
+
+    def start_pulse(self, load: Load) -> None:
+        settings = jpype.java.util.HashMap(self._java_settings(_PRODUCER | _EAGER))
+        self._sender = jpype.JClass("org.apache.kafka.clients.producer.KafkaProducer")(settings)
+        record = jpype.JClass("org.apache.kafka.clients.producer.ProducerRecord")
+        java_bytes = jpype.JArray(jpype.JByte)
+
+        def append(partition: int, value: bytes) -> None:
+            self._sender.send(record(load.topic, jpype.JInt(partition), None, java_bytes(value))).get()
+
+        self._pulse = Pulse(append, cycle(_text_payloads(load.record_bytes)), load.partitions)
+
+    def stop_pulse(self) -> tuple[int, Timing]:
+        with self._sender:
+            return self._pulse.stop()
 
     def read_bulk(self, load: Load) -> Timing:
         return self._consume(load, sample_values=False)
@@ -77,9 +111,10 @@ class JavaClient(ConfluentClient):
         timeout = jpype.java.time.Duration.ofSeconds(TIMEOUT_SECONDS)
         with jpype.JClass("org.apache.kafka.clients.consumer.KafkaConsumer")(settings) as consumer:
             consumer.assign(partitions)
-            expect("records", sum(consumer.endOffsets(partitions).values()), load.records)
+            stored = sum(consumer.endOffsets(partitions).values())
+            expect("records", stored - _primers(load) * load.partitions, load.records)
             for partition in partitions:
-                consumer.seek(partition, 0)
+                consumer.seek(partition, _primers(load))
             watch = Stopwatch()
             received = 0
             while received < load.records and not (records := consumer.poll(timeout)).isEmpty():
@@ -92,6 +127,11 @@ class JavaClient(ConfluentClient):
     def _java_settings(self, settings: dict[str, object]) -> dict[str, str]:
         common = {"bootstrap.servers": self.address, "enable.metrics.push": "false", "retry.backoff.ms": 5}
         return {key: str(value) for key, value in (common | settings).items()}
+
+
+def _primers(load: Load) -> int:
+    """How many records `create` puts in each partition."""
+    return int(load.copies > 1)
 
 
 @cache

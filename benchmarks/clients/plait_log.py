@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from time import perf_counter
 from typing import Any
 
@@ -22,8 +22,9 @@ from benchmarks.clients.base import (
     time_tasks,
     total_bytes,
 )
+from benchmarks.clients.pulse import Pulse
 from benchmarks.errors import BenchmarkError
-from benchmarks.load import Load, checksum
+from benchmarks.load import Load, checksum, payloads
 
 
 class PlaitClient(Client):
@@ -40,6 +41,9 @@ class PlaitClient(Client):
 
     def delete(self, load: Load) -> None:
         self._log.delete_topic(load.topic)
+
+    def leaders(self, load: Load) -> set[str]:
+        return {partition.server for partition in self._log.describe_topic(load.topic).partitions}
 
     def first_append(self) -> None:
         self._log.append("first", b"first")
@@ -94,6 +98,13 @@ class PlaitClient(Client):
 
     def write_singly_async(self, load: Load) -> Timing:
         return self.write_from_tasks(load, tasks=1)
+
+    def start_pulse(self, load: Load) -> None:
+        append, values = partial(self._log.append, load.topic), cycle(payloads(load.record_bytes))
+        self._pulse = Pulse(lambda index, value: append(value, partition=index), values, load.partitions)
+
+    def stop_pulse(self) -> tuple[int, Timing]:
+        return self._pulse.stop()
 
     def read_records(self, load: Load) -> Timing:
         watch = Stopwatch()

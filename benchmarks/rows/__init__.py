@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.plan import Plan
 from benchmarks.results import Outcome
-from benchmarks.rows import kafka_client, memory, python_client, startup
+from benchmarks.rows import cluster, kafka_client, memory, ordering, pauses, python_client, startup
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,10 @@ ROWS = {
     "L5": Row("A Python program reading; only Plait gives a total order", python_client.read),
     "L6": Row("One append at a time", python_client.single_append),
     "L7": Row("Launch to first acknowledgement, and idle memory", startup.launch),
+    "C1": Row("Kafka's Java producer on three servers, with both sides syncing", cluster.equal_durability),
+    "C2": Row("One append at a time on three servers, and one swap on their etcd", cluster.single_append),
+    "C3": Row("The longest pause after kill -9", pauses.after_a_crash),
+    "C4": Row("The longest pause while a shard is added or retired", pauses.while_reconfiguring),
+    "C5": Row("Emulated shards through the real ordering code", ordering.emulated_shards),
     "memory": Row("Memory and restart time as the log grows", memory.growing_log),
 }

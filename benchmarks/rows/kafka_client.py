@@ -24,6 +24,8 @@ def equal_durability(plan: Plan) -> Iterator[Outcome]:
     for disk, delay_us in SYNC_DELAYS_US.items():
         with Rig(plan, delay_us) as rig:
             for (batching, settings), (size, record_bytes) in product(BATCHING.items(), RECORD_BYTES.items()):
+                if delay_us and not settings:
+                    continue  # slow syncs with small batches would only flatter Plait
                 load = Load(record_bytes=record_bytes, partitions=64, settings=settings)
                 sides = _sides(Kafka(sync=True), "write_bulk", load)
                 results = compare(rig, f"{size}, 64 partitions, {batching}, {disk}", sides)
