@@ -9,10 +9,11 @@ from plait.cluster.sequencing import Sequencing
 from plait.errors import Conflict, NotNow
 from plait.log.queries import Inspect
 from plait.ordering.box import Box
-from plait.ordering.changes import Join
+from plait.ordering.changes import Join, TakeOver
 from tests.simulation import topics
 from tests.simulation.cluster_scenario import after_healing
 from tests.simulation.etcd import EtcdConnection
+from tests.simulation.operations import Operations
 from tests.simulation.stage import play
 from tests.simulation.waiting import eventually, insist
 
@@ -101,6 +102,19 @@ def test_a_server_is_not_taken_for_a_copy_when_its_last_run_joins_late():
                 await eventually(lambda joins=joins: len(asked()) == joins, "it does not ask to join")
             for call in held:
                 cluster.sequencer.host.process.call_soon(consider, *call)
+        await after_healing(world, cluster, client)
+
+    play(script)
+
+
+def test_a_removed_server_does_not_become_the_sequencer():
+    async def script(world, cluster, client):
+        number = next(number for number in cluster.state.servers if number != cluster.state.sequencer)
+        await client.log.drain_server(number)
+        await Operations(world, cluster, client).remove(cluster.server(number))
+        sequencer = cluster.sequencer
+        sequencer.host.spawn(sequencer.log.order.propose(TakeOver(number)))  # as its last cut might
+        await asyncio.sleep(1)
         await after_healing(world, cluster, client)
 
     play(script)

@@ -73,7 +73,7 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
         case changes.SetRole():
             return membership.set_role(state, membership.get(state, change.server), change.role)
         case changes.TakeOver():
-            state.sequencer = change.server
+            membership.take_over(state, membership.get(state, change.server))
         case changes.Prune():
             membership.prune(state, change.through)
         case _:

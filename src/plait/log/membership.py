@@ -71,16 +71,20 @@ def mark_up(state: State, server: Server) -> Server:
     return server
 
 
+def take_over(state: State, server: Server) -> None:
+    if server.role == "removed":  # nobody would watch it, and so nobody would replace it
+        raise Invalid(removed(server))
+    state.sequencer = server.id
+
+
 def set_role(state: State, server: Server, role: changes.Role) -> Server:
     if server.role == role:
         return server
     if server.role == "removed":
         raise Invalid(removed(server))
     others = [other for other in state.members() if other is not server]
-    if role == "draining" and sum(other.role == "active" for other in others) < state.replicas:
-        raise Conflict(
-            f"without server {server.id} too few are left for {state.replicas} copies; add one first"
-        )
+    if role == "draining":
+        _check_drain(state, server)
     if role == "removed":
         _check_removal(state, server)
         mark_down(state, server)
@@ -110,6 +114,21 @@ def short_without(state: State, server: Server) -> list[Shard]:
         if server.id in (holders := state.holders(shard))
         and sum(h != server.id and state.servers[h].role == "active" for h in holders) < state.replicas
     ]
+
+
+def _check_drain(state: State, server: Server) -> None:
+    staying = [other for other in state.members() if other is not server and other.role == "active"]
+    if len(staying) < state.replicas:
+        raise Conflict(
+            f"without server {server.id} too few are left for {state.replicas} copies; add one first"
+        )
+    for topic in state.topics.values():
+        allows = topic.pin.allows
+        if allows(server.id, server.zone) and not any(allows(other.id, other.zone) for other in staying):
+            raise Conflict(
+                f"topic {topic.name!r} is pinned, and only server {server.id} may take it;"
+                " change its pin first, with `plait topic configure`"
+            )
 
 
 def _check_removal(state: State, server: Server) -> None:
