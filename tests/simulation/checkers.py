@@ -1,4 +1,4 @@
-"""Holds a history against the log's promises. It knows nothing that a client could not know."""
+"""Holds a history against the log's promises. But for wasted positions, it knows only what clients do."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -101,7 +101,8 @@ def check_real_time(facts: Facts) -> None:
     starts = sorted(write.began for writes in facts.possible.values() for write in writes)
     for tail in tails:
         require(tail.position >= floors[bisect_left(times, tail.began)], "the tail went back", tail)
-        require(tail.position <= bisect_left(starts, tail.ended), "more was stored than was sent", tail)
+        stored = tail.position - sum(wasted < tail.position for wasted in facts.history.wasted_positions)
+        require(stored <= bisect_left(starts, tail.ended), "more was stored than was sent", tail)
 
 
 def check_writers_order(facts: Facts) -> None:
@@ -175,4 +176,10 @@ def check_trimmed_has_cause(facts: Facts, scan: Scan) -> None:
             if write.began < scan.ended
             and ((position := facts.position(write)) is None or cursor <= position < scan.below)
         )
-        require(any(facts.may_be_removed(w, scan.ended) for w in ahead), "Trimmed had no cause", scan, cursor)
+        wasted = scan.below == cursor + 1 and cursor in facts.history.wasted_positions
+        require(
+            wasted or any(facts.may_be_removed(w, scan.ended) for w in ahead),
+            "Trimmed had no cause",
+            scan,
+            cursor,
+        )

@@ -86,6 +86,8 @@ class History:
     scans: list[Scan] = field(default_factory=list)
     removals: list[Removal] = field(default_factory=list)
     tails: list[Tail] = field(default_factory=list)
+    # In a cluster, batches can be ordered just after their topic's deletion. They then go again.
+    wasted_positions: list[int] = field(default_factory=list)
     clock_spread_seconds: float = 0.0  # between the furthest that servers' clocks have been behind and ahead
 
     def digest(self) -> str:

@@ -8,6 +8,7 @@ from msgspec import msgpack, structs
 from plait.log.append import Append, Outcome
 from plait.log.local import Local
 from plait.log.state import State
+from plait.ordering.cut import Cut
 from plait.server.native import NativeFront
 from plait.wire.batch import STAMP_BYTES
 from tests.simulation import topics
@@ -20,6 +21,7 @@ def watch(world: World, stack: ExitStack) -> None:
     agreed: dict[int, dict[str, object]] = {}
 
     def checked_apply(local, cut):
+        _note_waste(world, local, cut)
         results = apply(local, cut)
         state = local.ledger.state
         if state.servers:
@@ -36,6 +38,16 @@ def watch(world: World, stack: ExitStack) -> None:
 
     stack.enter_context(patch.object(Local, "apply", checked_apply))
     stack.enter_context(patch.object(NativeFront, "_appended", checked_appended))
+
+
+def _note_waste(world: World, local: Local, cut: Cut) -> None:
+    wasted, ledger = world.history.wasted_positions, local.ledger
+    for shard, position, end in cut.shares():
+        for append in ledger._written.get(shard, ()):
+            taken = range(position, min(position + append.header.count, end))
+            if append.key not in ledger.state.partitions:
+                wasted += [at for at in taken if at not in wasted]
+            position += append.header.count
 
 
 def _shared(state: State) -> dict[str, object]:
