@@ -66,12 +66,13 @@ class Emulation:
         cut = make_cut(state.head, state.shards, durable, proposals, cut_id, time.time_ns() // 10**6)
         if not await self._box.commit(state.cluster_id, cut, None, first=cut.number == 1):
             raise BenchmarkError(f"etcd refused cut {cut.number}")
+        encoded = Announce.encode(cut)
         for _, *rest in tree.announcements(state, ()):
-            frame = native.encode_request(0, Announce(cut, rest))
+            frame = native.encode_request(0, Announce(encoded, rest))
         announced = perf_counter()
         self._sequencer.apply(cut, self._index)
         applied = perf_counter()
-        self._follower.apply(_decode(frame).cut, self._index)
+        self._follower.apply(_decode(frame).cut(), self._index)
         following = perf_counter() - applied
 
         if [shard.length for shard in self._follower.state.shards.values()] != self._lengths:

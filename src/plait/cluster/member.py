@@ -219,9 +219,9 @@ class Member:
             case m.Announce():
                 for server in message.relay_to:
                     if peer := self._peers.all.get(server):
-                        peer.tell(m.Announce(message.cut, []))
+                        peer.tell(m.Announce(message.encoded, []))
                 if self._prepared:
-                    self._follower.offer(message.cut)
+                    self._follower.offer(message.cut())
             case m.Propose():
                 self._sequencing.consider(message)
             case _:

@@ -1,10 +1,13 @@
 """What servers say to each other. Those whose reply is None get none: their senders repeat them as needed."""
 
-from msgspec import Struct
+from msgspec import DecodeError, Raw, Struct, msgpack
 
+from plait.errors import Corrupt
 from plait.ordering.cut import Cut, Proposal
 from plait.ordering.sequencer import Reports
 from plait.wire.messages import Call, Reply
+
+_cuts = msgpack.Decoder(Cut)
 
 
 class PeerCall(Call[Reply]):
@@ -51,10 +54,20 @@ class Report(PeerCall[None]):
 
 
 class Announce(PeerCall[None]):
-    """A committed cut, and the servers to pass it on to."""
+    """A committed cut, and the servers to pass it on to. It is encoded once, however many it goes to."""
 
-    cut: Cut
+    encoded: Raw
     relay_to: list[int]
+
+    @staticmethod
+    def encode(cut: Cut) -> Raw:
+        return Raw(msgpack.encode(cut))
+
+    def cut(self) -> Cut:
+        try:
+            return _cuts.decode(self.encoded)
+        except (DecodeError, UnicodeError) as error:
+            raise Corrupt(f"an announced cut is malformed: {error}") from None
 
 
 class Propose(PeerCall[None]):

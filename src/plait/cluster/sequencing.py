@@ -167,11 +167,12 @@ class Sequencing:
 
     def _announce(self, cut: Cut) -> None:
         state, peers = self._state, self._peers
-        plain = native.encode_request(0, Announce(cut, []))
+        encoded = Announce.encode(cut)
+        plain = native.encode_request(0, Announce(encoded, []))
         groups = tree.announcements(state, peers.suspects()) if self._leading else [[s] for s in peers.all]
         for first, *rest in groups:
             if peer := peers.all.get(first):
-                peer.tell(Announce(cut, rest) if rest else plain)
+                peer.tell(Announce(encoded, rest) if rest else plain)
 
     def _relay(self) -> None:
         self._relaying = False
