@@ -123,8 +123,9 @@ class Producer:
         route.place(self._active, self._fail)
 
     def _doubt(self, lane: Lane, layout: int | None = None) -> None:
+        """If a refusal's `layout` is newer than the route's, the lookup must not wait for one newer still."""
         route = self._routes[lane.topic]
-        self._stale.setdefault(route, route.layout if layout is None else layout)
+        self._stale.setdefault(route, route.layout if layout is None else min(layout, route.layout))
 
     def _lookup(self, route: Route, linked: Callable[[str], bool]) -> Flight | None:
         if (
