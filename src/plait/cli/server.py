@@ -37,6 +37,7 @@ def drain(id: int, /, *, no_wait: Flag = False, server: Server = None, json: Jso
     """
     check_range("the server's id", id)
     with connect(server) as log:
+        _check_enough_are_up(log.status(), id)
         log.drain_server(id)
         found = _find(log.status(), id) if no_wait else _wait_until_drained(log, id)
     if json:
@@ -100,6 +101,16 @@ def _find(status: plait.Status, id: int) -> plait.ServerInfo:
         if server.id == id:
             return server
     raise plait.Conflict(f"server {id} has been removed meanwhile")
+
+
+def _check_enough_are_up(status: plait.Status, id: int) -> None:
+    """The cluster itself counts the servers that are down too, since they may be back at any moment."""
+    up = [server.id for server in status.servers if server.state == "up"]
+    down = [server.id for server in status.servers if server.state == "down"]
+    if id in up and down and len(up) == status.replicas:
+        raise plait.Conflict(
+            f"server {down[0]} is down, so appends would stop without server {id}; start it, or add another"
+        )
 
 
 def _wait_until_drained(log: plait.Log, id: int) -> plait.ServerInfo:

@@ -18,9 +18,18 @@ def status(*, server: Server = None, json: Json = False) -> int:
     if json:
         print_json(report)
     else:
+        _print(report)
+    return 0 if report.writable else 1
+
+
+def _print(report: plait.Status) -> None:
+    verdict: dict[str, object] = {"appends": "accepted" if report.writable else "NOT ACCEPTED"}
+    if all(server.lag_cuts is None for server in report.servers):  # it has yet to join, and knows no more
+        print_fields(verdict)
+    else:
         print_fields(
             {
-                "appends": "accepted" if report.writable else "NOT ACCEPTED",
+                **verdict,
                 "sequencer": _sequencer(report),
                 "copies": report.replicas,
                 "open shards": report.open_shards,
@@ -32,11 +41,10 @@ def status(*, server: Server = None, json: Json = False) -> int:
         )
         print()
         print_servers(report.servers)
-        if report.problems:
-            print()
-        for problem in report.problems:
-            print(f"problem ({problem.layer}): {problem.message}")
-    return 0 if report.writable else 1
+    if report.problems:
+        print()
+    for problem in report.problems:
+        print(f"problem ({problem.layer}): {problem.message}")
 
 
 def _sequencer(report: plait.Status) -> str:
