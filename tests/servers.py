@@ -13,6 +13,20 @@ import pytest
 
 PLAIT = [sys.executable, "-m", "plait"]
 
+_WITH_LIMITS = """
+import plait.cli, plait.server.settings as s
+from plait.storage.limits import Limits
+original = s.Settings.__init__
+limits = Limits(**%r)
+s.Settings.__init__ = lambda self, *args, **kwargs: original(self, *args, **{**kwargs, "limits": limits})
+plait.cli.main()
+"""
+
+
+def plait_with_limits(**limits):
+    """A command like PLAIT, whose server has these of its `Limits` changed."""
+    return [sys.executable, "-c", _WITH_LIMITS % limits]
+
 
 def require_program(name):
     """The program's path. Without it the test is skipped, except in CI, where it fails."""
@@ -44,10 +58,15 @@ class Server:
         self._command = command
 
     def start(self):
+        return self.launch().wait_listening()
+
+    def launch(self):
         command = [*self._command, "serve", "--data", self.data, "--listen", self.address, *self._arguments]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        return self
 
+    def wait_listening(self):
         def listening():
             assert self.process.poll() is None, self.output()
             return re.search(r"listening on (127\.0\.0\.1:\d+)", self.output())

@@ -5,7 +5,6 @@ python -m tests.process.kill_campaign --rounds 200
 
 import argparse
 import random
-import sys
 import tempfile
 import threading
 import time
@@ -17,17 +16,10 @@ from pathlib import Path
 import plait
 from plait.log.verify import verify
 from plait.runtime.disk import LocalDisk
-from tests.servers import Server, wait_until
+from tests.servers import Server, plait_with_limits, wait_until
 
 # Small segments, sorted at once, so that kills also land in rolls and rewrites.
-SERVE_WITH_SMALL_SEGMENTS = """
-import sys, plait.cli, plait.server.settings as s
-from plait.storage.limits import Limits
-original = s.Settings.__init__
-small = Limits(segment_bytes=1 << 20, sort_after_seconds=0, upkeep_seconds=0.03)
-s.Settings.__init__ = lambda self, *args, **kwargs: original(self, *args, **{**kwargs, "limits": small})
-plait.cli.main()
-"""
+SMALL_SEGMENTS = plait_with_limits(segment_bytes=1 << 20, sort_after_seconds=0, upkeep_seconds=0.03)
 KEYS = 16
 
 
@@ -86,8 +78,7 @@ def campaign(folder, rounds, seed=0):
                 job.result()
         return all(len(positions) > count for positions, count in zip(acknowledged, counts, strict=True))
 
-    command = [sys.executable, "-c", SERVE_WITH_SMALL_SEGMENTS]
-    with Server(folder, command=command) as server, ThreadPoolExecutor(len(WRITERS) + 1) as pool:
+    with Server(folder, command=SMALL_SEGMENTS) as server, ThreadPoolExecutor(len(WRITERS) + 1) as pool:
         with plait.connect(server.address) as log:
             log.create_topic("a", partitions=8)
             log.create_topic("b", partitions=5)

@@ -1,0 +1,143 @@
+"""A cluster whose etcd fails, is lost, or asks who is there."""
+
+import shutil
+from urllib.parse import urlsplit
+
+import grpc
+import pytest
+import trustme
+from aetcd import rpc
+
+import plait
+from tests.cluster.clusters import Cluster, everything, fill, problems, refusal_of
+from tests.servers import wait_until
+
+PASSWORD = "correct horse"
+
+
+def wait_for_halt(cluster):
+    for server in cluster.running():
+        wait_until(lambda server=server: "halting" in server.output())
+    out, _ = cluster.run("status", status=1)
+    assert "NOT ACCEPTED" in out and "problem (consensus)" in out and "plait recover" in out
+
+
+def leader_of(etcd):
+    for node, url in enumerate(etcd.urls):
+        with grpc.insecure_channel(urlsplit(url).netloc, [("grpc.enable_http_proxy", 0)]) as channel:
+            status = rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=30)
+        if status.leader == status.header.member_id:
+            return [node]
+    return []
+
+
+def test_recover_after_etcd_is_wiped(cluster):
+    with cluster.connect() as log:
+        fill(log, "t")
+        assert cluster.json("recover")["cut"]  # harmless while nothing is wrong
+        records = list(log.read())
+        cluster.etcd.wipe()
+        wait_for_halt(cluster)
+        cluster.run("recover")
+        assert list(log.read()) == records
+        assert log.append("t", "next") == len(records)
+
+        records = list(log.read())
+        lost = cluster.sequencer()
+        number = cluster.id_of(lost)
+        cluster.etcd.close()
+        lost.kill()
+        cluster.etcd.wipe()
+        assert f"--without {number}" in cluster.run("recover", status=1)[1]
+        cluster.run("recover", "--without", number)
+        assert list(log.read()) == records
+        fill(log, "t")
+
+
+def test_recover_after_etcd_is_restored_from_an_old_copy_and_every_server_restarts(cluster, tmp_path):
+    etcd, stored, backup = cluster.etcd, tmp_path / "etcd/node0", tmp_path / "backup"
+    with cluster.connect() as log:
+        fill(log, "t")
+        etcd.kill(0)
+        shutil.copytree(stored, backup)
+        etcd.start(0)
+        for _ in range(3):
+            fill(log, "t")
+        records = list(log.read())
+    etcd.kill(0)
+    for server in cluster.servers:
+        server.process.terminate()
+    assert [server.process.wait(30) for server in cluster.servers] == [0, 0, 0]
+    shutil.rmtree(stored)
+    backup.rename(stored)
+    etcd.start(0)
+    for server in cluster.servers:
+        server.start()
+    wait_for_halt(cluster)
+    cluster.run("recover")
+    cluster.settle()
+    assert all(everything(server) == records for server in cluster.servers)
+    with cluster.connect() as log:
+        assert log.append("t", "next") == len(records)
+
+
+def test_etcd_loses_its_leader_and_then_its_quorum(tmp_path):
+    with Cluster(tmp_path, "--detector", "deadline", etcd_nodes=3) as cluster:
+        cluster.grow(2)
+        with cluster.connect() as log:
+            fill(log, "t")
+            (leader,) = wait_until(lambda: leader_of(cluster.etcd))
+            cluster.etcd.kill(leader)
+            fill(log, "t")
+
+            cluster.etcd.kill((leader + 1) % 3)
+            wait_until(lambda: "cannot commit cuts: etcd has no quorum" in problems(log.status()))
+            report = cluster.json("status", status=1)
+            assert (report["writable"], report["problems"][0]["layer"]) == (False, "consensus")
+            with cluster.connect(timeout=3) as hasty, pytest.raises(plait.Unavailable) as refusal:
+                hasty.append("t", "refused")
+            assert refusal.value.layer == "consensus" and "etcd" in str(refusal.value)
+
+            cluster.etcd.start(leader)
+            fill(log, "t")
+            assert len({record.value for record in log.read()}) == log.tail() == 180
+
+
+def test_a_server_waits_for_etcd_and_says_so(tmp_path):
+    with Cluster(tmp_path, "--replicas", "1") as cluster:
+        cluster.etcd.kill(0)
+        cluster.new_server().start()
+        wait_until(lambda: "no etcd endpoint is reachable" in problems(cluster.status()))
+        assert "sequencer" not in cluster.run("status", status=1)[0]
+        cluster.etcd.start(0)
+        with cluster.connect() as log:
+            assert log.append("t", "first") == 0
+
+
+def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "certificate-and-key.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    secured = [f"--cert-file={pem}", f"--key-file={pem}", f"--trusted-ca-file={ca}", "--client-cert-auth"]
+    (tmp_path / "password").write_text(f"{PASSWORD}\n")
+
+    with Cluster(tmp_path, "--etcd-ca", ca, "--etcd-user", "root", etcd_arguments=secured) as cluster:
+        credentials = grpc.ssl_channel_credentials(ca.read_bytes(), pem.read_bytes(), pem.read_bytes())
+        target = urlsplit(cluster.etcd.urls[0]).netloc
+        with grpc.secure_channel(target, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+            auth = rpc.AuthStub(channel)
+            auth.UserAdd(rpc.AuthUserAddRequest(name="root", password=PASSWORD))
+            auth.RoleAdd(rpc.AuthRoleAddRequest(name="root"))
+            auth.UserGrantRole(rpc.AuthUserGrantRoleRequest(user="root", role="root"))
+            auth.AuthEnable(rpc.AuthEnableRequest())
+
+        monkeypatch.setenv("PLAIT_ETCD_PASSWORD", "wrong horse")
+        assert "certificate" in refusal_of(cluster.new_server())
+        cluster.arguments += ["--etcd-cert", pem, "--etcd-key", pem]
+        assert "wrong user or password" in refusal_of(cluster.new_server())
+        cluster.start(cluster.new_server("--etcd-password-file", tmp_path / "password"))
+        monkeypatch.setenv("PLAIT_ETCD_PASSWORD", PASSWORD)
+        cluster.grow()
+        with cluster.connect() as log:
+            fill(log, "t")
+        assert not any("horse" in server.output() for server in cluster.servers)
