@@ -77,10 +77,12 @@ async def _fail(world: World, cluster: Cluster, faults: ClusterFaults, until: fl
         await operations.perform([*operations.planned(), operations.lose_server], until)
 
     world.network.unreliable = True
+    world.etcd.doubt_chance = world.random("doubt").choice([0, 0.03])
     injecting = asyncio.create_task(faults.inject(faults.some(), until))
     if world.random("operator").random() < 0.5:
         await as_client(world, operate)
     await injecting
+    world.etcd.doubt_chance = 0
 
 
 async def _lose_etcd(world: World, cluster: Cluster, faults: ClusterFaults, until: float) -> None:

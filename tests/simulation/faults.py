@@ -113,7 +113,7 @@ class Faults:
         journals = sorted(name for name in files if name.endswith(".journal") and name[0].isdigit())
         closed = journals[:-1] + [name for name in files if name.endswith(".run")]
         every = [name for name in files if not name.endswith(TEMPORARY_SUFFIX)]
-        name = self._pick(self._pick([every, every, closed or every, journals[-1:]]))
+        name = self._pick(self._pick([every, closed or every, journals[-1:]]))
         inode = files[name]
         inode.sync()
         at = self._random.randrange(len(inode.cache.rstrip(b"\0")))
@@ -123,6 +123,8 @@ class Faults:
             inode.resize(at)
         inode.sync()
         server.damaged = True
+        if name in journals[-1:] and self._random.random() < 0.8:  # before it rolls, so recovery meets it
+            server.crash()
         return server, inode, name in closed
 
     # The network

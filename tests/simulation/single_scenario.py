@@ -36,11 +36,9 @@ async def run(world: World, mode: str) -> None:
         await faults.inject(faults.some(), until)
     elif mode == "damage":
         await asyncio.sleep(seconds * random.uniform(0.3, 0.9))
-        server, _, _ = faults.damage()
+        faults.damage()
         # No loss of power here: after one, damage to the very last block looks like a torn write.
         await faults.inject([faults.crash, faults.restart, faults.remove_index, faults.reset], until)
-        if random.random() < 0.5:  # some damage shows only at a start
-            server.crash()
     await finish_work(workloads)
 
     if mode == "calm":

@@ -35,7 +35,8 @@ def test_the_promises_hold(seed):
 
 
 def test_the_quick_seeds_reach_the_rare_paths():
-    assert not RARE_PATHS - {path for seed in QUICK_SEEDS for path in simulate(seed).seen}
+    missed = RARE_PATHS - {path for seed in QUICK_SEEDS for path in simulate(seed).seen}
+    assert not missed
 
 
 def test_a_seed_gives_the_same_history_again():
