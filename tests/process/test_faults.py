@@ -165,6 +165,66 @@ def test_records_sent_before_exit_are_flushed(server, log):
     assert log.tail() == 5000
 
 
+def test_a_server_in_the_process_outlives_the_main_thread(tmp_path):
+    script = """
+        import plait, sys, threading
+
+        def work():
+            threading.main_thread().join()
+            log.append("t", bytes(200_000))
+            for _ in range(20_000):
+                log.send("t", bytes(100))
+
+        log = plait.open(sys.argv[1])
+        threading.Thread(target=work).start()
+        """
+    with python(script, tmp_path) as process:
+        assert process.wait(60) == 0
+    with plait.open(tmp_path) as log:
+        assert log.tail() == 20_001
+
+
+def test_a_signal_handler_can_close_the_client(server, log):
+    script = """
+        import plait, signal, sys
+
+        for _ in range(30):
+            log = plait.connect(sys.argv[1])
+            signal.signal(signal.SIGALRM, lambda *_: log.close())
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            try:
+                while True:
+                    print(log.append("t", "x"))
+            except (plait.Invalid, plait.Unavailable):
+                pass
+        """
+    with python(script, server.address) as process:
+        assert len(process.communicate(timeout=60)[0].split()) == log.tail()
+
+
+def test_a_process_without_a_free_descriptor_loses_nothing(tmp_path):
+    script = """
+        import contextlib, os, resource, sys, time
+        from pathlib import Path
+        from tests.embedded import open_log
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with open_log(Path(sys.argv[1]), segment_batches=3, sort_after_seconds=0) as log:
+            log.append("t", "x")
+            with contextlib.suppress(OSError):
+                while True:
+                    os.open(os.devnull, os.O_RDONLY)
+            for _ in range(30):
+                log.append("t", "x")
+                log.append("gone", "x")
+            log.delete_topic("gone")
+            time.sleep(0.3)
+            print(len(list(log.read())), log.status().problems)
+        """
+    with python(script, tmp_path) as process:
+        assert process.communicate(timeout=60)[0] == "31 []\n"
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("embedded", [False, True])
 def test_forked_children_use_their_parents_client(server, tmp_path, embedded):

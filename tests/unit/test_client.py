@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -13,6 +14,7 @@ from kafka.partitioner import murmur2
 import plait
 from plait.client.values import MAX_RECORD_BYTES
 from tests.embedded import open_log
+from tests.servers import wait_until
 
 
 @pytest.fixture
@@ -101,6 +103,77 @@ def test_batches_hold_the_same_as_records(log, keys):
     assert (len(batch), list(batch)) == (283, records)
     for field in ("position", "topic", "partition", "offset", "key", "value", "timestamp"):
         assert getattr(batch, field + "s") == [getattr(record, field) for record in records]
+
+
+def test_a_reader_gives_each_record_once_however_it_is_shared(tmp_path):
+    async def share_among_tasks():
+        async with plait.aconnect(log.address) as client:
+            reader = client.read("t")
+
+            async def take():
+                return [record.position async for record in reader]
+
+            return await asyncio.gather(take(), take(), take())
+
+    with open_log(tmp_path, page_bytes=1) as log:
+        for _ in range(50):
+            log.append_many("t", [b"x"] * 70)
+        reader = log.read("t")
+        nested = [[first.position, *(r.position for r in islice(reader, 99))] for first in reader]
+        reader = log.read("t")
+        with ThreadPoolExecutor(3) as pool:
+            threads = list(pool.map(lambda _: [record.position for record in reader], range(3)))
+        for shares in (nested, threads, asyncio.run(share_among_tasks())):
+            assert sorted(position for share in shares for position in share) == list(range(3500))
+
+
+def test_thousands_of_calls_at_once_take_turns(log):
+    async def main():
+        async with plait.aconnect(log.address) as client:
+            return await asyncio.gather(*(client.record_at(0) for _ in range(6000)))
+
+    log.append("t", b"x")
+    assert {record.value for record in asyncio.run(main())} == {b"x"}
+
+
+@pytest.mark.parametrize("closer", ["two threads", "a callback", "the garbage collector"])
+def test_whoever_closes_the_client_it_flushes_first(tmp_path, closer):
+    client = plait.open(tmp_path)
+    sent = [client.send("t", bytes(1000)) for _ in range(3000)]
+    if closer == "two threads":
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(plait.Log.close, [client] * 2))
+    elif closer == "a callback":
+        sent[0].add_done_callback(lambda _: client.close())
+    else:
+        client = None
+    assert [delivery.result(30) for delivery in sent] == list(range(3000))
+
+    def reopened():
+        with suppress(plait.Unavailable), plait.open(tmp_path) as again:
+            return again.tail()
+
+    assert wait_until(reopened) == 3000
+
+
+def test_closing_during_append_many_says_what_was_stored(log):
+    def values():
+        yield from [bytes(1000)] * 3000
+        client.close()
+        yield from [bytes(1000)] * 3000
+
+    client = plait.connect(log.address)
+    with pytest.raises(plait.Error) as raised:
+        client.append_many("t", values())
+    assert isinstance(raised.value, plait.PartlyAppended)
+    assert [p for p in raised.value.positions if p is not None] == list(range(log.tail())) != []
+
+
+def test_a_task_can_await_a_blocking_clients_send(log):
+    async def main():
+        return await asyncio.wait_for(asyncio.gather(*(log.send("t", b"x") for _ in range(100))), 20)
+
+    assert asyncio.run(main()) == list(range(100))
 
 
 def test_a_read_ends_at_the_tail_as_of_the_call(log):

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, TypeVar
 
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
-from plait.client.reading import AsyncReader, Reading, Start, records_of
-from plait.client.records import Batch, Record, batches_of
+from plait.client.reading import AsyncReader, Reading, Start, as_batches, as_records
+from plait.client.records import Batch, Record, next_batch
 from plait.client.route import Placement
 from plait.client.session import (
     DEFAULT_CONNECT_TIMEOUT_SECONDS,
@@ -80,8 +80,7 @@ class AsyncLog:
         """
         inbox = (self._session or self._live()).outbox.inbox
         delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, False)
-        settled = delivery._group.waiters[delivery._slot] = asyncio.Future()
-        await settled
+        await delivery._settled()
         return delivery.result()
 
     async def send(
@@ -116,10 +115,8 @@ class AsyncLog:
         """
         inbox = self._live().outbox.inbox
         bulk = Bulk(topic, partition)
-        for piece in bulk.slices(values, keys):
-            inbox.put(piece)
-            if room := inbox.room:
-                await room.wait()
+        for room in bulk.feed(inbox, values, keys):
+            await room.wait()
         await bulk.wait()
         return bulk.result()
 
@@ -137,27 +134,28 @@ class AsyncLog:
         `start` is a position, inclusive, or a time; by default, the oldest record kept. If records from
         a given position on have been removed, it raises Trimmed, unless `skip_removed`.
         """
-        return AsyncReader(self._reading(topics, start, False, skip_removed, records_of))
+        return AsyncReader(self._reading(topics, start, False, skip_removed, as_records))
 
     def read_batches(
         self, *topics: str, start: Start = None, skip_removed: bool = False
     ) -> AsyncReader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
-        return AsyncReader(self._reading(topics, start, False, skip_removed, batches_of))
+        return AsyncReader(self._reading(topics, start, False, skip_removed, as_batches))
 
     def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> AsyncReader[Record]:
         """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
-        return AsyncReader(self._reading(topics, start, True, skip_removed, records_of))
+        return AsyncReader(self._reading(topics, start, True, skip_removed, as_records))
 
     def subscribe_batches(
         self, *topics: str, start: Start = None, skip_removed: bool = False
     ) -> AsyncReader[Batch]:
         """`subscribe` in bulk."""
-        return AsyncReader(self._reading(topics, start, True, skip_removed, batches_of))
+        return AsyncReader(self._reading(topics, start, True, skip_removed, as_batches))
 
     async def record_at(self, position: int) -> Record:
         """Raises Trimmed if the record has been removed, and NotFound if the position is not yet given."""
-        return next(records_of(await self._channel().call(m.RecordAt(as_natural("position", position)))))
+        [record] = next_batch(await self._channel().call(m.RecordAt(as_natural("position", position))))[0]
+        return record
 
     async def tail(self) -> int:
         """The next position to be given."""
@@ -294,9 +292,9 @@ class AsyncLog:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(INTERRUPTED_FLUSH_SECONDS if interrupted else None):
-                    await session.outbox.flush().wait()
+                    await session.outbox.drain()
         finally:
-            session.outbox.close()
+            await session.outbox.close()
             await session.servers.close()
         try:
             session.outbox.raise_failures()
@@ -328,7 +326,7 @@ class AsyncLog:
         start: Start,
         follow: bool,
         skip_removed: bool,
-        unpack: Callable[[m.Page], Iterator[T]],
+        unpack: Callable[[Batch], Iterable[T]],
     ) -> Reading[T]:
         return Reading(self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack)
 

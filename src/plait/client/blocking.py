@@ -15,8 +15,8 @@ from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
-from plait.client.reading import Reader, Start, records_of
-from plait.client.records import Batch, Record, batches_of
+from plait.client.reading import Reader, Start, as_batches, as_records
+from plait.client.records import Batch, Record
 from plait.client.route import Placement
 from plait.client.session import (
     DEFAULT_CONNECT_TIMEOUT_SECONDS,
@@ -99,10 +99,8 @@ class Log:
         self._log = AsyncLog(options)
         self._engine: Engine | None = None
         self._closed = False
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._resources = resources or ExitStack()
-        # A client that is dropped, or still open at exit, flushes too.
-        self._finalizer = weakref.finalize(self, self._resources.close)
         clients.add(self)
         try:
             self._live().run(self._log.open)
@@ -123,6 +121,7 @@ class Log:
     ) -> Position:
         """Store one record, and return its position once it is durable and ordered."""
         engine = self._engine or self._live()
+        engine.check_thread()
         inbox = engine.inbox
         piece, delivery = inbox.lone_slice(
             topic, value, key, headers, partition, expect_offset, timestamp, False
@@ -145,7 +144,7 @@ class Log:
         """Like `append`, but return the position's future at once. It waits only while the buffer is full."""
         inbox = (self._engine or self._live()).inbox
         delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, True)
-        if (room := inbox.room) and threading.get_ident() != inbox.loop_thread:
+        if (room := inbox.room) and threading.get_ident() != inbox.home.thread:
             room.block()
         return delivery
 
@@ -158,32 +157,31 @@ class Log:
         partition: int | None = None,
     ) -> list[int]:
         """Store many records, and return their positions in the order of the input."""
-        inbox = self._live().inbox
+        engine = self._live()
+        engine.check_thread()
         bulk = Bulk(topic, partition)
-        for piece in bulk.slices(values, keys):  # here, since the caller's iterator may block
-            inbox.put(piece)
-            if room := inbox.room:
-                room.block(inbox.loop_thread)
-        bulk.block(inbox.loop_thread)
+        for room in bulk.feed(engine.inbox, values, keys):  # here, since the caller's iterator may block
+            room.block()
+        bulk.block()
         return bulk.result()
 
     def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
         """The topics' records in total order, up to the tail as of this call. No topics means all."""
-        return Reader(self._log._reading(topics, start, False, skip_removed, records_of), self._run)
+        return Reader(self._log._reading(topics, start, False, skip_removed, as_records), self._run)
 
     def read_batches(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
-        return Reader(self._log._reading(topics, start, False, skip_removed, batches_of), self._run)
+        return Reader(self._log._reading(topics, start, False, skip_removed, as_batches), self._run)
 
     def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
         """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
-        return Reader(self._log._reading(topics, start, True, skip_removed, records_of), self._run)
+        return Reader(self._log._reading(topics, start, True, skip_removed, as_records), self._run)
 
     def subscribe_batches(
         self, *topics: str, start: Start = None, skip_removed: bool = False
     ) -> Reader[Batch]:
         """`subscribe` in bulk."""
-        return Reader(self._log._reading(topics, start, True, skip_removed, batches_of), self._run)
+        return Reader(self._log._reading(topics, start, True, skip_removed, as_batches), self._run)
 
     flush = _blocking(AsyncLog.flush)
     record_at = _blocking(AsyncLog.record_at)
@@ -206,12 +204,9 @@ class Log:
     def close(self, *, interrupted: bool = False) -> None:
         """Flush, disconnect, and raise the first failure of a send that nobody has been told of."""
         with self._starting:
-            engine, self._engine, self._closed = self._engine, None, True
-        try:
-            if engine:
-                engine.close(interrupted=interrupted)
-        finally:
-            self._finalizer()
+            self._closed = True
+        if self._engine:
+            self._engine.close(interrupted=interrupted)
 
     def __enter__(self) -> Self:
         return self
@@ -227,12 +222,11 @@ class Log:
             if self._closed:
                 raise Closed
             if self._engine is None:
-                self._engine = Engine(self._log)
-                self._resources.callback(self._engine.close)
+                self._engine = Engine(self._log, self._resources)
+                weakref.finalize(self, self._engine.begin_closing)  # a client that is dropped flushes too
             return self._engine
 
     def _leave_to_parent(self) -> object:
-        inherited = (self._engine, self._resources.pop_all())
-        self._engine = None
-        self._starting = threading.Lock()
+        inherited = (self._engine, self._resources)
+        self._engine, self._resources, self._starting = None, ExitStack(), threading.RLock()
         return inherited

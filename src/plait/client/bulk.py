@@ -11,9 +11,11 @@ from operator import add
 from typing import cast
 
 from plait.client.completion import Completion
+from plait.client.inbox import Inbox
 from plait.client.slices import Column, Slice, sizes
 from plait.client.values import MAX_RECORD_BYTES, Data, as_bytes, as_natural, as_topic, too_large
 from plait.errors import Invalid, OutcomeUnknown, PartlyAppended, WrongType
+from plait.transport.channel import Closed
 from plait.wire.messages import Stored
 from plait.wire.records import RECORD_OVERHEAD_BYTES
 
@@ -22,7 +24,7 @@ SLICE_RECORDS = 8192
 
 
 class Bulk(Completion):
-    """One call of `append_many`. It is done when `slices` has ended and every slice has its outcome."""
+    """One call of `append_many`. It is done when `feed` has ended and every slice has its outcome."""
 
     __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "stopped_by")
 
@@ -35,19 +37,29 @@ class Bulk(Completion):
         self._bad_input: Exception | None = None
         self.stopped_by: Exception | None = None  # of a slice; no more are sent after it
 
-    def slices(self, values: Iterable[Data | None], keys: Iterable[Data | None] | None) -> Iterator[Slice]:
-        """A list is checked whole before any of it is sent. Any other iterable is read as there is room."""
+    def feed(
+        self, inbox: Inbox, values: Iterable[Data | None], keys: Iterable[Data | None] | None
+    ) -> Iterator[Completion]:
+        """Put the records in the inbox, yielding what to wait for whenever it is full.
+
+        A list is checked whole before any of it is sent. Any other iterable is read as there is room.
+        """
         if isinstance(values, Data) or isinstance(keys, Data):
             raise WrongType("append_many takes a list or an iterator of records, not a single one")
+        piece = None
         try:
             for some_values, some_keys in _lists(values, keys):
                 for piece in list(self._cut(some_values, some_keys)):
                     if self.stopped_by:
                         return
                     self._open.add(piece)
-                    yield piece
-        except Invalid as error:
+                    inbox.put(piece)
+                    if room := inbox.room:
+                        yield room
+        except Exception as error:  # the caller's iterator may raise anything
             self._bad_input = error  # the slices before it still go
+            if isinstance(error, Closed):
+                self._open.discard(piece)
         finally:
             self._close(self)
 

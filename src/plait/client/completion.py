@@ -39,11 +39,9 @@ class Completion:
         if self._callbacks:
             self._run_callbacks()
 
-    def block(self, loop_thread: int | None = None, timeout: float | None = None) -> None:
+    def block(self, timeout: float | None = None) -> None:
         if self._done:
             return
-        if threading.get_ident() == loop_thread:
-            raise RuntimeError("this would block the client's own event loop for ever")
         finished = threading.Lock()
         finished.acquire()
         self.add_done_callback(lambda _: finished.release())
@@ -51,10 +49,9 @@ class Completion:
             raise TimeoutError(f"not acknowledged within {timeout} s; it may still be")
 
     async def wait(self) -> None:
-        """For tasks on the client's loop."""
         if not self._done:
             finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self.add_done_callback(partial(_resolve, finished))
+            self.add_done_callback(partial(_resolve, finished, threading.get_ident()))
             await finished
 
     def _run_callbacks(self) -> None:
@@ -68,8 +65,10 @@ class Completion:
                     logger.exception("a callback failed")
 
 
-def _resolve(future: asyncio.Future[None], _: object) -> None:
-    if not future.done():
+def _resolve(future: asyncio.Future[None], thread: int, _: object) -> None:
+    if threading.get_ident() != thread:  # a task awaits a blocking client's send
+        future.get_loop().call_soon_threadsafe(_resolve, future, thread, None)
+    elif not future.done():
         future.set_result(None)
 
 

@@ -1,13 +1,16 @@
 """What `append` and `send` give back. Records put one by one share a group, which holds their outcomes."""
 
 import asyncio
+import os
+import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from plait.client.completion import Completion
 from plait.client.slices import Slice
+from plait.errors import OutcomeUnknown
 from plait.wire.messages import Stored
 
 # The position of the record in slot 0, were they all together; and what their positions know.
@@ -26,14 +29,21 @@ class Position(int):
         return self + self._to_offset
 
 
+class Home(NamedTuple):
+    """Where a client's event loop runs."""
+
+    process: int
+    thread: int
+
+
 class Group:
     """With `sent`, nobody need be waiting, so `flush` reports a failure unless it has been `told`."""
 
-    __slots__ = ("_outcomes", "loop_thread", "place", "sent", "told", "waiters")
+    __slots__ = ("_outcomes", "home", "place", "sent", "told", "waiters")
     stopped_by = None
 
-    def __init__(self, loop_thread: int, sent: bool) -> None:
-        self.loop_thread = loop_thread
+    def __init__(self, home: Home, sent: bool) -> None:
+        self.home = home
         self.sent = sent
         self.place: _Place | None = None  # once all were stored in one piece, which is the usual case
         self._outcomes: dict[int, _Place | Exception] = {}  # or else, by slot
@@ -105,8 +115,13 @@ class Delivery(Struct, eq=False, gc=False):
         return outcome if isinstance(outcome, Exception) else None
 
     def add_done_callback(self, callback: Callable[["Delivery"], object]) -> None:
-        """Call `callback(self)` once it is done, on the client's own thread; so it must not block."""
+        """Call `callback(self)` once it is done: now, or on the client's thread, where it must not block."""
         self._group.completion(self._slot).add_done_callback(lambda _: callback(self))
+
+    def _settled(self) -> asyncio.Future[None]:
+        """Quicker than awaiting the delivery, but for just one task, on the client's loop."""
+        future = self._group.waiters[self._slot] = asyncio.Future()
+        return future
 
     def __await__(self) -> Generator[Any, None, Position]:
         if not self.done():
@@ -116,7 +131,11 @@ class Delivery(Struct, eq=False, gc=False):
     def _wait(self, timeout: float | None) -> _Place | Exception:
         group = self._group
         while (outcome := group.outcome(self._slot)) is None:
-            group.completion(self._slot).block(group.loop_thread, timeout)
+            if os.getpid() != group.home.process:
+                raise OutcomeUnknown("the record was sent before a fork, so only the parent can know")
+            if threading.get_ident() == group.home.thread:
+                raise RuntimeError("this would block the client's own event loop for ever")
+            group.completion(self._slot).block(timeout)
         if isinstance(outcome, Exception):
             group.told.add(self._slot)
         return outcome

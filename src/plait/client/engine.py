@@ -1,25 +1,32 @@
-"""The thread that runs the asyncio client for the blocking one."""
+"""The thread that runs the asyncio client for the blocking one. It alone does the closing, whoever asks."""
 
 import asyncio
+import atexit
+import inspect
+import logging
+import os
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 import uvloop
 
+from plait.client import inbox, shortcut
 from plait.client.aio import AsyncLog
 from plait.client.completion import Completion
-from plait.client.session import Session
 from plait.client.shortcut import Shortcut
 from plait.runtime.system import keep_freed_memory
 from plait.transport.channel import Closed
+
+logger = logging.getLogger("plait")
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class _Call(Completion, Generic[T]):
-    """Ctrl-C can leave the lock of a `concurrent.futures.Future` held, and then the loop would hang on it."""
+    """Ctrl-C can leave the lock of a `concurrent.futures.Future` held, and the loop would hang on it."""
 
     def __init__(self, work: Work[T]) -> None:
         super().__init__()
@@ -36,8 +43,6 @@ class _Call(Completion, Generic[T]):
 
     def result(self) -> T:
         assert self._task
-        if self._task.cancelled():
-            raise Closed
         return self._task.result()
 
     async def _run(self) -> T:
@@ -50,24 +55,29 @@ class _Call(Completion, Generic[T]):
 
 
 class Engine:
-    def __init__(self, log: AsyncLog) -> None:
+    """`resources` are closed last, once the client has flushed."""
+
+    def __init__(self, log: AsyncLog, resources: ExitStack) -> None:
         keep_freed_memory()
         self._log = log
+        self._resources = resources
         self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
-        self._accepting = threading.Lock()  # held to hand work to the loop, and to end that
-        self._stopped = False
+        self._accepting = threading.RLock()  # held to hand work to the loop, and to end that
+        self._stopping = False
+        self._interrupted = False
+        self._failures: list[Exception] = []
+        self._started = Completion()
         self._thread = threading.Thread(target=self._main, name="plait-client", daemon=True)
         self._thread.start()
-        session = self.run(self._open_session)
-        self._outbox = session.outbox
-        self.inbox = session.outbox.inbox
-        self.shortcut = Shortcut(session.servers, session.outbox)
+        self._started.block()
+        _running[self] = None
 
     def run(self, work: Work[T]) -> T:
         """Wait for the work to be done on the loop. Ctrl-C cancels it."""
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("a callback cannot make a blocking call: it would wait for its own thread")
+        self.check_thread()
+        if _is_in_a_signal_handler():
+            raise RuntimeError("a signal handler has interrupted this client, and can only close it")
         call = _Call(work)
         try:
             if not self._hand_over(call.start):
@@ -78,31 +88,76 @@ class Engine:
             raise
         return call.result()
 
-    def close(self, *, interrupted: bool = False) -> None:
-        if self._stopped:
-            return
-        if threading.current_thread() is self._thread:  # from a callback, or the garbage collector
-            threading.Thread(target=self.close, name="plait-close").start()
-            return
-        try:
-            self.run(lambda: self._log.close(interrupted=interrupted))
-        finally:
+    def check_thread(self) -> None:
+        if threading.get_ident() == self.inbox.home.thread:
+            raise RuntimeError("a callback cannot make a blocking call: it would wait for its own thread")
+
+    def begin_closing(self) -> None:
+        """Safe anywhere, even in the garbage collector."""
+        if self in _running:  # or else this is a forked child
             self._hand_over(self._stop.set, last=True)
+
+    def close(self, *, interrupted: bool = False) -> None:
+        """Waits for the end, unless this thread is one that the closing needs."""
+        self._interrupted |= interrupted
+        self.begin_closing()
+        if threading.current_thread() is not self._thread and not _is_in_a_signal_handler():
             self._thread.join()
-            if self._outbox.take_baton(self):  # or else another thread is using the socket
-                self.shortcut.close()
+            _running.pop(self, None)
+            if self._failures:
+                raise self._failures.pop(0)
 
     def _hand_over(self, callback: Callable[[], object], *, last: bool = False) -> bool:
         with self._accepting:
-            if self._stopped:
+            if self._stopping:
                 return False
             self._loop.call_soon_threadsafe(callback)
-            self._stopped = last
+            self._stopping = last
         return True
-
-    async def _open_session(self) -> Session:
-        return self._log._live()
 
     def _main(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stop.wait())
+            runner.run(self._serve())
+        try:
+            self._resources.close()
+        except Exception as failure:
+            self._failures.append(failure)
+        if not self._failures:
+            _running.pop(self, None)
+
+    async def _serve(self) -> None:
+        session = self._log._live()
+        self.inbox = session.outbox.inbox
+        self.shortcut = Shortcut(session.servers, session.outbox)
+        self._started.finish()
+        await self._stop.wait()
+        try:
+            await self._log.close(interrupted=self._interrupted)
+        except Exception as failure:
+            self._failures.append(failure)
+        self.shortcut.close()
+        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(calls)  # each ends now, and tells its caller what became of it
+
+
+def _is_in_a_signal_handler() -> bool:
+    """Whether a frame below holds the inbox or the producer, which the loop would wait for in vain."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") not in (inbox.__name__, shortcut.__name__):
+        frame = frame.f_back
+    return frame is not None
+
+
+_running: dict[Engine, None] = {}  # and those that ended with a failure that nobody has been told of
+
+
+@atexit.register
+def _close_all() -> None:
+    for engine in list(_running):
+        try:
+            engine.close()
+        except Exception as failure:
+            logger.error("a client that was left open failed as it closed: %s", failure)
+
+
+os.register_at_fork(after_in_child=_running.clear)

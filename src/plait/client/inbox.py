@@ -1,10 +1,11 @@
 """Where callers on any thread leave their records. Single records are gathered into slices as they come."""
 
+import os
 import threading
 from collections.abc import Callable
 
 from plait.client.completion import Completion
-from plait.client.delivery import Delivery, Group
+from plait.client.delivery import Delivery, Group, Home
 from plait.client.slices import Slice
 from plait.client.values import (
     MAX_RECORD_BYTES,
@@ -26,9 +27,9 @@ GATHER_BYTES = 64 << 10
 class Inbox:
     """Each change is one step, so Ctrl-C cannot leave it half made. `wake` is called for each new slice."""
 
-    def __init__(self, wake: Callable[[], None], loop_thread: int, *, gather: bool) -> None:
+    def __init__(self, wake: Callable[[], None], *, gather: bool) -> None:
         self._wake = wake
-        self.loop_thread = loop_thread
+        self.home = Home(os.getpid(), threading.get_ident())
         self._gather_bytes = GATHER_BYTES if gather else 0
         self._lock = threading.Lock()
         self.slices: list[Slice] = []
@@ -90,7 +91,7 @@ class Inbox:
         if type(topic) is not str or topic not in self._topics:
             topic = as_topic(topic)
             self._topics.add(topic)
-        group = Group(self.loop_thread, sent)
+        group = Group(self.home, sent)
         partition = partition if partition is None else as_natural("partition", partition)
         keys = None if key is None else [as_bytes(key)]
         piece = Slice(
@@ -109,19 +110,23 @@ class Inbox:
 
     def put(self, piece: Slice, *, may_grow: bool = False) -> None:
         name = piece.topic if piece.partition is None else (piece.topic, piece.partition)
-        with self._lock:
-            if self.closed:
-                raise Closed
-            if not may_grow or type(next(iter(self._open), name)) is not type(name):
-                self._open.clear()
-            self._open.pop(name, None)
-            self.slices.append(piece)
-            if may_grow:
-                self._open[name] = piece
-            self.buffered_bytes += piece.size
-            if self.buffered_bytes > MAX_BUFFERED_BYTES:
-                self.room = self.room or Completion()
-        self._wake()
+        try:
+            with self._lock:
+                if self.closed:
+                    raise Closed
+                if not may_grow or type(next(iter(self._open), name)) is not type(name):
+                    self._open.clear()
+                self._open.pop(name, None)
+                self.slices.append(piece)
+                if may_grow:
+                    self._open[name] = piece
+                self.buffered_bytes += piece.size
+                if self.buffered_bytes > MAX_BUFFERED_BYTES:
+                    self.room = self.room or Completion()
+            self._wake()
+        except KeyboardInterrupt:  # records that join the slice later count on the loop having been told
+            self._wake()
+            raise
 
     def take(self, unsettled_bytes: int) -> list[Slice]:
         """The slices that have come. The taker says how much it still has of those that it took before."""

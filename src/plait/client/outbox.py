@@ -1,7 +1,6 @@
 """Takes records from any thread or task, and drives the producer on the client's event loop."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -43,8 +42,10 @@ class Outbox:
         self.new_producer = partial(Producer, runtime, placement, self._note_failure)
         self.producer = self.new_producer()
         # A placement function may raise, and that must fail only its own record.
-        self.inbox = Inbox(self.wake, threading.get_ident(), gather=placement is None)
+        self.inbox = Inbox(self.wake, gather=placement is None)
         self._baton: dict[str, object] = {}
+        self._drained = asyncio.Event()
+        self._closed = False
         self._woken = False
         self._flushes: deque[Completion] = deque()
         self._ticker: asyncio.TimerHandle | None = None
@@ -80,7 +81,8 @@ class Outbox:
                 self._call_soon(self._pump)
         except BaseException:
             self._woken = False
-            raise
+            if not self._loop.is_closed():  # or else the closing has dealt with everything
+                raise
 
     def take_baton(self, driver: object) -> bool:
         """Only the baton's holder may touch the producer. Nobody holds it while the producer is idle."""
@@ -96,14 +98,23 @@ class Outbox:
             del self._baton[_DRIVER]
         else:
             self._baton[_DRIVER] = self
-        if self._baton or self.inbox.slices or self._flushes or self.inbox.room:
+        closing = self.inbox.closed and not self._drained.is_set()
+        if self._baton or self.inbox.slices or self._flushes or self.inbox.room or closing:
             self.wake()
 
     # On the loop
 
-    def close(self) -> None:
-        """Fail whatever is left."""
+    async def drain(self) -> None:
+        """Take no more records, and wait until all those taken have their outcome."""
         self.inbox.close()
+        self.wake()
+        await self._drained.wait()
+
+    async def close(self) -> None:
+        """Fail whatever is left, and keep the baton for good."""
+        self._closed = True
+        while not self.take_baton(self):
+            await asyncio.sleep(self._tick_seconds / 10)
         self._pump()
 
     def _pump(self) -> None:
@@ -120,15 +131,19 @@ class Outbox:
                 if isinstance(i.owner, Group) and i.owner.sent
             ]
             _finish_after(sent, flushed)
-        if self.inbox.closed:
+        if self._closed:
             producer.tick(0, lambda _: Unavailable("the client was closed first"))
-        while not self.inbox.closed and (flight := producer.next_flight(self._linked)):
+        while not self._closed and (flight := producer.next_flight(self._linked)):
             link = self._servers.channel(flight.server).link
             assert link
             link.send(flight.request, partial(self._land, flight, link))
+        if self.inbox.closed and not (producer.unsettled() or self.inbox.slices):
+            self._drained.set()
+        if self._closed:
+            return
         if producer.idle:
             self.pass_baton()
-        elif self._ticker is None and not self.inbox.closed:
+        elif self._ticker is None:
             self._ticker = self._loop.call_later(self._tick_seconds, self._tick)
 
     def _linked(self, server: str) -> bool:

@@ -1,14 +1,14 @@
-"""A read or subscription. Its place is a cursor that moves only when the reader has taken a page."""
+"""A read or subscription. Its place is one immutable value, which moves on when its items are used up."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from plait.client.records import Record, batches_of
+from plait.client.records import Batch, Record, next_batch
 from plait.client.values import as_natural, as_topic
 from plait.errors import Error, Invalid, Unavailable
 from plait.transport.channel import Channel, Closed
@@ -20,10 +20,27 @@ logger = logging.getLogger("plait")
 
 T = TypeVar("T")
 Start = int | datetime | None
+_NO_DATA = memoryview(b"")
 
 
-def records_of(page: m.Page) -> Iterator[Record]:
-    return chain.from_iterable(batches_of(page))
+def as_records(batch: Batch) -> Iterable[Record]:
+    return batch
+
+
+def as_batches(batch: Batch) -> Iterable[Batch]:
+    return (batch,)
+
+
+class Place(NamedTuple, Generic[T]):
+    """`items` runs over a list, so threads or tasks can share it, and an interrupt loses nothing."""
+
+    items: Iterator[T]
+    rest: m.Page | None  # what is left of the page after them; None before the first
+    ended: bool = False
+
+    @property
+    def needs_page(self) -> bool:
+        return not (self.ended or (self.rest and self.rest.spans))
 
 
 class Reading(Generic[T]):
@@ -35,7 +52,7 @@ class Reading(Generic[T]):
         *,
         follow: bool,
         skip_removed: bool,
-        unpack: Callable[[m.Page], Iterator[T]],
+        unpack: Callable[[Batch], Iterable[T]],
     ) -> None:
         position = time_ms = None
         if isinstance(start, datetime):
@@ -49,56 +66,54 @@ class Reading(Generic[T]):
             list(dict.fromkeys(map(as_topic, topics))), position, time_ms, follow, skip_removed
         )
         self._unpack = unpack
-        self.follows = follow
-        self._cursor: m.Cursor | None = None
         self._asked: dict[m.Cursor | None, tuple[Channel, asyncio.Task[m.Page | Error]]] = {}
-        self.items: Iterator[T] = iter(())
-        self.ended = False
+        self._moving = threading.RLock()
+        self.follows = follow
+        self.place: Place[T] = Place(iter(()), None)
 
     def begin(self) -> None:
         """Fix the end of a read now. On the loop."""
         self._ask(None)
 
-    async def fetch(self) -> m.Page | None:
-        """The page at the cursor, or None at the end. It changes nothing, so it is safe to cancel."""
-        while not self.ended:
+    async def fetch(self, place: Place[T]) -> m.Page | None:
+        """The page after a place, or None if the reading has been closed. It is safe to cancel."""
+        cursor = place.rest.next if place.rest else None
+        while self.place is place:
             try:
-                task = self._ask(self._cursor)
+                task = self._ask(cursor)
                 await asyncio.wait([task])
                 outcome = Closed() if task.cancelled() else task.result()
             except Closed as closed:
                 outcome = closed
             if isinstance(outcome, m.Page):
-                self._asked = {
-                    cursor: asked
-                    for cursor, asked in self._asked.items()
-                    if cursor in (self._cursor, outcome.next)
-                }
-                if outcome.spans and not _is_at_end(outcome.next):
+                self._asked = {at: asked for at, asked in self._asked.items() if at in (cursor, outcome.next)}
+                if outcome.more and not _is_at_end(outcome.next):
                     self._ask(outcome.next)  # travels while the reader works on this one
                 return outcome
-            self._asked.clear()
-            if self.ended or (self.follows and isinstance(outcome, Closed)):
+            self._asked.pop(cursor, None)
+            if self.place is not place or (self.follows and isinstance(outcome, Closed)):
                 break
             if not (self.follows and isinstance(outcome, Unavailable)):
                 raise outcome
             logger.warning("a subscription is still waiting: %s", outcome)
         return None
 
-    def take(self, page: m.Page | None) -> None:
-        """On the reader's thread."""
-        if page is None:
-            self.ended = True
-        else:
-            self.items, self._cursor, self.ended = (
-                self._unpack(page),
-                page.next,
-                self.ended or _is_at_end(page.next),
-            )
+    def move_on(self, place: Place[T], page: m.Page | None) -> None:
+        """From a place whose items are used up, unless someone else already has. On the reader's thread."""
+        with self._moving:
+            if self.place is place:
+                items: Iterable[T] = ()
+                if page and page.spans:
+                    batch, page = next_batch(page)
+                    items = self._unpack(batch)
+                ended = page is None or (not page.spans and _is_at_end(page.next))
+                self.place = Place(iter(list(items)), page, ended)
 
     def stop(self) -> None:
         """On the loop."""
-        self.ended, self.items = True, iter(())
+        with self._moving:
+            unread, self.place = self.place.items, Place(iter(()), None, ended=True)
+        list(unread)  # a loop that is running over them ends too
         for _, task in self._asked.values():
             task.cancel()
 
@@ -111,19 +126,14 @@ class Reading(Generic[T]):
 
 
 async def _request(channel: Channel, seek: m.Seek, cursor: m.Cursor | None) -> m.Page | Error:
-    wait_ms = LONG_POLL_MS if seek.follow else 0
     try:
         if cursor is None:
-            return m.Page([], memoryview(b""), await channel.call(seek))
-        return await channel.call(
-            m.Read(seek.topics, cursor, wait_ms), timeout=channel.timeout + wait_ms / 1000
-        )
+            return m.Page([], _NO_DATA, await channel.call(seek))
+        if seek.follow:
+            return await channel.call(m.Read(seek.topics, cursor, LONG_POLL_MS), waits=LONG_POLL_MS / 1000)
+        return await channel.call(m.Read(seek.topics, cursor, 0))
     except Error as error:
         return error
-
-
-def _lost_place() -> NoReturn:
-    raise Invalid("the reader was interrupted within a batch; read again from the position after your last")
 
 
 def _is_at_end(cursor: m.Cursor) -> bool:
@@ -139,10 +149,10 @@ class AsyncReader(AsyncIterator[T]):
 
     async def __anext__(self) -> T:
         reading = self._reading
-        while (item := next(reading.items, None)) is None:
-            if reading.ended:
+        while (item := next((place := reading.place).items, None)) is None:
+            if place.ended:
                 raise StopAsyncIteration
-            reading.take(await reading.fetch())
+            reading.move_on(place, await reading.fetch(place) if place.needs_page else place.rest)
         return item
 
     async def aclose(self) -> None:
@@ -150,31 +160,26 @@ class AsyncReader(AsyncIterator[T]):
 
 
 class Reader(Iterator[T]):
+    """After an error or Ctrl-C it can be iterated again, and goes on where it was."""
+
     def __init__(
         self, reading: Reading[T], run: Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]
     ) -> None:
         self._reading = reading
         self._run = run
         if not reading.follows:  # a read ends at the tail as of the call
-            reading.take(self._fetch())
+            self._move_on(reading.place)
 
     def __next__(self) -> T:
-        for item in self:
-            return item
-        raise StopIteration
+        return next(iter(self))
 
     def __iter__(self) -> Iterator[T]:
-        """After an error, or Ctrl-C while it waits, it can be iterated again and goes on where it was."""
-        reading = self._reading
         while True:
-            try:
-                yield from chain(reading.items)  # leaving the loop must not close what the next one needs
-            except KeyboardInterrupt:
-                reading.items = iter(_lost_place, None)
-                raise
-            if reading.ended:
+            place = self._reading.place
+            yield from place.items
+            if place.ended:
                 return
-            reading.take(self._fetch())
+            self._move_on(place)
 
     def close(self) -> None:
         """End the iteration. Another thread may call it."""
@@ -185,11 +190,13 @@ class Reader(Iterator[T]):
         with suppress(Closed):
             self._run(stop)
 
-    def _fetch(self) -> m.Page | None:
-        try:
-            page: m.Page | None = self._run(self._reading.fetch)
-        except Closed:
-            if not self._reading.follows:
-                raise
-            return None
-        return page
+    def _move_on(self, place: Place[T]) -> None:
+        reading, page = self._reading, place.rest
+        if place.needs_page and reading.place is place:
+            try:
+                page = self._run(lambda: reading.fetch(place))
+            except Closed:
+                if not reading.follows:
+                    raise
+                page = None
+        reading.move_on(place, page)

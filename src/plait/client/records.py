@@ -11,8 +11,8 @@ from plait.wire.batch import read_header
 from plait.wire.messages import Page, Span
 from plait.wire.records import RawRecord
 
-# Compressed batches are expanded only this far ahead of the reader.
-BATCH_EXPANDED_BYTES = 4 << 20
+# Batches are expanded and decoded only this far ahead of the reader, which keeps them in the CPU's cache.
+BATCH_EXPANDED_BYTES = 512 << 10
 
 
 class Record(Struct, gc=False):
@@ -81,19 +81,17 @@ class Batch:
         return chain.from_iterable(map(_raw, self._parts))
 
 
-def batches_of(page: Page) -> Iterator[Batch]:
+def next_batch(page: Page) -> tuple[Batch, Page]:
+    """The first records of a page that has some, and the rest of it."""
     parts: list[tuple[Span, memoryview]] = []
     at = size = 0
     for span in page.spans:
-        plain = records.uncompressed(page.data[at : at + span.size])
-        parts.append((span, plain))
+        parts.append((span, records.uncompressed(page.data[at : at + span.size])))
         at += span.size
-        size += len(plain)
+        size += len(parts[-1][1])
         if size >= BATCH_EXPANDED_BYTES:
-            yield Batch(parts)
-            parts, size = [], 0
-    if parts:
-        yield Batch(parts)
+            break
+    return Batch(parts), Page(page.spans[len(parts) :], page.data[at:], page.next)
 
 
 def _raw(part: tuple[Span, memoryview]) -> Iterator[RawRecord]:

@@ -50,7 +50,7 @@ class OrderedReader:
         self._check_intact(names, cursor)
         spans, batches, end = self._fit(found, cursor.position, end)
         following = replace(cursor, position=max(end, cursor.position), as_of=state.head.cut)
-        return Page(spans, memoryview(b"".join(batches)), following)
+        return Page(spans, memoryview(b"".join(batches)), following, self.has_news(names, following))
 
     async def record_at(self, position: int) -> Page:
         state = self._state

@@ -62,6 +62,7 @@ class Scribe:
         self._steps = steps  # in the open segment
         self._work = asyncio.Event()
         self._roll_requests: list[asyncio.Future[None]] = []
+        self._roll_refused = False
         self._unmarked = False
         self._upkeep_due = False
         self._stopping = False
@@ -103,7 +104,7 @@ class Scribe:
             upkeep, self._upkeep_due = self._upkeep_due, False
             self._busy_since = loop.time()
             await commit(upkeep)
-            if self._roll_requests or self._segment_is_full():
+            if self._roll_requests or (self._segment_is_full() and (upkeep or not self._roll_refused)):
                 requests, self._roll_requests, self.rolling = self._roll_requests, [], True
                 if await commit(True):
                     await self._roll()
@@ -178,10 +179,11 @@ class Scribe:
         try:
             ends = await store.disk.run(switch)
         except DiskFull:
+            self._roll_refused = True
             return  # the segment goes on past its limit, while it has room
         _locate(carried, ends[0])
         store.begin_segment(new)
-        self._steps = 0
+        self._steps, self._roll_refused = 0, False
 
 
 def _locate(appends: Sequence[Append], block_at: int) -> int:

@@ -7,7 +7,7 @@ from functools import partial
 from plait.errors import Corrupt
 from plait.log.local import Local
 from plait.runtime.seams import Disk
-from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile
+from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, unreadable
 from plait.storage.segments import Segment
 from plait.storage.store import Store
 
@@ -52,5 +52,5 @@ def _check(disk: Disk, segment: Segment, at: int, end: int) -> int:
                 if (at := file.require(at).end) >= stop:
                     break
     except OSError as error:
-        raise Corrupt(f"{segment.name} cannot be read: {error.strerror}") from error
+        raise unreadable(segment.name, error) from error
     return at

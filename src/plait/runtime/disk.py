@@ -1,19 +1,23 @@
 """The real disk."""
 
-import asyncio
+import errno
 import fcntl
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from plait.errors import Unavailable
 from plait.runtime.seams import Buffer, File, T
+from plait.runtime.workers import Workers
 
-DISK_THREADS = 8
+DISK_THREADS = 6
+# Given up when the process has no descriptor left, which clients or the host program can bring about.
+SPARE_DESCRIPTORS = 16
 MAX_PIECES_PER_WRITE = 1024  # IOV_MAX on Linux and macOS
 # Handing a job to a thread and back costs about as much as a sync on a fast disk.
 FAST_JOB_SECONDS = 0.0005
@@ -41,10 +45,9 @@ def _make_directory(path: Path) -> None:
 
 
 class LocalFile:
-    def __init__(self, descriptor: int, open_files: set["LocalFile"]) -> None:
+    def __init__(self, descriptor: int, closed: Callable[["LocalFile"], None]) -> None:
         self._descriptor = descriptor
-        self._open_files = open_files
-        open_files.add(self)
+        self._closed = closed
 
     def read(self, at: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, at)
@@ -76,8 +79,8 @@ class LocalFile:
         _sync(self._descriptor)
 
     def close(self) -> None:
-        self._open_files.remove(self)
         os.close(self._descriptor)
+        self._closed(self)
 
 
 class LocalDisk:
@@ -93,30 +96,28 @@ class LocalDisk:
         except BlockingIOError:
             os.close(self._directory)
             raise Unavailable(f"{path} is in use by another Plait process", "replicas") from None
-        self._threads = ThreadPoolExecutor(DISK_THREADS, "plait-disk")
+        self._threads = Workers(DISK_THREADS, "plait-disk")
         self._brief_job_seconds = 0.0  # a moving average
         self._files: set[LocalFile] = set()
+        self._listing = threading.Lock()
+        self._spares: list[int] = []
+        self._restock()
         _locked.add(self)
 
     def __str__(self) -> str:
         return str(self._path)
 
     def open(self, name: str, *, write: bool = False) -> File:
-        return LocalFile(
-            os.open(name, os.O_RDWR if write else os.O_RDONLY, dir_fd=self._directory), self._files
-        )
+        return self._open(name, os.O_RDWR if write else os.O_RDONLY)
 
     def create(self, name: str) -> File:
-        return LocalFile(
-            os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self._directory), self._files
-        )
+        return self._open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
 
     def names(self) -> list[str]:
-        listing = os.open(".", os.O_RDONLY, dir_fd=self._directory)  # threads must not share a read position
-        try:
-            return os.listdir(listing)  # noqa: PTH208
-        finally:
-            os.close(listing)
+        with self._listing:  # it has one read position
+            names = self._with_descriptor(lambda: os.listdir(self._directory))  # noqa: PTH208
+        self._restock()
+        return names
 
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self._directory, dst_dir_fd=self._directory)
@@ -134,8 +135,7 @@ class LocalDisk:
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         if brief and self._brief_job_seconds < FAST_JOB_SECONDS:
             return self._timed(job)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, (lambda: self._timed(job)) if brief else job)
+        return await self._threads.run((lambda: self._timed(job)) if brief else job)
 
     def _timed(self, job: Callable[[], T]) -> T:
         start = time.perf_counter()
@@ -144,10 +144,39 @@ class LocalDisk:
         return result
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._threads.close()
         for file in list(self._files):
             file.close()
         self._unlock()
+        while self._spares:
+            os.close(self._spares.pop())
+
+    def _with_descriptor(self, call: Callable[[], T]) -> T:
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                try:
+                    os.close(self._spares.pop())
+                except IndexError:
+                    raise error from None
+
+    def _open(self, name: str, flags: int) -> File:
+        descriptor = self._with_descriptor(lambda: os.open(name, flags, 0o600, dir_fd=self._directory))
+        file = LocalFile(descriptor, self._forget)
+        self._files.add(file)
+        return file
+
+    def _forget(self, file: LocalFile) -> None:
+        self._files.remove(file)
+        self._restock()
+
+    def _restock(self) -> None:
+        with suppress(OSError):
+            while len(self._spares) < SPARE_DESCRIPTORS:
+                self._spares.append(os.open(os.devnull, os.O_RDONLY))
 
     def _unlock(self) -> None:
         if self in _locked:

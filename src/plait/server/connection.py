@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from plait.errors import Error, TooLarge
+from plait.errors import Error, NotNow, TooLarge
 from plait.log.append import Outcome
 from plait.log.log import Log
 from plait.runtime.seams import Buffer
@@ -18,7 +18,6 @@ from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
 from plait.wire.messages import OutgoingBatch
 
-MAX_CONNECTIONS = 10_000
 # Past this many bytes of requests in memory, connections take turns to finish their frames.
 INBOUND_BYTES = 48 << 20
 INBOUND_TURN_BYTES = 16 << 20
@@ -48,9 +47,10 @@ class _Slot:
 class Connections:
     """What all of a server's connections share. An Error raised by `handle` closes that connection."""
 
-    def __init__(self, log: Log, handle: Handler) -> None:
+    def __init__(self, log: Log, handle: Handler, limit: int) -> None:
         self.log = log
         self.handle = handle
+        self.limit = limit
         self.open: dict[Connection, None] = {}
         self.inbound_bytes = 0
         self.inbound_turns: Allowance[Connection] = Allowance(INBOUND_TURN_BYTES)
@@ -127,7 +127,7 @@ class Connection(asyncio.Protocol):
         if len(frame) > MAX_CALL_FRAME_BYTES:
             raise TooLarge(f"the request has {len(frame)} bytes; the limit is {MAX_CALL_FRAME_BYTES}")
         if self._call_bytes + cost > MAX_OPEN_CALL_BYTES:
-            raise TooLarge(f"this connection already has {len(self._calls)} calls open")
+            raise NotNow(f"this connection already has {len(self._calls)} calls open")
         self._exclusive = exclusive
         task = self._loop.create_task(self._run(run, exclusive))
         self._calls[task] = cost
@@ -165,8 +165,8 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._shared.open[self] = None
-        if len(self._shared.open) > MAX_CONNECTIONS:
-            self.abort(f"there are already {MAX_CONNECTIONS} connections")
+        if len(self._shared.open) > self._shared.limit:
+            self.abort(f"there are already {self._shared.limit} connections")
 
     def data_received(self, data: bytes) -> None:
         self._bytes += len(data)

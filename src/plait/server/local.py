@@ -2,12 +2,14 @@
 
 import asyncio
 import ipaddress
+import resource
 import signal
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import uvloop
@@ -85,6 +87,9 @@ def check_exposure(address: Address, insecure: bool) -> None:
 def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]) -> None:
     check_exposure(settings.listen, settings.insecure)
     keep_freed_memory()
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if open_files != resource.RLIM_INFINITY:
+        settings = replace(settings, connections=min(settings.connections, open_files * 3 // 4))
     try:
         disk = LocalDisk(data)
     except OSError as error:

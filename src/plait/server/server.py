@@ -52,7 +52,7 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
         raise Invalid(f"{disk} belongs to a server of a cluster, so it needs --etcd")
     log = Log(local, member or EmbeddedOrder(local))
     router = Router(log, member, runtime, settings)
-    connections = Connections(log, router.handle)
+    connections = Connections(log, router.handle, settings.connections)
     listener = None
     try:
         async with asyncio.TaskGroup() as tasks:

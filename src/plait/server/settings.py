@@ -18,6 +18,7 @@ class Settings:
     advertise: Address | None = None  # what others are told to connect to
     shards: int | None = None  # at least this many have this server as primary
     insecure: bool = False
+    connections: int = 10_000
     cluster: ClusterSettings | None = None
     limits: Limits = field(default_factory=Limits)
 

@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from plait.errors import Corrupt
 from plait.runtime.seams import Disk
+from plait.storage.blocks import unreadable
 from plait.storage.index import Entry
 from plait.storage.segments import Segment
 from plait.wire.batch import is_intact
@@ -21,7 +22,7 @@ def read_batches(
     try:
         batches = iter(_read(disk, segment, list(chain.from_iterable(lists))))
     except OSError as error:
-        return [Corrupt(f"{segment.name} cannot be read: {error.strerror}")] * len(lists)
+        return [unreadable(segment.name, error)] * len(lists)
     return [_check(segment, entries, list(islice(batches, len(entries)))) for entries in lists]
 
 

@@ -164,6 +164,10 @@ class NewFile:
                 self._disk.remove(self._blocks.name + TEMPORARY_SUFFIX)
 
 
+def unreadable(name: str, error: OSError) -> Corrupt:
+    return Corrupt(f"{name} cannot be read: {error.strerror}")
+
+
 def write_file(disk: Disk, name: str, kind: Kind, salt: int, trailers: Sequence[Buffer]) -> None:
     with closing(NewFile(disk, name, kind, salt)) as new:
         for trailer in trailers:

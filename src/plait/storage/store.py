@@ -12,6 +12,7 @@ from typing import TypeVar
 from plait.errors import Corrupt
 from plait.runtime.seams import Disk, is_out_of_space
 from plait.storage.batches import read_batches
+from plait.storage.blocks import unreadable
 from plait.storage.cache import IndexCache
 from plait.storage.index import ClosedIndex, Directory, Entry, Index, OpenIndex, read_index, write_index
 from plait.storage.segments import Segment
@@ -117,7 +118,7 @@ class Store:
             try:
                 parts = rebuilt = self._reindex(self.disk, segment, end)
             except OSError as error:
-                raise Corrupt(f"{segment.name} cannot be read: {error.strerror}") from error
+                raise unreadable(segment.name, error) from error
             with suppress(OSError):  # the read can go on without
                 self.save_index(segment, rebuilt)
         directory = Directory(parts[0])

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from plait.errors import Error, Invalid, NotNow, OutcomeUnknown, Unavailable
@@ -15,6 +15,7 @@ FIRST_RETRY_SECONDS = 0.01
 MAX_RETRY_SECONDS = 0.25
 MAX_PATIENCE_SECONDS = 2.5
 PATIENCE_WITH_A_CHOICE_SECONDS = 0.5  # when there is another server to turn to
+MAX_OPEN_CALLS = 500
 _LOST = object()
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._on_link: dict[Callable[[], object], None] = {}
+        self._turns = asyncio.Semaphore(MAX_OPEN_CALLS)
         self._connecting = False
         self._trouble: dict[Address, str] = {}  # the addresses, in the order in which to try them
         self.link: Link | None = None
@@ -88,14 +90,20 @@ class Channel:
         return Unavailable(f"cannot reach Plait at {self.troubles()}; is `plait serve` running there?")
 
     async def call(
-        self, request: Call[Reply], *, changes: bool = False, timeout: float | None = None
+        self, request: Call[Reply], *, changes: bool = False, timeout: float | None = None, waits: float = 0
     ) -> Reply:
-        """Every request is safe to repeat. Unanswered, one that `changes` things has an unknown outcome."""
+        """Every request is safe to repeat. Unanswered, one that `changes` things has an unknown outcome.
+
+        `waits` is how many seconds the server may hold it on purpose.
+        """
         in_doubt = sending = False
         cause: Error | None = None
         delay = FIRST_RETRY_SECONDS
         try:
-            async with asyncio.timeout(self.timeout if timeout is None else timeout):
+            async with (
+                nullcontext() if waits else self._turns,
+                asyncio.timeout((timeout or self.timeout) + waits),
+            ):
                 while True:
                     link = await self._linked()
                     sending = True
@@ -112,7 +120,9 @@ class Channel:
         except TimeoutError:
             in_doubt |= sending
             reply = cause if cause and not self.unreachable else self.unavailable()
-        if changes and in_doubt and isinstance(reply, Unavailable):
+        except Closed as closed:
+            reply = closed
+        if changes and in_doubt and isinstance(reply, Unavailable | Closed):
             raise OutcomeUnknown(f"the change was sent, and may or may not be made: {reply}")
         if isinstance(reply, Error):
             raise reply

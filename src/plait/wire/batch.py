@@ -30,8 +30,6 @@ _MAGIC_AT = 16
 _CRC = struct.Struct(">I")
 _CRC_AT = 17
 
-Buffer = bytes | bytearray | memoryview
-
 
 class BatchHeader(msgspec.Struct, gc=False):
     base_offset: int
@@ -53,7 +51,7 @@ class BatchHeader(msgspec.Struct, gc=False):
         return self.length + BYTES_BEFORE_LENGTH_ENDS
 
 
-def read_header(data: Buffer, at: int = 0) -> BatchHeader:
+def read_header(data: bytes | bytearray | memoryview, at: int = 0) -> BatchHeader:
     return BatchHeader(*_HEADER.unpack_from(data, at))
 
 

@@ -194,11 +194,12 @@ class Cursor(Struct, array_like=True, frozen=True):
 
 
 class Page(Struct, array_like=True):
-    """`data` holds the spans' batches end to end."""
+    """`data` holds the spans' batches end to end. With `more`, the next page is ready too."""
 
     spans: list[Span]
     data: memoryview
     next: Cursor
+    more: bool = False
 
 
 TopicNames = Annotated[list[str], Meta(max_length=MAX_TOPICS_PER_READ)]

@@ -5,7 +5,6 @@ from struct import Struct
 
 import msgspec
 
-from plait.wire.batch import Buffer
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.reader import INT32, Reader, pack_string
 
@@ -77,10 +76,10 @@ def _partitions(reader: Reader, version: int) -> list[Asked]:
 
 def encode_reply(
     version: int, correlation: int, request: FetchRequest, found: Sequence[Found]
-) -> list[Buffer]:
+) -> list[bytes | memoryview]:
     """`found` has an item for each partition of the request, in its order."""
     between = bytearray()  # all that lies between two runs of batches goes out as one piece
-    pieces: list[Buffer] = [between]
+    pieces: list[bytes | memoryview] = [between]
     answers = iter(found)
     for name, partitions in request.topics:
         between += pack_string(name) + INT32.pack(len(partitions))
