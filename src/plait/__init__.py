@@ -20,6 +20,8 @@ from plait.errors import (
 from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
 from plait.wire.topics import Pin
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncLog",
     "Batch",

@@ -348,9 +348,10 @@ def test_a_bad_call_changes_nothing(log, call, error):
     assert [topic.name for topic in log.topics()] == ["t"]
 
 
-def test_an_iterator_that_goes_bad_says_what_was_appended(log):
+@pytest.mark.parametrize("last", [lambda: 5, lambda: len(5)], ids=["yields a number", "raises"])
+def test_an_iterator_that_goes_bad_says_what_was_appended(log, last):
     with pytest.raises(plait.PartlyAppended) as raised:
-        log.append_many("t", iter([bytes(1000)] * 2000 + [5]))
+        log.append_many("t", (bytes(1000) if number < 2000 else last() for number in range(2001)))
     assert isinstance(raised.value.__cause__, TypeError)
     assert [p for p in raised.value.positions if p is not None] == [r.position for r in log.read("t")] != []
 

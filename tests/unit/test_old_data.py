@@ -1,12 +1,14 @@
 """Trim, retention, deletion, and the rewrite that gives their space back."""
 
+import errno
 import os
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import plait
-from plait.runtime.disk import LocalFile
+from plait.runtime.disk import LocalDisk, LocalFile
 from tests.embedded import open_log, stored_bytes
 from tests.servers import wait_until
 
@@ -79,6 +81,34 @@ def test_even_a_little_removed_data_leaves_the_disk_in_time(tmp_path):
         log.delete_topic("private")
         wait_until(lambda: list(tmp_path.glob("*.run")) and len(list(tmp_path.glob("*.journal"))) == 1)
     assert not any(b"a secret" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_partial_trim_frees_a_small_full_disk(tmp_path, monkeypatch):
+    def space(disk):
+        return 32 * MB - stored_bytes(tmp_path), 32 * MB
+
+    def takes_a_megabyte():
+        with suppress(plait.Unavailable):
+            return log.append("t", bytes(MB)) + 1
+
+    allocate, write = LocalFile.allocate, LocalFile.write
+
+    def within_the_disk(call):
+        def guarded(*arguments):
+            if stored_bytes(tmp_path) > 32 * MB:
+                raise OSError(errno.ENOSPC, "full")
+            call(*arguments)
+
+        return guarded
+
+    monkeypatch.setattr(LocalDisk, "space", space)
+    monkeypatch.setattr(LocalFile, "allocate", within_the_disk(allocate))
+    monkeypatch.setattr(LocalFile, "write", within_the_disk(write))
+    with open_log(tmp_path) as log:
+        while takes_a_megabyte():
+            pass
+        log.trim("t", before=log.tail() // 4)
+        wait_until(takes_a_megabyte)
 
 
 def test_retention_by_size_keeps_the_newest(tmp_path):

@@ -1,6 +1,7 @@
 """What a restart and `verify` make of each kind of harm to the files."""
 
 import struct
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -10,7 +11,7 @@ import plait
 from plait.log.verify import verify
 from plait.runtime.disk import LocalDisk
 from tests.embedded import open_log
-from tests.servers import wait_until
+from tests.servers import PLAIT, wait_until
 
 VALUES = [b"record-%03d" % number + bytes(100) for number in range(60)]
 
@@ -98,6 +99,37 @@ def test_later_blocks_show_damage_even_without_the_mark(tmp_path):
     flip(*find(tmp_path, 30))
     with pytest.raises(plait.Corrupt, match="already synced"):
         stored(tmp_path)
+
+
+def test_without_the_mark_nothing_is_taken_for_a_torn_write(tmp_path):
+    fill(tmp_path)
+    (tmp_path / "synced").unlink()
+    cut(*find(tmp_path, 30))
+    assert report(tmp_path).damage
+    with pytest.raises(plait.Corrupt, match="plait truncate"):
+        stored(tmp_path)
+
+
+def test_truncating_keeps_what_came_before_the_damage_and_a_copy_of_the_rest(tmp_path):
+    def truncate():
+        return subprocess.run([*PLAIT, "truncate", tmp_path], capture_output=True, text=True)
+
+    fill(tmp_path, segment_batches=25)
+    assert "needs no truncation" in truncate().stderr
+    path, at = find(tmp_path, 55)
+    flip(path, at)
+    damaged = path.read_bytes()
+    assert "ends at position 55" in truncate().stderr
+    assert stored(tmp_path) == VALUES[:55]
+    assert not report(tmp_path).damage
+    assert path.with_name(path.name + ".damaged").read_bytes() == damaged
+
+
+def test_a_damaged_header_of_an_old_segment_hides_no_record(tmp_path):
+    fill(tmp_path, segment_batches=25)
+    flip(find(tmp_path, 0)[0], 13)
+    assert report(tmp_path).damage
+    assert stored(tmp_path) == VALUES
 
 
 @pytest.mark.parametrize("at", [3, 30])

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
+import plait
 from plait.cli.failures import Misuse, describe
 from plait.errors import Error
 
@@ -24,6 +25,7 @@ COMMANDS = {
     "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),
     "verify": ("verify:verify", "Check every checksum in a stopped server's data. Exits 1 on damage."),
+    "truncate": ("truncate:truncate", "Give up a damaged journal from the damage on. This loses records."),
 }
 
 
@@ -54,7 +56,7 @@ def _app() -> App:
         name="plait",
         help="A durable, totally ordered log that speaks Kafka's protocol.",
         help_format="plaintext",
-        version=_version,
+        version=plait.__version__,
         default_parameter=Parameter(negative=()),
         result_action="return_int_as_exit_code_else_zero",
         suppress_keyboard_interrupt=False,
@@ -62,12 +64,6 @@ def _app() -> App:
     for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(f"plait.cli.{target}", name=name, help=summary, sort_key=place)
     return app
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("plait")
 
 
 def _fail(message: str, status: int) -> NoReturn:

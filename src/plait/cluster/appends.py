@@ -15,6 +15,8 @@ from plait.wire.messages import Problem
 
 # A shard that orders nothing for this long takes no more, and its writers are told why.
 STALL_SECONDS = 3.0
+# How long Kafka's producers retry by default. So long, one that is new to a moved partition begins at 0.
+WARY_MS = 120_000
 _VERDICTS = (Conflict, OutOfSequence, NotFound)  # refusals that depend on the state
 
 
@@ -52,7 +54,6 @@ class Appends:
                 awaited = outcome if isinstance(outcome, Append) else self.intake.newest(offer.partition.key)
                 if awaited and not awaited.settled:
                     request.awaited.append(awaited)
-        self.intake.unwritten.clear()
         if request.awaited:
             self._waiting.append(request)
         else:
@@ -89,23 +90,13 @@ class Appends:
 
     def _admit(self, offer: Offer) -> Outcome:
         state, partition = self._state, offer.partition
-        refusal: NotNow
         if problem := self.outage or (partition.shard in self.stalled and self._why_stalled(partition.shard)):
-            refusal = NotNow(problem.message, problem.layer)
-        elif state.primary_of(partition) != state.me or not self._replica.joined:
-            refusal = Moved(f"partition {partition.index} has no home on this server now", "replicas")
-        else:
-            try:
-                append = self.intake.admit(offer)
-            except Error as verdict:
-                return verdict.with_traceback(None)
-            if append.shard < 0:
-                append.leader_epoch = partition.epoch
-                self._replica.extend(partition.shard, append)
-            return append
-        if offer.since is None:
             self.intake.turn_away(partition.key, offer.header)
-        return refusal
+            return NotNow(problem.message, problem.layer)
+        if state.primary_of(partition) != state.me or not self._replica.joined:
+            return Moved(f"partition {partition.index} has no home on this server now", "replicas")
+        offer.wary = state.head.time_ms < partition.settled_ms + WARY_MS
+        return self.intake.admit(offer, self._replica.extend)
 
     def _answer(self, request: _Request) -> None:
         if any(isinstance(outcome, _VERDICTS) for outcome in request.outcomes):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from plait.cluster.messages import Health
+from plait.errors import Layer
 from plait.log import shards
+from plait.log.scribe import DISK_FULL
 from plait.log.state import NO_SHARD, Shard, State
 from plait.wire.messages import Problem
 
@@ -25,11 +27,12 @@ class Diagnosis:
         me, sequencer = self._name(state.me), self._name(state.sequencer)
         seen = self._health.get(state.sequencer)
         if halted := own.halted or next(
-            (h.halted for h in self._health.values() if h.halted and h.cut > own.cut), None
+            (h.halted for h in self._health.values() if h.halted and h.history > own.history), None
         ):
             return Problem("consensus", f"the cluster has halted: {halted}")
-        if seen and seen.box_trouble:
-            return Problem("consensus", f"the sequencer, {sequencer}, cannot commit cuts: {seen.box_trouble}")
+        if seen and seen.unable:
+            layer: Layer = "consensus" if seen.box_trouble or seen.halted else "sequencer"
+            return Problem(layer, f"the sequencer, {sequencer}, cannot commit cuts: {seen.unable}")
         if state.sequencer in own.suspects:
             if own.box_trouble:
                 return Problem(
@@ -95,7 +98,7 @@ class Diagnosis:
             name, seen = self._name(server.id), self._health.get(server.id)
             if seen is None:
                 yield Problem("replicas", f"{name} does not answer {self._name(state.me)}")
-            elif trouble := seen.disk_trouble or seen.halted:
+            elif trouble := seen.halted or (seen.disk_full and f"its {DISK_FULL}"):
                 yield Problem("consensus" if seen.halted else "replicas", f"{name}: {trouble}")
             elif self._is_slow(server.id):
                 yield Problem(
@@ -142,10 +145,10 @@ class Diagnosis:
                 f"the replicas of shard {shard.id} cannot reach each other: {self._names([primary, *lost])}",
             )
         for server in shard.replicas:
-            if (health := self._health.get(server)) and health.disk_trouble:
+            if (health := self._health.get(server)) and health.disk_full:
                 return Problem(
                     "replicas",
-                    f"shard {shard.id} cannot be written on {self._name(server)}: {health.disk_trouble}",
+                    f"shard {shard.id} cannot be written on {self._name(server)}: its {DISK_FULL}",
                 )
         return None
 

@@ -25,7 +25,7 @@ class Election:
         side = sorted(
             server
             for server, seen in health.items()
-            if seen.distrusts == state.sequencer and not (seen.box_trouble or seen.halted or seen.leaving)
+            if seen.distrusts == state.sequencer and not (seen.unable or seen.leaving)
         )
         if state.me not in side:
             self._doubt = None

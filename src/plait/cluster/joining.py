@@ -17,12 +17,14 @@ from plait.ordering.sequencer import make_cut
 from plait.runtime.seams import Runtime, is_out_of_space
 from plait.storage.incarnations import add_incarnations, read_incarnations
 from plait.transport.channel import Channel
+from plait.wire import compression
 from plait.wire.address import Address
 from plait.wire.messages import Call, Ping, Reply
 
 RETRY_SECONDS = 0.2
 DIAL_SECONDS = 2.0
 MAX_DIALERS = 3
+MAX_SNAPSHOT_BYTES = 1 << 30
 
 
 async def ask_once(
@@ -59,7 +61,7 @@ async def fetch_snapshot(
         with suppress(Unavailable):
             cut, checkpoint = await ask_once(runtime, address, GetSnapshot(), cluster_id, 5 * DIAL_SECONDS)
             if cut >= at_least:
-                return cut, checkpoint
+                return cut, compression.expand(compression.ZSTD, memoryview(checkpoint), MAX_SNAPSHOT_BYTES)
     raise NotNow(
         f"none of the cluster's servers ({', '.join(addresses)}) can bring this one up to date", "replicas"
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.cluster import messages as m
 from plait.cluster import planner
-from plait.cluster.appends import Appends
+from plait.cluster.appends import STALL_SECONDS, Appends
 from plait.cluster.diagnosis import Diagnosis
 from plait.cluster.follower import Follower
 from plait.cluster.joining import Joining, dial_back
@@ -18,25 +18,29 @@ from plait.cluster.rebuilding import rebuild_box
 from plait.cluster.replica import Replica
 from plait.cluster.sequencing import Sequencing
 from plait.cluster.settings import HEARTBEAT_SECONDS, ClusterSettings
-from plait.errors import Conflict, Error, Invalid, NotNow, OutcomeUnknown, Removed
+from plait.errors import Conflict, Error, Invalid, NotNow, OutcomeUnknown, Removed, Unavailable
 from plait.log import membership
 from plait.log.catalog import ChangeResult
 from plait.log.intake import Offer
 from plait.log.local import Local
 from plait.log.order import Done, Overview
-from plait.log.scribe import DISK_FULL
 from plait.log.state import NO_SHARD, Partition
 from plait.ordering.box import Box
 from plait.ordering.changes import Change
 from plait.ordering.cut import Cut
+from plait.wire import compression
 from plait.wire.address import Address
 from plait.wire.messages import Call, Problem, Reply
 
 PROPOSE_SECONDS = 5.0
 LEAVE_SECONDS = 3.0
+ABANDONED_CHECK_SECONDS = 1.0
+ABANDONED = (
+    "the cluster was recovered without this server, and has gone on in another history; keep this directory"
+    " for its records, remove the server, and start it on an empty one"
+)
 # Shorter trouble, such as an election in etcd, is not acted on.
 BOX_TROUBLE_SECONDS = 1.5
-HUNG_DISK_SECONDS = 5.0
 
 logger = logging.getLogger("plait")
 
@@ -63,6 +67,7 @@ class Member:
         self._was_joined = False
         self._leaving = False
         self._appends.outage = self._not_joined()
+        self._journaled_cut = 0  # as of the last tick
         self._behind_cut = 0  # a peer had applied this one at the last tick
 
     # Its life
@@ -74,7 +79,10 @@ class Member:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                others = [tasks.create_task(self._tick()), tasks.create_task(self._take_part())]
+                others = [
+                    tasks.create_task(work())
+                    for work in (self._tick, self._take_part, self._leave_if_abandoned)
+                ]
                 await self._local.scribe.run(self._replica.commit, self._follower.resume)
                 for task in others:
                     task.cancel()
@@ -127,6 +135,9 @@ class Member:
                         peer.data.link.drop("a shard has stalled")
             self._proposals.resend()
             self._report()
+            if self._journaled_cut == self._follower.durable_cut:  # no batch has come to take them along
+                self._replica.write_cuts()
+            self._journaled_cut = self._follower.durable_cut
             if self._behind_cut > self._state.head.cut:
                 self._follower.poll()
             self._behind_cut = max(
@@ -205,7 +216,7 @@ class Member:
     async def recover(self, without: Sequence[int]) -> int:
         if not self._state.servers or self._state.me < 0:
             raise NotNow("this server has not joined the cluster; ask another", "consensus")
-        return await rebuild_box(self._state, self._box, self._follower, self._peers, without)
+        return await rebuild_box(self._local, self._box, self._follower, self._peers, without)
 
     # Other servers' calls
 
@@ -237,7 +248,9 @@ class Member:
             case m.GetSnapshot():
                 if self._follower.halted or self._follower.broken or not self._state.servers:
                     raise NotNow("this server is not up to date itself", "consensus")
-                return self._state.head.cut, self._state.checkpoint()
+                return self._state.head.cut, compression.shrink(self._state.checkpoint())
+            case m.GetDurable():
+                return self._health(), self._local.ledger.durable()
             case m.DialBack():
                 return await dial_back(self._local.runtime, call)
             case m.RebuildBox():
@@ -259,8 +272,8 @@ class Member:
             self._appends.outage = self._outage()
             self._report()
             self._check_standing()
-            if not (state.me in state.servers and state.servers[state.me].up):
-                self._local.scribe.wake()  # it is marked up only once it has these cuts on disk
+        if not ((me := state.servers.get(state.me)) and me.up):
+            self._replica.write_cuts()  # it is marked up only once it has them on disk
         if (reconfigured or state.moving) and self._prepared:
             self._proposals.hand_over(self.intake, joined=self._replica.joined)
 
@@ -275,6 +288,22 @@ class Member:
                 )
         self._was_joined |= self._replica.joined
 
+    async def _leave_if_abandoned(self) -> None:
+        """A peer follows a rebuilt box, and this server cannot: it has cuts that the recovery lacked."""
+        state, follower = self._state, self._follower
+
+        def outdated() -> bool:
+            later = (seen.era > state.era and not seen.halted for seen in self._peers.heard().values())
+            return bool(follower.halted) and any(later)
+
+        while True:
+            await asyncio.sleep(ABANDONED_CHECK_SECONDS)
+            if outdated():
+                with suppress(Unavailable):
+                    await follower.catch_up()  # its last look may have been before the recovery
+                if outdated() and not follower.trouble:
+                    raise Conflict(ABANDONED)
+
     def _synced(self) -> None:
         self._report()
         if (me := self._state.servers.get(self._state.me)) and not me.up and self._replica.joined:
@@ -282,7 +311,7 @@ class Member:
             self._sequencing.review()
 
     def _report(self) -> None:
-        if durable := self._replica.durable():
+        if self._replica.joined and (durable := self._local.ledger.durable()):
             self._sequencing.report({self._state.me: durable})
 
     def _send_proposal(self, message: m.Propose) -> None:
@@ -302,22 +331,24 @@ class Member:
         state, follower, scribe = self._state, self._follower, self._local.scribe
         suspects = self._peers.suspects()
         sequencer = self._peers.heard().get(state.sequencer)
-        useless = state.sequencer in suspects or (sequencer and (sequencer.box_trouble or sequencer.halted))
-        write_seconds = scribe.busy_seconds()
-        hung = (
-            f"its disk has taken {write_seconds:.0f} s over one write"
-            if write_seconds >= HUNG_DISK_SECONDS
-            else None
-        )
+        useless = state.sequencer in suspects or (sequencer and sequencer.unable)
+        write_seconds, box_trouble = scribe.busy_seconds(), follower.lasting_trouble(BOX_TROUBLE_SECONDS)
+        unable = follower.halted or box_trouble
+        if not (unable or self._prepared):
+            unable = f"it is not in the cluster yet: {self._joining.waiting_for}"
+        if not unable and scribe.rolling and write_seconds >= STALL_SECONDS:
+            unable = f"its disk has taken {write_seconds:.0f} s over one write"
         return m.Health(
             incarnation=self.incarnation,
+            era=state.era,
             cut=state.head.cut,
             durable_cut=follower.durable_cut,
             suspects=suspects,
             distrusts=state.sequencer if useless and self._prepared else None,
-            box_trouble=follower.lasting_trouble(BOX_TROUBLE_SECONDS),
+            unable=unable,
+            box_trouble=box_trouble,
             halted=follower.halted,
-            disk_trouble=f"its {DISK_FULL}" if scribe.full else hung,
+            disk_full=scribe.full,
             write_seconds=write_seconds,
             leaving=self._leaving,
             stalled_shards=[] if self._appends.outage else sorted(self._appends.stalled),

@@ -4,7 +4,7 @@ from msgspec import DecodeError, Raw, Struct, msgpack
 
 from plait.errors import Corrupt
 from plait.ordering.cut import Cut, Proposal
-from plait.ordering.sequencer import Reports
+from plait.ordering.sequencer import Durable, Reports
 from plait.wire.messages import Call, Reply
 
 _cuts = msgpack.Decoder(Cut)
@@ -18,17 +18,30 @@ class Health(Struct, array_like=True):
     """How a server sees itself and the others."""
 
     incarnation: int
+    era: int
     cut: int
     durable_cut: int
     suspects: list[int]
     distrusts: int | None  # the sequencer, if it cannot serve this server
+    unable: str | None  # why it could not be the sequencer
     box_trouble: str | None
     halted: str | None
-    disk_trouble: str | None
+    disk_full: bool
     write_seconds: float  # how long its present write has taken
     leaving: bool
     stalled_shards: list[int]
     wall_ms: int
+
+    @property
+    def history(self) -> tuple[int, int]:
+        """Greater for the server that knows more of the history that counts."""
+        return self.era, self.cut
+
+    @property
+    def standing(self) -> tuple[object, ...]:
+        """What decisions turn on at once. The rest can wait for the next tick."""
+        troubles = (self.unable, self.disk_full, self.leaving, self.stalled_shards)
+        return self.incarnation, self.durable_cut, self.suspects, self.distrusts, *troubles
 
 
 class Heartbeat(PeerCall[Health]):
@@ -78,7 +91,7 @@ class Propose(PeerCall[None]):
 
 
 class GetSnapshot(PeerCall[tuple[int, bytes]]):
-    """The last cut applied, and the state as of it."""
+    """The last cut applied, and the state as of it, compressed with zstd."""
 
 
 class DialBack(PeerCall[str | None]):
@@ -86,6 +99,10 @@ class DialBack(PeerCall[str | None]):
 
     address: str
     incarnation: int
+
+
+class GetDurable(PeerCall[tuple[Health, dict[int, Durable]]]):
+    """What the server has on disk beyond the last cut that it knows."""
 
 
 class RebuildBox(PeerCall[int]):

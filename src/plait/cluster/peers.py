@@ -124,7 +124,8 @@ class Peer:
         self.skew.sample(sent_ms, reply.wall_ms, round_trip)
         if self._again:
             self.beat(self._heartbeat.sender)
-        self._changed()
+        if before is None or self.suspected or before.standing != reply.standing:
+            self._changed()
 
     def _lost(self) -> None:
         self._awaited_since = None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from plait.cluster.fitness import Fitness
 from plait.cluster.messages import Health
 from plait.log.state import Server, Shard, State
 from plait.ordering import changes
@@ -11,14 +12,7 @@ from plait.ordering import changes
 STEADY_SECONDS = 0.5
 MAX_STEADY_SECONDS = 16.0
 FLAP_MEMORY_SECONDS = 60.0
-
-
-def is_fit(server: Server, health: Health | None) -> bool:
-    return bool(
-        health
-        and health.incarnation == server.incarnation
-        and not (health.disk_trouble or health.halted or health.leaving)
-    )
+UNSTALL_SECONDS = 15.0
 
 
 def choose_backups(
@@ -50,8 +44,12 @@ class Planner:
     def __init__(self, state: State, prune_cuts: int) -> None:
         self._state = state
         self._prune_cuts = prune_cuts
+        self._fitness = Fitness(state)
         self._unfit_at: dict[int, float] = {}  # by incarnation, so that a restart starts clean
         self._falls: dict[int, tuple[float, float]] = {}  # by incarnation: when it last fell, and its wait
+        self._unstalled: dict[
+            int, tuple[float, int]
+        ] = {}  # by primary: when a stall last ended a shard, and which
 
     def plan(
         self, health: Mapping[int, Health], suspects: Collection[int], now: float
@@ -60,11 +58,12 @@ class Planner:
         state = self._state
         plan: list[changes.Change] = []
         up = {server.id for server in state.members() if server.up}
+        fit = self._fitness.judge(health, now)
         for server in state.members():
             known = health.get(server.id)
             if known is None and server.id not in suspects:
                 continue
-            if not is_fit(server, known):
+            if server.id not in fit:
                 self._unfit_at[server.incarnation] = now
                 if server.up:
                     plan.append(changes.MarkDown(server.id))
@@ -75,7 +74,7 @@ class Planner:
                 up.add(server.id)
 
         usable = {s for s in up if s in health and state.servers[s].role == "active"}
-        plan += self._plan_shards(up, usable, health)
+        plan += self._plan_shards(up, usable, health, now)
         if up <= health.keys():
             through = min((health[server].durable_cut for server in up), default=0)
             if through >= state.pruned_through + self._prune_cuts:
@@ -99,8 +98,16 @@ class Planner:
             wait = min(2 * wait, MAX_STEADY_SECONDS)
         self._falls[server.incarnation] = (now, wait)
 
+    def _may_unstall(self, shard: Shard, now: float) -> bool:
+        """A new shard cures a dead link but not a slow disk, so it is not tried again at once."""
+        at, which = self._unstalled.get(shard.replicas[0], (now - UNSTALL_SECONDS, -1))
+        if which != shard.id and now - at < UNSTALL_SECONDS:
+            return False
+        self._unstalled[shard.replicas[0]] = (now, shard.id)
+        return True
+
     def _plan_shards(
-        self, up: set[int], usable: set[int], health: Mapping[int, Health]
+        self, up: set[int], usable: set[int], health: Mapping[int, Health], now: float
     ) -> list[changes.Change]:
         state = self._state
         plan: list[changes.Change] = []
@@ -111,7 +118,8 @@ class Planner:
             if up.issuperset(shard.replicas):
                 seen = health.get(shard.replicas[0])
                 if seen and (
-                    shard.id in seen.stalled_shards or set(seen.suspects).intersection(shard.replicas)
+                    (shard.id in seen.stalled_shards and self._may_unstall(shard, now))
+                    or set(seen.suspects).intersection(shard.replicas)
                 ):
                     plan.append(changes.FinalizeShard(shard.id))
                 else:

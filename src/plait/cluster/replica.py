@@ -9,11 +9,10 @@ from plait.cluster.messages import Replicate
 from plait.cluster.peers import Peers
 from plait.errors import Corrupt
 from plait.log.append import Append
-from plait.log.ledger import durable_of, void
+from plait.log.ledger import void
 from plait.log.local import Local
 from plait.log.recovery import unpack_batches
 from plait.log.scribe import stamped
-from plait.ordering.sequencer import Durable
 from plait.transport.link import Link
 from plait.wire import native
 from plait.wire.batch import is_intact
@@ -50,6 +49,7 @@ class Replica:
         self._received: dict[int, int] = {}  # by shard, as a backup: its length with all that has come
         self._unwritten: list[Append] = []
         self._sending = False
+        self._cuts_due = False
 
     @property
     def joined(self) -> bool:
@@ -57,7 +57,9 @@ class Replica:
         me = self._state.servers.get(self._state.me)
         return me is not None and me.incarnation == self._incarnation
 
-    def extend(self, shard: int, append: Append) -> None:
+    def extend(self, append: Append) -> None:
+        partition = self._state.partitions[append.key]
+        shard, append.leader_epoch = partition.shard, partition.epoch
         stream = self.streams.get(shard)
         if stream is None:
             stream = self.streams[shard] = Stream(self._state.shards[shard].length, self._loop.time())
@@ -104,17 +106,10 @@ class Replica:
             if place == length:
                 if not is_intact(append.data, append.offset, append.leader_epoch, append.header.crc):
                     raise Corrupt(f"a batch of shard {shard} was damaged on its way here")
-                append.place = place
                 length = self._received[shard] = place + append.header.count
                 self._unwritten.append(append)
                 self._local.scribe.wake()
             place += append.header.count
-
-    def durable(self) -> dict[int, Durable]:
-        open_shards = self._state.open_shards
-        return (
-            durable_of(a for a in self._ledger.unordered() if a.shard in open_shards) if self.joined else {}
-        )
 
     def take_settled(self, *, reconfigured: bool) -> list[Append]:
         """After a cut: the batches of this primary that it ordered or voided."""
@@ -140,16 +135,22 @@ class Replica:
         stream = self.streams.get(shard)
         return self._loop.time() - stream.waiting_since if stream and stream.unordered else 0.0
 
+    def write_cuts(self) -> None:
+        if self._follower.unjournaled:
+            self._cuts_due = True
+            self._local.scribe.wake()
+
     async def commit(self, everything: bool) -> bool:
-        """Cuts are durable in the box, so they wait to go to disk with the next batches."""
-        follower, me = self._follower, self._state.servers.get(self._state.me)
+        """Cuts are durable in the box, so they wait a moment to go to disk with the next batches."""
+        follower = self._follower
+        due, self._cuts_due = self._cuts_due, False
         appends = [append for append in self._unwritten if not self._ledger.is_final(append.shard)]
         self._unwritten = []
         if follower.broken:
             return False
         if appends and not await self._write(appends):
             self._unwritten[:0] = appends  # until there is room, or their shards are finalized
-        if follower.unjournaled and (everything or not (me and me.up)) and not await self._write([]):
+        if follower.unjournaled and (everything or due) and not await self._write([]):
             follower.condense()
         return not (follower.unjournaled or follower.broken)
 

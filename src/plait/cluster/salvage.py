@@ -69,14 +69,11 @@ async def _state_without_me(runtime: Runtime, box: Box, incarnations: list[int])
     me = next((server for server in state.members() if server.incarnation in incarnations), None)
     if me is None:
         raise NotNow("the cluster has no server with this directory")
-    state.owner = me.token
-    state.__post_init__()
+    state.make_mine(me.token)
     if me.up:
         raise NotNow(f"the cluster still takes server {me.id} to be up")
     for partition in state.partitions.values():
-        if not state.knows_end_of(partition):
-            partition.end.producers = {}
-        elif partition.shard in state.shards:
+        if partition.shard in state.shards and state.knows_end_of(partition):
             raise NotNow(f"no other server has said where shard {partition.shard} ended")
     for number in shards.holding(state.topics.values()):
         if state.holders(state.shards[number]) == [me.id]:

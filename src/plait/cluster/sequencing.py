@@ -121,7 +121,7 @@ class Sequencing:
         beacon = False
         if self._review_due:
             health, suspects = self._health(), self._peers.suspects()
-            if any(seen.halted and seen.cut > state.head.cut for seen in health.values()):
+            if any(seen.halted and seen.history > (state.era, state.head.cut) for seen in health.values()):
                 return None  # the box has gone back, and one more cut would fork the history
             self._review_due = False
             if not self._leading and self._election.should_stand(health, now):
@@ -132,12 +132,11 @@ class Sequencing:
         if not (self._leading or planned):
             return None
         proposals = [*map(Proposal, planned)]
-        size = 0
-        for proposal, proposal_bytes in self._queued.values():
-            if size and (size := size + proposal_bytes) > MAX_WRITE_BYTES:
-                break
-            size = size or proposal_bytes
-            proposals.append(proposal)
+        room = MAX_WRITE_BYTES  # the last may pass it by its own size, which etcd's limit allows for
+        for proposal, size in self._queued.values():
+            if room > 0:
+                proposals.append(proposal)
+                room -= size
         durable = self._tally.durable(state.shards)
         if not (durable or proposals or beacon):
             return None

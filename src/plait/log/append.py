@@ -18,7 +18,7 @@ class Append(Struct, eq=False, gc=False):
     # Set when it joins a shard:
     shard: int = -1
     leader_epoch: int = -1
-    place: int = -1  # the shard's length before it
+    place: int = -1  # at its primary in a cluster: the shard's length before it
     # Set when it is written:
     location: int = -1
     position: int = UNORDERED

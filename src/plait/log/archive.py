@@ -1,7 +1,9 @@
 """Finds records wherever they are: on this server if it holds their shard, or else on one that does."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from plait.errors import Corrupt, Error, NotNow, Unavailable
@@ -203,10 +205,9 @@ class Archive:
 
 def stays(partition: Partition, offset: int) -> Iterator[q.Stay]:
     """Where the partition's records are, from this offset on."""
-    for stint in partition.stints:
-        if stint.offset > offset:
-            yield q.Stay(stint.shard, partition.key, offset, stint.offset)
-            offset = stint.offset
+    for stint in partition.stints[bisect_right(partition.stints, offset, key=attrgetter("offset")) :]:
+        yield q.Stay(stint.shard, partition.key, offset, stint.offset)
+        offset = stint.offset
     if partition.shard != NO_SHARD:
         yield q.Stay(partition.shard, partition.key, offset, None)
 

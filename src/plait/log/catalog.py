@@ -18,7 +18,14 @@ MAX_DELETED_TOPIC_IDS = 1000
 
 # What was changed, or why nothing was.
 ChangeResult = Topic | Shard | Server | Error | None
-_MAY_MOVE_HOMES = (changes.AddShard, changes.FinalizeShard, changes.Join, changes.MarkDown, changes.SetRole)
+_MAY_MOVE_HOMES = (
+    changes.AddShard,
+    changes.FinalizeShard,
+    changes.Join,
+    changes.MarkDown,
+    changes.SetRole,
+    changes.Recovered,
+)
 _KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver)
 
 
@@ -74,6 +81,8 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             return membership.set_role(state, membership.get(state, change.server), change.role)
         case changes.TakeOver():
             membership.take_over(state, membership.get(state, change.server))
+        case changes.Recovered():
+            membership.begin_era(state)
         case changes.Prune():
             membership.prune(state, change.through)
         case _:
@@ -102,6 +111,8 @@ def _create_topic(state: State, change: changes.CreateTopic) -> Topic:
     for partition in partitions:
         state.partitions[partition.key] = partition
         placement.count_home(state, partition, +1)
+        if state.servers and topic.name not in state.deleted_topics:  # whose producers go on where they were
+            partition.settled_ms = state.head.time_ms
     state.topics_created += 1
     return topic
 

@@ -39,6 +39,7 @@ class Copies:
         self._local = local
         self._state = local.ledger.state
         self._holdings = local.holdings
+        self._holding = shards.Holding(self._state)
         self._archive = archive
         self._order = order
         self._mend_at: dict[tuple[Store, Segment], tuple[float, float]] = {}  # when next, and after what wait
@@ -49,7 +50,7 @@ class Copies:
             return
         # Only the replicas know where a partition ended until they have handed it over.
         written = {partition.shard for partition in state.partitions.values()}
-        for number in sorted(shards.holding(state.topics.values()) - written):
+        for number in sorted(self._holding.all() - written):
             shard = state.shards.get(number)
             if shard and shard.final_cut is not None:
                 try:
@@ -62,7 +63,7 @@ class Copies:
 
     async def drop_spent_annexes(self) -> None:
         annexes = self._holdings.annexes
-        for number in sorted(annexes.keys() - shards.holding(self._state.topics.values()) if annexes else ()):
+        for number in sorted(annexes.keys() - self._holding.all() if annexes else ()):
             store = annexes.pop(number)
             await store.outlast_readers()
             await store.disk.run(Annex(self._holdings.main.disk, number).wipe)
@@ -80,7 +81,7 @@ class Copies:
             if segment == store.segments[-1]:
                 continue
             state = self._state
-            held = shards.holding(state.topics.values())
+            held = self._holding.all()
             held = (
                 {s for s in held if state.me in state.shards[s].replicas}
                 if annexed is None

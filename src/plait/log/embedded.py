@@ -33,6 +33,7 @@ class EmbeddedOrder:
         self._state = local.ledger.state
         self._scribe = local.scribe
         self.intake = Intake()
+        self._unwritten: list[Append] = []
         self._waiting: list[tuple[list[Outcome], Done]] = []
         self._proposals: list[tuple[Change, asyncio.Future[ChangeResult]]] = []
 
@@ -45,10 +46,9 @@ class EmbeddedOrder:
     def submit(self, offers: Sequence[Offer | Error], done: Done) -> None:
         outcomes: list[Outcome] = []
         for offer in offers:
-            try:
-                outcomes.append(offer if isinstance(offer, Error) else self.intake.admit(offer))
-            except Error as refusal:
-                outcomes.append(refusal.with_traceback(None))
+            outcomes.append(
+                offer if isinstance(offer, Error) else self.intake.admit(offer, self._unwritten.append)
+            )
         self._waiting.append((outcomes, done))
         self._scribe.wake()
 
@@ -91,7 +91,7 @@ class EmbeddedOrder:
         raise Invalid("this is a single server, which has no etcd to recover")
 
     async def _commit(self, everything: bool) -> bool:
-        appends, self.intake.unwritten = self.intake.unwritten, []
+        appends, self._unwritten = self._unwritten, []
         waiting, self._waiting = self._waiting, []
         proposals, self._proposals = self._proposals, []
         proposed = [Proposal(change) for change, _ in proposals]
@@ -99,7 +99,7 @@ class EmbeddedOrder:
         full = Unavailable(_DISK_FULL, "replicas") if results is None else None
         if full:
             # What arrived meanwhile was judged against this commit, so it is void too.
-            appends, self.intake.unwritten = appends + self.intake.unwritten, []
+            appends, self._unwritten = appends + self._unwritten, []
             waiting, self._waiting = waiting + self._waiting, []
             for append in appends:
                 append.void = full
@@ -117,14 +117,10 @@ class EmbeddedOrder:
         """Commit and apply one cut. Returns None if there was no room for it."""
         # A batch takes its shard only now, between two cuts, so no change of homes can strand it.
         state, local = self._state, self._local
-        lengths: dict[int, int] = {}
         live = []
         for append in appends:
             if partition := state.partitions.get(append.key):
-                shard = append.shard = partition.shard
-                append.leader_epoch = partition.epoch
-                append.place = lengths.get(shard) or state.shards[shard].length
-                lengths[shard] = append.place + append.header.count
+                append.shard, append.leader_epoch = partition.shard, partition.epoch
                 live.append(append)
             else:
                 append.void = NotFound("the topic has been deleted")
@@ -132,7 +128,12 @@ class EmbeddedOrder:
             return []
         # With no rival sequencer, a cut's number is as good an id as any.
         cut = make_cut(
-            state.head, state.shards, durable_of(live), proposals, state.head.cut + 1, local.runtime.now_ms()
+            state.head,
+            state.shards,
+            durable_of(live, state),
+            proposals,
+            state.head.cut + 1,
+            local.runtime.now_ms(),
         )
         return local.apply(cut) if await self._scribe.write(live, [cut]) else None
 

@@ -1,13 +1,13 @@
 """Judges batches as they arrive, against the ordered state and the batches still on their way to it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from plait.errors import Conflict, OutOfSequence, StaleProducer, UnknownProducer
+from plait.errors import Conflict, Error, OutOfSequence, StaleProducer, UnknownProducer
 from plait.log import producers
-from plait.log.append import Append
+from plait.log.append import Append, Outcome
 from plait.log.state import Partition
 from plait.wire.batch import NO_PRODUCER, BatchHeader
 
@@ -22,17 +22,18 @@ class Offer(Struct, gc=False):
     data: memoryview
     since: int | None
     expect_offset: int | None
+    # The producer's earlier batches may have been lost with another server, so none may be taken on trust.
+    wary: bool = False
 
 
 class Intake:
-    """What `admit` returns or raises may be told only once the partition's earlier batches are ordered."""
+    """What `admit` returns may be told only once the partition's earlier batches are ordered."""
 
     def __init__(self) -> None:
         self._unordered: dict[int, deque[Append]] = {}  # by partition key, oldest first
         self._newest: dict[tuple[int, int], BatchHeader] = {}  # unordered, by partition key and producer
         # The epoch and sequence with which an otherwise unknown producer must begin again.
         self._turned_away: dict[tuple[int, int], tuple[int, int]] = {}
-        self.unwritten: list[Append] = []
 
     def unordered_records(self) -> int:
         return sum(append.header.count for queue in self._unordered.values() for append in queue)
@@ -41,22 +42,12 @@ class Intake:
         queue = self._unordered.get(key)
         return queue[-1] if queue else None
 
-    def admit(self, offer: Offer) -> Append:
-        """Give the batch its offset, or return the earlier batch of which it is a repeat."""
-        partition, header = offer.partition, offer.header
-        queue = self._unordered.get(partition.key)
-        if header.producer != NO_PRODUCER and not self._follows(partition, header, offer.since):
-            return self._original(partition, header)
-        offset = queue[-1].offset + queue[-1].header.count if queue else partition.end.offset
-        if offer.expect_offset is not None and offer.expect_offset != offset:
-            raise Conflict(f"the partition's next offset is {offset}, not {offer.expect_offset}", offset)
-        append = Append(partition.key, header, offer.data, offset)
-        if queue is None:
-            queue = self._unordered[partition.key] = deque()
-        queue.append(append)
-        self._newest[partition.key, header.producer] = header
-        self.unwritten.append(append)
-        return append
+    def admit(self, offer: Offer, store: Callable[[Append], object]) -> Outcome:
+        """Give the batch its offset and `store` it; or find the earlier batch of which it is a repeat."""
+        try:
+            return self._admit(offer, store)
+        except Error as verdict:
+            return verdict.with_traceback(None)
 
     def settle(self, appends: Iterable[Append]) -> None:
         """These, the oldest that their partitions admitted, are now ordered or void."""
@@ -75,6 +66,8 @@ class Intake:
 
     def turn_away(self, key: int, header: BatchHeader) -> None:
         """The batch will come again, and the producer's later ones must not get in ahead of it."""
+        if header.producer == NO_PRODUCER:
+            return
         writer, turned_away = (key, header.producer), self._turned_away
         epoch, sequence = turned_away.get(writer, (-1, 0))
         if header.producer_epoch > epoch or (header.producer_epoch == epoch and header.sequence < sequence):
@@ -82,7 +75,23 @@ class Intake:
         if len(turned_away) > MAX_TURNED_AWAY_PRODUCERS:
             self._turned_away = dict(list(turned_away.items())[MAX_TURNED_AWAY_PRODUCERS // 2 :])
 
-    def _follows(self, partition: Partition, header: BatchHeader, since: int | None) -> bool:
+    def _admit(self, offer: Offer, store: Callable[[Append], object]) -> Append:
+        partition, header = offer.partition, offer.header
+        queue = self._unordered.get(partition.key)
+        if header.producer != NO_PRODUCER and not self._follows(partition, header, offer.since, offer.wary):
+            return self._original(partition, header)
+        offset = queue[-1].offset + queue[-1].header.count if queue else partition.end.offset
+        if offer.expect_offset is not None and offer.expect_offset != offset:
+            raise Conflict(f"the partition's next offset is {offset}, not {offer.expect_offset}", offset)
+        append = Append(partition.key, header, offer.data, offset)
+        if queue is None:
+            queue = self._unordered[partition.key] = deque()
+        queue.append(append)
+        self._newest[partition.key, header.producer] = header
+        store(append)
+        return append
+
+    def _follows(self, partition: Partition, header: BatchHeader, since: int | None, wary: bool) -> bool:
         writer = (partition.key, header.producer)
         if newest := self._newest.get(writer):
             epoch, sequence = newest.producer_epoch, producers.sequence_after(newest)
@@ -93,10 +102,10 @@ class Intake:
             if header.sequence or since < partition.end.producers_known_from:
                 raise UnknownProducer("the server no longer remembers what this client has sent")
             return True
+        elif wary:
+            return not header.sequence
         elif writer in self._turned_away:
             epoch, sequence = self._turned_away[writer]
-            if header.producer_epoch == epoch and header.sequence < sequence:
-                return True  # an even earlier one, which went to another server
         else:
             return True  # Kafka's rule: a producer whose state has expired goes on from any sequence
         if header.producer_epoch < epoch:

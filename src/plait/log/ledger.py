@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from plait.errors import Corrupt, Moved, NotFound
-from plait.log import catalog, producers
+from plait.errors import Corrupt, Moved, NotFound, Removed
+from plait.log import catalog, membership, producers
 from plait.log.append import Append
 from plait.log.catalog import ChangeResult
 from plait.log.state import Partition, State
@@ -26,13 +26,17 @@ class Snapshot(Struct, array_like=True, tag=1):
     checkpoint: bytes
 
 
-def durable_of(appends: Iterable[Append]) -> dict[int, Durable]:
+def durable_of(appends: Iterable[Append], state: State) -> dict[int, Durable]:
+    """How far the open shards reach with these batches, which follow their ordered ones."""
     shards: dict[int, Durable] = {}
     for append in appends:
         durable = shards.get(append.shard)
         if durable is None:
-            durable = shards[append.shard] = Durable(0, {})
-        durable.length = durable.topics[append.key >> PARTITION_BITS] = append.place + append.header.count
+            if append.shard not in state.open_shards:
+                continue
+            durable = shards[append.shard] = Durable(state.shards[append.shard].length, {})
+        durable.length += append.header.count
+        durable.topics[append.key >> PARTITION_BITS] = durable.length
     return shards
 
 
@@ -58,6 +62,9 @@ class Ledger:
     def unordered(self) -> Iterator[Append]:
         for written in self._written.values():
             yield from written
+
+    def durable(self) -> dict[int, Durable]:
+        return durable_of(self.unordered(), self.state)
 
     def apply(self, cut: Cut, index: OpenIndex) -> list[ChangeResult]:
         state, head = self.state, self.state.head
@@ -88,16 +95,15 @@ class Ledger:
     def adopt(self, snapshot: Snapshot) -> None:
         """Skip to another server's state. None of the cuts in between may concern this server's records."""
         state, theirs = self.state, State.restore(snapshot.checkpoint)
-        theirs.owner = state.owner
-        theirs.__post_init__()
+        theirs.make_mine(state.owner)
+        if (me := theirs.servers.get(theirs.me)) and me.role == "removed":
+            raise Removed(membership.removed(me))
         for shard in theirs.shards.values():
             mine = state.shards.get(shard.id)
             if theirs.me in shard.replicas and shard.length != (mine.length if mine else 0):
                 raise Corrupt(OLD_COPY)
         for key, partition in theirs.partitions.items():
-            if not theirs.knows_end_of(partition):
-                partition.end.producers = {}
-            elif partition.shard in theirs.shards:
+            if partition.shard in theirs.shards and theirs.knows_end_of(partition):
                 known = state.partitions.get(key)
                 if known is None or known.epoch != partition.epoch:
                     raise Corrupt(OLD_COPY)

@@ -1,6 +1,6 @@
 """This server's own part of the log: its files, its state, and those who wait for them to change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.errors import Unavailable
 from plait.log.catalog import ChangeResult
@@ -12,7 +12,7 @@ from plait.log.watchers import EVERYTHING, Watchers
 from plait.ordering.cut import Cut
 from plait.runtime.seams import Disk, Runtime
 from plait.storage.cache import IndexCache
-from plait.storage.journal import DiskFull
+from plait.storage.journal import RESERVED_SHARE, DiskFull
 from plait.storage.limits import Limits
 from plait.storage.store import Store
 
@@ -28,6 +28,10 @@ class Local:
 
     @classmethod
     async def open(cls, runtime: Runtime, disk: Disk, limits: Limits) -> "Local":
+        # The rewrite must be able to copy a segment within the space that is kept for it.
+        reserve = min(limits.disk_reserve_bytes, disk.space()[1] // RESERVED_SHARE)
+        if reserve < limits.disk_reserve_bytes:
+            limits = replace(limits, segment_bytes=min(limits.segment_bytes, reserve // 2))
         try:
             segments, replayed, journal = await disk.run(lambda: recover(disk, runtime, limits))
         except DiskFull:

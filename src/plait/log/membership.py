@@ -96,6 +96,14 @@ def set_role(state: State, server: Server, role: changes.Role) -> Server:
     return server
 
 
+def begin_era(state: State) -> None:
+    """Batches of shards that only an abandoned history opened may still be about, so ids jump."""
+    state.era += 1
+    state.shards_opened += shards.MAX_OPEN_SHARDS
+    for shard in list(state.open_shards.values()):
+        shards.finalize(state, shard)
+
+
 def prune(state: State, through: int) -> None:
     state.pruned_through = max(state.pruned_through, through)
     kept = state.kept_cuts()

@@ -24,8 +24,7 @@ class OrderedReader:
         self._state = state
         self._archive = archive
         self._limits = limits
-        self._shards: dict[int | None, set[int]] = {}  # by topic's number, or None for all
-        self._shards_as_of = (0, 0)
+        self._holding = shards.Holding(state)
 
     def has_news(self, names: Sequence[str], cursor: Cursor) -> bool:
         """Whether a page might hold records. Raises Trimmed if some ahead of the cursor are gone."""
@@ -45,7 +44,11 @@ class OrderedReader:
         end = state.head.tail if cursor.end is None else min(state.head.tail, cursor.end)
         topics = self._topics(names) if names else None
         numbers = None if topics is None else [topic.number for topic in topics]
-        found, end = await self._archive.scan(self._shards_of(topics), numbers, cursor.position, end)
+        first = min((topic.first_position for topic in topics or () if topic.end_position), default=0)
+        start = max(cursor.position, min(first, end))
+        found, end = await self._archive.scan(
+            self._holding.beyond([None] if topics is None else topics, start), numbers, start, end
+        )
         # Only now, so that whatever removal made the scan leave something out is seen.
         self._check_intact(names, cursor)
         spans, batches, end = self._fit(found, cursor.position, end)
@@ -77,17 +80,6 @@ class OrderedReader:
     def _topics(self, names: Sequence[str]) -> list[Topic]:
         topics = self._state.topics
         return [topics[name] for name in names if name in topics] if names else list(topics.values())
-
-    def _shards_of(self, topics: list[Topic] | None) -> set[int]:
-        state, known = self._state, self._shards
-        if self._shards_as_of != (state.layout, state.last_removal_cut):
-            self._shards_as_of = (state.layout, state.last_removal_cut)
-            known.clear()
-        wanted = {None: state.topics.values()} if topics is None else {t.number: [t] for t in topics}
-        for key, some in wanted.items():
-            if key not in known:
-                known[key] = shards.holding(some)
-        return set().union(*(known[key] for key in wanted))
 
     def _fit(
         self, found: list[tuple[Entry, memoryview]], start: int, end: int
@@ -128,7 +120,7 @@ class OrderedReader:
             if name in deleted and missed(deleted[name])
         ]
         losses += [
-            (topic.removal.below, f"topic {topic.name!r} was trimmed")
+            (topic.removal.below, f"topic {topic.name!r} was trimmed, by hand or by its retention")
             for topic in self._topics(names)
             if missed(topic.removal) and any(missed(partition.removal) for partition in topic.partitions)
         ]

@@ -35,7 +35,7 @@ def recover(disk: Disk, runtime: Runtime, limits: Limits) -> tuple[list[Segment]
         if MARK_NAME in disk.names() or any(not name.endswith(TEMPORARY_SUFFIX) for name in leftovers):
             raise Corrupt(f"the journal is missing, though the file {MARK_NAME!r} or an index shows one")
         segments, random = [Segment(0, 0, 0)], runtime.random
-        state = State(f"{random.getrandbits(88):022x}", owner=random.getrandbits(63))
+        state = State(new_log_id(runtime), owner=random.getrandbits(63))
         create_segment(disk, segments[0], random.getrandbits(64), [((), state.checkpoint())], limits)
     replayed = replay_open_segment(disk, segments[-1], mark)
     journal = Journal.resume(disk, segments[-1], replayed.end, mark, limits)
@@ -50,7 +50,7 @@ def replay_open_segment(disk: Disk, segment: Segment, mark: Mark | None) -> Repl
     except DamagedHeader as damage:
         raise DamagedJournal(str(damage)) from None
     with closing(file):
-        return _replay(segment, recover_blocks(file, segment, mark or Mark()))
+        return replay(segment, recover_blocks(file, segment, mark))
 
 
 def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, bytes]:
@@ -58,7 +58,7 @@ def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, byt
     if segment.kind is Kind.RUN:
         return index_run(disk, segment)
     with closing(BlockFile.open(disk, segment.name, Kind.JOURNAL)) as file:
-        replayed = _replay(segment, file.blocks())
+        replayed = replay(segment, file.blocks())
     if replayed.ledger.state.head.tail != end_position:
         raise Corrupt(f"{segment.name} is damaged or cut short at byte {replayed.end}")
     return replayed.index.encode(replayed.end)
@@ -76,7 +76,11 @@ def unpack_batches(data: memoryview, labels: list[tuple[int, int]], location: in
         at += len(batch)
 
 
-def _replay(segment: Segment, blocks: Iterator[Block]) -> Replayed:
+def new_log_id(runtime: Runtime) -> str:
+    return f"{runtime.random.getrandbits(88):022x}"
+
+
+def replay(segment: Segment, blocks: Iterator[Block]) -> Replayed:
     block = next(blocks, None)
     if block is None:
         raise Corrupt(f"{segment.name} has a damaged checkpoint")

@@ -1,5 +1,6 @@
 """Opening and finalizing shards, and which of them still matter."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from plait.errors import NotFound, NotNow, TooLarge
@@ -48,6 +49,41 @@ def holding(topics: Iterable[Topic]) -> set[int]:
             found.add(partition.shard)
             found.update([stint.shard for stint in partition.stints])
     return found - {NO_SHARD}
+
+
+class Holding:
+    """`holding`, worked out once for each layout, and sorted so that readers skip the shards behind them."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._known: dict[int | None, list[Shard]] = {}  # by topic's number, or None for all
+        self._as_of, self._shards = (-1, -1), state.shards
+
+    def all(self) -> set[int]:
+        return {shard.id for shard in self._of(None)}
+
+    def beyond(self, topics: Iterable[Topic | None], position: int) -> set[int]:
+        """Those that may have records of the topics at or past a position. None is every topic."""
+        found: set[int] = set()
+        for shards in map(self._of, topics):
+            found.update(shard.id for shard in shards[bisect_right(shards, position, key=_end) :])
+        return found
+
+    def _of(self, topic: Topic | None) -> list[Shard]:
+        state = self._state
+        # A snapshot replaces every shard, even if the layout stays.
+        if self._as_of != (state.layout, state.last_removal_cut) or self._shards is not state.shards:
+            self._as_of, self._shards = (state.layout, state.last_removal_cut), state.shards
+            self._known.clear()
+        key = topic.number if topic else None
+        if key not in self._known:
+            held = holding([topic] if topic else state.topics.values())
+            self._known[key] = sorted(map(state.shards.__getitem__, sorted(held)), key=_end)
+        return self._known[key]
+
+
+def _end(shard: Shard) -> int:
+    return 1 << 63 if shard.final_cut is None else shard.end_position
 
 
 def forget_spent(state: State) -> None:

@@ -54,6 +54,7 @@ class Partition(Struct, array_like=True, eq=False):
     start_bytes: int = 0
     removal: Removal = Removal()
     end: Progress = field(default_factory=Progress)
+    settled_ms: int = 0  # in a cluster, when it came to its shard
 
     @property
     def index(self) -> int:
@@ -127,6 +128,7 @@ class State(Struct, dict=True, eq=False):
     servers: dict[int, Server] = {}
     replicas: int = 1
     sequencer: int = NO_SERVER
+    era: int = 0  # how often the box has been rebuilt
     pruned_through: int = 0
     boxed_cuts: dict[int, Cut] = {}  # those that the box holds, so that it can be rebuilt
 
@@ -169,6 +171,14 @@ class State(Struct, dict=True, eq=False):
 
     def knows_end_of(self, partition: Partition) -> bool:
         return partition.shard == NO_SHARD or self.me in self.shards[partition.shard].replicas
+
+    def make_mine(self, owner: int) -> None:
+        """Another server's state, less the producers that it knew as a replica."""
+        self.owner = owner
+        self.__post_init__()
+        for partition in self.partitions.values():
+            if partition.shard != NO_SHARD:
+                partition.end.producers = {}
 
     def kept_cuts(self) -> list[range]:
         return [range(s.kept_after + 1, s.down_cut + 1) for s in self.members() if not s.up]

@@ -13,7 +13,7 @@ from plait.storage.annex import Annex, annexed_shards
 from plait.storage.blocks import BlockFile, Kind
 from plait.storage.incarnations import MEMBER_NAME, read_incarnations
 from plait.storage.index import ROW, Directory, read_index, unpack_rows
-from plait.storage.journal import Mark
+from plait.storage.journal import MARK_NAME, Mark
 from plait.storage.segments import Segment, survey
 
 _Check = tuple[Disk, str, Callable[[], object]]  # where a file is, its name, and what raises if it is bad
@@ -102,8 +102,12 @@ def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report
     _count(replayed.index.encode(replayed.end), report)
     if state.me in state.servers and MEMBER_NAME not in disk.names():
         report.damage.append(f"the file {MEMBER_NAME!r} is missing, so server {state.me} cannot rejoin")
-    with closing(disk.open(segment.name)) as file:
-        if any(file.read(replayed.end, file.size() - replayed.end).strip(b"\0")):
+    if mark is None:
+        report.notes.append(
+            f"the file {MARK_NAME!r} is missing or damaged, so a journal cut short could go unseen"
+        )
+    with closing(BlockFile.open(disk, segment.name, Kind.JOURNAL)) as file:
+        if file.has_bytes_after(replayed.end):
             report.notes.append(
                 f"{segment.name} has a torn write after byte {replayed.end}, which was never acknowledged"
             )

@@ -145,6 +145,10 @@ class TakeOver(_Change, frozen=True):
     server: int
 
 
+class Recovered(_Change, frozen=True):
+    """The box has been rebuilt from the servers. Any longer history of the era before is abandoned."""
+
+
 class Prune(_Change, frozen=True):
     """Every server that is up has the cuts through this one on its disk."""
 
@@ -154,5 +158,5 @@ class Prune(_Change, frozen=True):
 Change = (
     AddShard | FinalizeShard | AddCopy
     | CreateTopic | ConfigureTopic | DeleteTopic | TrimTopic | HandOver
-    | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune
+    | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

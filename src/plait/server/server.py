@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from plait.cluster.member import Member
 from plait.cluster.salvage import salvage
-from plait.errors import Invalid, Unavailable
+from plait.errors import Corrupt, Invalid, Unavailable
 from plait.log.embedded import EmbeddedOrder
 from plait.log.local import Local
 from plait.log.log import Log
@@ -41,7 +41,8 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
         local = await Local.open(runtime, disk, settings.limits)
     except DamagedJournal as damage:
         if not settings.cluster:
-            raise
+            advice = "restore the directory from a copy, or give up what follows with `plait truncate`"
+            raise Corrupt(f"{damage}; {advice}") from None
         await salvage(runtime, disk, settings.cluster, settings.limits, damage)
         local = await Local.open(runtime, disk, settings.limits)
     member = None

@@ -105,6 +105,11 @@ class BlockFile:
             yield block
             at = block.end
 
+    def has_bytes_after(self, at: int) -> bool:
+        """Other than the zeros of allocated space."""
+        starts = range(at, self.file.size(), _SCAN_BYTES)
+        return any(self.file.read(start, _SCAN_BYTES).strip(b"\0") for start in starts)
+
     def has_block_after(self, at: int) -> bool:
         """Whether a block's header stands anywhere beyond this place."""
         for start in range(at + 1, self.file.size(), _SCAN_BYTES):

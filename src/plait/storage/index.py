@@ -9,7 +9,7 @@ import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, compress, starmap
 
 from msgspec import Struct
@@ -17,7 +17,7 @@ from msgspec.structs import astuple
 
 from plait.errors import Corrupt
 from plait.runtime.seams import Buffer, Disk
-from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, Kind, write_file
+from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, DamagedHeader, Kind, write_file
 from plait.storage.segments import Segment
 
 assert sys.byteorder == "little", "index files are read as arrays of little-endian numbers"
@@ -210,8 +210,9 @@ def write_index(disk: Disk, segment: Segment, parts: tuple[bytes, bytes]) -> Non
 def read_index(disk: Disk, segment: Segment, parts: int) -> list[memoryview]:
     """The first `parts` of what `OpenIndex.encode` gave."""
     with closing(BlockFile.open(disk, segment.index_name, Kind.INDEX)) as file:
-        if file.salt != _salt(disk, segment):
-            raise Corrupt(f"{file.name} belongs to another data file")
+        with suppress(DamagedHeader):  # the index alone can find the batches, and each is checked
+            if file.salt != _salt(disk, segment):
+                raise Corrupt(f"{file.name} belongs to another data file")
         blocks = [file.require(FILE_HEADER_BYTES)]
         while len(blocks) < parts:
             blocks.append(file.require(blocks[-1].end))

@@ -21,6 +21,7 @@ from plait.storage.limits import Limits
 from plait.storage.segments import Segment
 
 MARK_NAME = "synced"
+RESERVED_SHARE = 16
 MAX_FILE_BYTES = 1 << 31  # an index row has 32 bits for a location
 _MARK = struct.Struct("<QQ")
 
@@ -65,19 +66,22 @@ class Mark(NamedTuple):
         return cls(*_MARK.unpack(block.trailer)) if block else cls()
 
 
-def recover_blocks(file: BlockFile, segment: Segment, mark: Mark) -> Iterator[Block]:
+def recover_blocks(file: BlockFile, segment: Segment, mark: Mark | None) -> Iterator[Block]:
     """The blocks of the newest segment. What follows them is a torn tail, or else this raises Corrupt.
 
     A block is written only once the one before it is synced, so only the last can be torn:
 
         the mark is past the good blocks     damage: synced data is gone
         another block follows the bad one    damage: the bad one was synced
-        neither                              a torn tail, which was never acknowledged
+        the mark's file is gone              damage, unless nothing follows
+        none of these                        a torn tail, which was never acknowledged
     """
     end = FILE_HEADER_BYTES
     for block in file.blocks():
         yield block
         end = block.end
+    if mark is None:
+        mark = Mark(segment.last, end + file.has_bytes_after(end))
     if mark.segment > segment.last:
         raise Corrupt(f"journal segment {mark.segment} is missing, and it held acknowledged records")
     if end == FILE_HEADER_BYTES or mark > (segment.last, end) or file.has_block_after(end):
@@ -170,7 +174,7 @@ class Journal:
     def spare_bytes(self) -> int:
         """Free space that records may take. The rest is left for the rewrite, which gives space back."""
         free, total = self._disk.space()
-        return free - min(self._limits.disk_reserve_bytes, total // 16)
+        return free - min(self._limits.disk_reserve_bytes, total // RESERVED_SHARE)
 
     def sync_mark(self) -> None:
         self._mark.file.sync()

@@ -18,6 +18,11 @@ _MAX_XERIAL_BLOCKS = 1 << 15
 _cramjam: Any = cramjam  # its stubs omit the submodules and the output limit
 
 
+def shrink(data: bytes) -> bytes:
+    """With zstd."""
+    return bytes(_cramjam.zstd.compress(data, level=1))
+
+
 def expand(codec: int, data: memoryview, limit: int) -> bytes:
     name = _NAMES.get(codec)
     if name is None:

@@ -53,6 +53,8 @@ def blocks(pieces: Iterable[bytes], encoding: str | None) -> Iterator[Block]:
             f"it is not {encoding} text ({getattr(error, 'reason', error)});"
             " name the encoding, as in --encoding cp1252 or --encoding utf-16",
         ) from None
+    if encoding is None and line == 1 and b"\r" in rest.rstrip(b"\r"):
+        raise BadInput(line, "its lines end in CR alone; convert them, as with tr '\\r' '\\n'")
     if rest:
         yield _block(line, rest)
 

@@ -76,10 +76,10 @@ def _partitions(reader: Reader, version: int) -> list[Asked]:
 
 def encode_reply(
     version: int, correlation: int, request: FetchRequest, found: Sequence[Found]
-) -> list[bytes | memoryview]:
+) -> list[bytes | bytearray | memoryview]:
     """`found` has an item for each partition of the request, in its order."""
     between = bytearray()  # all that lies between two runs of batches goes out as one piece
-    pieces: list[bytes | memoryview] = [between]
+    pieces: list[bytes | bytearray | memoryview] = [between]
     answers = iter(found)
     for name, partitions in request.topics:
         between += pack_string(name) + INT32.pack(len(partitions))
