@@ -139,8 +139,7 @@ class Follower:
         assert head
         while state.head.cut < head.cut and not self.broken:
             if self._local.scribe.rolling:
-                self._progress.clear()
-                await self._progress.wait()
+                await self._outlast_roll()
                 continue
             before = state.head.cut
             cuts = await self.from_box(self._box.cuts_after(before, head.cut))
@@ -188,6 +187,14 @@ class Follower:
                 n for n, step in enumerate(steps, 1) if isinstance(step, Cut) and step.number <= me.down_cut
             ]
             self.unjournaled = [*steps[: max(mine, default=0)], Snapshot(self._state.checkpoint())]
+
+    async def _outlast_roll(self) -> None:
+        self._progress.clear()
+        try:
+            async with asyncio.timeout(REACH_SECONDS):
+                await self._progress.wait()
+        except TimeoutError:
+            raise NotNow("the server's disk is slow, so it cannot catch up", "replicas") from None
 
     def _step(self, step: Step) -> None:
         try:

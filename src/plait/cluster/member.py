@@ -169,7 +169,7 @@ class Member:
         await self._follower.reach(cut)
 
     def check_following(self) -> None:
-        if (outage := self._appends.outage) and outage.layer == "consensus":
+        if outage := self._appends.outage:
             raise NotNow(outage.message, outage.layer)
 
     def replicas_for_new_shard(self) -> tuple[int, ...]:
