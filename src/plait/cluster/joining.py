@@ -6,7 +6,7 @@ from contextlib import suppress
 from plait.cluster.follower import Follower
 from plait.cluster.messages import DialBack, GetSnapshot
 from plait.cluster.settings import DEFAULT_REPLICAS, ClusterSettings
-from plait.errors import Conflict, Invalid, NotNow, Unavailable
+from plait.errors import Conflict, Corrupt, Invalid, NotNow, Unavailable
 from plait.log import membership
 from plait.log.local import Local
 from plait.log.scribe import DISK_FULL
@@ -15,7 +15,7 @@ from plait.ordering.changes import Join, TakeOver
 from plait.ordering.cut import Proposal
 from plait.ordering.sequencer import make_cut
 from plait.runtime.seams import Runtime, is_out_of_space
-from plait.storage.incarnations import add_incarnations, read_incarnations
+from plait.storage.incarnations import MEMBER_NAME, add_incarnations, read_incarnations
 from plait.transport.channel import Channel
 from plait.wire import compression
 from plait.wire.address import Address
@@ -137,6 +137,10 @@ class Joining:
         state, settings = self._state, self._settings
         me = state.servers.get(state.me)
         tried = await self._disk.run(lambda: read_incarnations(self._disk))
+        if me and not tried:
+            raise Corrupt(
+                f"the file {MEMBER_NAME!r} is missing; remove server {me.id}, and start it on an empty directory"
+            )
         previous = me.incarnation if me and me.incarnation in tried else 0
         replicas = settings.replicas or (state.replicas if state.servers else DEFAULT_REPLICAS)
         return Join(state.owner, previous, self._incarnation, address, settings.zone, self._shards, replicas)
