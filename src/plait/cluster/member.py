@@ -163,6 +163,11 @@ class Member:
         if not self._prepared:
             problem = self._not_joined()
             raise NotNow(problem.message, problem.layer)
+        # Another failing read could outlast the caller's timeout, and it would never learn the cause.
+        outage = self._appends.outage
+        patience = 0 if outage and outage.layer == "consensus" else BOX_TROUBLE_SECONDS
+        if trouble := self._follower.lasting_trouble(patience):
+            raise NotNow(trouble, "consensus")
         await self._follower.fresh()
 
     async def reach(self, cut: int) -> None:
