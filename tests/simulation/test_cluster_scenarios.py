@@ -118,3 +118,25 @@ def test_a_removed_server_does_not_become_the_sequencer():
         await after_healing(world, cluster, client)
 
     play(script)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_only_server_that_is_up_does_not_take_the_last_cuts_with_it(replicas):
+    async def script(world, cluster, client):
+        alone, number = cluster.sequencer, cluster.state.sequencer
+        await client.log.drain_server(number)
+        others = [server for server in world.servers if server is not alone]
+        for server in others:
+            server.down_until = world.now + 12
+            server.crash()
+        await asyncio.sleep(10)  # its beacons are enough to prune
+        if replicas == 1:
+            with pytest.raises(Conflict, match="latest cuts"):
+                await client.log.remove_server(number)
+        else:
+            alone.crash(power=True)
+            world.retire(alone)
+        await cluster.until_whole()
+        assert (await client.append(KEPT)).outcome == "stored"
+
+    play(script, replicas=replicas, prune_cuts=4)

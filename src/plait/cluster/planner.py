@@ -75,7 +75,8 @@ class Planner:
 
         usable = {s for s in up if s in health and state.servers[s].role == "active"}
         plan += self._plan_shards(up, usable, health, now)
-        if up <= health.keys():
+        # A pruned cut lives on only in the servers that are up, so it needs as many as a record does.
+        if up <= health.keys() and len(up) >= min(state.replicas, len(state.members())):
             through = min((health[server].durable_cut for server in up), default=0)
             if through >= state.pruned_through + self._prune_cuts:
                 plan.append(changes.Prune(through))

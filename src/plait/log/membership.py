@@ -142,6 +142,8 @@ def _check_drain(state: State, server: Server) -> None:
 def _check_removal(state: State, server: Server) -> None:
     if len(state.members()) == 1:
         raise Conflict(f"server {server.id} is the cluster's last")
+    if not any(s.up or s.down_cut >= state.pruned_through for s in state.members() if s is not server):
+        raise Conflict(f"server {server.id} may be the only one with the latest cuts; start another first")
     short = short_without(state, server)
     if server.up and (server.role != "draining" or short):
         raise Conflict(f"server {server.id} is running; finish `plait server drain {server.id}` first")
