@@ -92,6 +92,7 @@ class JavaClient(ConfluentClient):
         self._pulse = Pulse(append, cycle(_text_payloads(load.record_bytes)), load.partitions)
 
     def stop_pulse(self) -> tuple[int, Timing]:
+        del self._admin  # it may take a killed broker for the controller, and wait for it
         with self._sender:
             return self._pulse.stop()
 
