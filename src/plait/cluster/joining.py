@@ -139,7 +139,7 @@ class Joining:
         tried = await self._disk.run(lambda: read_incarnations(self._disk))
         if me and not tried:
             raise Corrupt(
-                f"the file {MEMBER_NAME!r} is missing; remove server {me.id}, and start it on an empty directory"
+                f"the file {MEMBER_NAME!r} is missing; remove server {me.id}, and empty its directory"
             )
         previous = me.incarnation if me and me.incarnation in tried else 0
         replicas = settings.replicas or (state.replicas if state.servers else DEFAULT_REPLICAS)

@@ -13,6 +13,7 @@ STEADY_SECONDS = 0.5
 MAX_STEADY_SECONDS = 16.0
 FLAP_MEMORY_SECONDS = 60.0
 UNSTALL_SECONDS = 15.0
+PRUNE_ADVANCES = 50_000  # every server keeps the box's cuts in memory, and with many shards each is large
 
 
 def choose_backups(
@@ -78,7 +79,8 @@ class Planner:
         # A pruned cut lives on only in the servers that are up, so it needs as many as a record does.
         if up <= health.keys() and len(up) >= min(state.replicas, len(state.members())):
             through = min((health[server].durable_cut for server in up), default=0)
-            if through >= state.pruned_through + self._prune_cuts:
+            cuts = through - state.pruned_through
+            if cuts >= self._prune_cuts or (cuts > 1 and cuts * len(state.open_shards) >= PRUNE_ADVANCES):
                 plan.append(changes.Prune(through))
         if health[state.me].leaving and (heirs := sorted(up & health.keys())):
             plan.append(changes.TakeOver(heirs[0]))
