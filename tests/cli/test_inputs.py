@@ -25,7 +25,11 @@ def test_lines_match_a_naive_reader_however_the_input_arrives(parts, size):
     data = b"".join(parts)
     lines = io.BytesIO(data.removeprefix(b"\xef\xbb\xbf"))
     naive = [line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n") for line in lines]
-    assert values(cut(data, size)) == naive
+    if b"\n" not in data and b"\r" in data.rstrip(b"\r"):
+        with pytest.raises(BadInput, match="CR alone"):
+            values(cut(data, size))
+    else:
+        assert values(cut(data, size)) == naive
 
 
 @given(
