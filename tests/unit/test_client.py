@@ -230,6 +230,28 @@ def test_closing_flushes_and_raises_what_failed(log):
         client.append("t", b"x")
 
 
+def test_sends_from_many_threads_each_get_their_own_position(log):
+    def pour(thread):
+        values = [b"%d %d" % (thread, number) for number in range(5000)]
+        return values, [log.send("t", value, key=value if thread % 2 else None) for value in values]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # so that slices are sealed in the middle of a send
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            poured = list(pool.map(pour, range(4)))
+        log.flush()
+    finally:
+        sys.setswitchinterval(interval)
+    records = list(log.read("t"))
+    assert len(records) == 20_000
+    assert all(record.key == (record.value if record.value[0] % 2 else None) for record in records)
+    for values, sent in poured:
+        positions = [delivery.result() for delivery in sent]
+        assert [records[position].value for position in positions] == values
+        assert positions == sorted(positions)
+
+
 def test_calls_from_many_threads_are_batched(log):
     log.append("t", b"x")
     cuts = log.status().cut

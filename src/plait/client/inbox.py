@@ -2,7 +2,9 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
+from threading import get_ident
 
 from plait.client.completion import Completion
 from plait.client.delivery import Delivery, Group, Home
@@ -22,6 +24,29 @@ from plait.wire.records import RECORD_OVERHEAD_BYTES
 
 MAX_BUFFERED_BYTES = 8 << 20
 GATHER_BYTES = 64 << 10
+MAX_OPEN_SLICES = 256
+
+_Name = str | tuple[str, int]
+
+
+class _Gather:
+    """The records that join a slice after its first. Only one thread adds them, so it needs no lock.
+
+    Sealing clears `thread` and then copies `values`. A writer that finds `thread` still set after adding a
+    record therefore knows that the copy will have it.
+    """
+
+    __slots__ = ("first_size", "group", "keys", "piece", "room", "thread", "values")
+
+    def __init__(self, piece: Slice) -> None:
+        assert isinstance(piece.owner, Group)
+        self.piece = piece
+        self.group = piece.owner
+        self.thread = get_ident()
+        self.values = piece.values[:]
+        self.keys = piece.keys and piece.keys[:]
+        self.first_size = piece.size
+        self.room = GATHER_BYTES - piece.size
 
 
 class Inbox:
@@ -29,14 +54,14 @@ class Inbox:
 
     def __init__(self, wake: Callable[[], None], *, gather: bool) -> None:
         self._wake = wake
-        self.home = Home(os.getpid(), threading.get_ident())
-        self._gather_bytes = GATHER_BYTES if gather else 0
+        self.home = Home(os.getpid(), get_ident())
+        self._gathers = gather
         self._lock = threading.Lock()
         self.slices: list[Slice] = []
         # Those that may still grow. To keep the order, all are by topic or all by topic and partition.
-        self._open: dict[str | tuple[str, int], Slice] = {}
+        self._open: dict[_Name, _Gather] = {}
         self._topics: set[str] = set()  # whose names have been checked
-        self.buffered_bytes = 0  # of all records without an outcome, as of the last `take`, and since
+        self._buffered_bytes = 0  # of the records without an outcome, but for those of open slices
         self.room: Completion | None = None  # while the buffer is full: what to wait for before the next put
         self.closed = False
 
@@ -51,26 +76,29 @@ class Inbox:
         timestamp: int | None,
         sent: bool,
     ) -> Delivery:
-        # This runs for every record, so the usual case makes no calls.
-        if type(value) is not bytes:
-            value = as_bytes(value)
-        size = RECORD_OVERHEAD_BYTES + len(value) if value else RECORD_OVERHEAD_BYTES
-        if key is not None:
-            key = key if type(key) is bytes else as_bytes(key) or b""
-            size += len(key)
+        # This runs for every record, so the usual case takes no lock and makes no calls of ours.
         plain = not headers and expect_offset is None and timestamp is None
         if plain and type(topic) is str and (partition is None or type(partition) is int):
-            with self._lock:
-                piece = self._open.get(topic if partition is None else (topic, partition))
-                if piece and piece.size + size <= self._gather_bytes and (group := piece.owner).sent is sent:  # type: ignore[attr-defined]
-                    slot = len(piece.values)
-                    if key is not None or piece.keys:
-                        piece.keys = piece.keys or [None] * slot
-                        piece.keys[slot:] = (key,)
-                    piece.values.append(value)
-                    piece.size += size
-                    self.buffered_bytes += size
-                    return Delivery(group, slot)  # type: ignore[arg-type]
+            if type(value) is not bytes:
+                value = as_bytes(value)
+            size = RECORD_OVERHEAD_BYTES + len(value) if value else RECORD_OVERHEAD_BYTES
+            if key is not None:
+                key = key if type(key) is bytes else as_bytes(key) or b""
+                size += len(key)
+            gather = self._open.get(topic if partition is None else (topic, partition))
+            if gather is not None and gather.thread == get_ident() and gather.group.sent is sent:
+                if size <= gather.room:
+                    gather.room -= size
+                    values = gather.values
+                    slot = len(values)
+                    if key is not None or gather.keys:
+                        gather.keys = gather.keys or [None] * slot
+                        gather.keys[slot:] = (key,)
+                    values.append(value)
+                    if gather.thread or self._was_taken_with(gather, slot):
+                        return Delivery(gather.group, slot)
+                elif get_ident() != self.home.thread:
+                    time.sleep(0)  # lets the loop send the full slice now, while this thread fills the next
         piece, delivery = self.lone_slice(
             topic, value, key, headers, partition, expect_offset, timestamp, sent
         )
@@ -114,14 +142,15 @@ class Inbox:
             with self._lock:
                 if self.closed:
                     raise Closed
-                if not may_grow or type(next(iter(self._open), name)) is not type(name):
-                    self._open.clear()
-                self._open.pop(name, None)
+                same_kind = may_grow and type(next(iter(self._open), name)) is type(name)
+                same_kind &= len(self._open) < MAX_OPEN_SLICES
+                for other in [name] if same_kind else list(self._open):
+                    self._seal(other)
                 self.slices.append(piece)
-                if may_grow:
-                    self._open[name] = piece
-                self.buffered_bytes += piece.size
-                if self.buffered_bytes > MAX_BUFFERED_BYTES:
+                self._buffered_bytes += piece.size
+                if may_grow and self._gathers:
+                    self._open[name] = _Gather(piece)
+                if self._buffered_bytes > MAX_BUFFERED_BYTES:
                     self.room = self.room or Completion()
             self._wake()
         except KeyboardInterrupt:  # records that join the slice later count on the loop having been told
@@ -131,17 +160,12 @@ class Inbox:
     def take(self, unsettled_bytes: int) -> list[Slice]:
         """The slices that have come. The taker says how much it still has of those that it took before."""
         with self._lock:
+            self._seal_all()
             taken, self.slices = self.slices, []
-            self._open.clear()
-            self.buffered_bytes = unsettled_bytes + sum(piece.size for piece in taken)
-            room = self.room if self.buffered_bytes <= MAX_BUFFERED_BYTES or self.closed else None
+            self._buffered_bytes = unsettled_bytes + sum(piece.size for piece in taken)
+            room = self.room if self._buffered_bytes <= MAX_BUFFERED_BYTES or self.closed else None
             if room:
                 self.room = None
-        for piece in taken:
-            if len(piece.slots) < len(piece.values):
-                piece.slots = range(len(piece.values))
-            if piece.keys:
-                del piece.keys[len(piece.values) :]  # one whose value an interrupt kept out
         if room:
             room.finish()
         return taken
@@ -149,4 +173,24 @@ class Inbox:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            self._open.clear()
+            self._seal_all()
+
+    def _seal_all(self) -> None:
+        for name in list(self._open):
+            self._seal(name)
+
+    def _seal(self, name: _Name) -> None:
+        """Under the lock. An interrupt may stop it anywhere, and it can then be done again."""
+        if gather := self._open.get(name):
+            gather.thread = 0
+            piece, values = gather.piece, gather.values[:]
+            piece.keys = gather.keys and gather.keys[: len(values)]
+            piece.values, piece.slots, piece.size = values, range(len(values)), GATHER_BYTES - gather.room
+            self._buffered_bytes += piece.size - gather.first_size
+            del self._open[name]
+
+    def _was_taken_with(self, gather: _Gather, slot: int) -> bool:
+        """The slice was sealed just as a record joined it."""
+        with self._lock:
+            self._seal_all()  # in case that was interrupted
+            return slot < len(gather.piece.values)
