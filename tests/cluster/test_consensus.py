@@ -141,3 +141,28 @@ def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
         with cluster.connect() as log:
             fill(log, "t")
         assert not any("horse" in server.output() for server in cluster.servers)
+
+
+def test_a_server_that_a_recovery_went_without_cannot_bring_its_history_back(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.grow(3)
+        left_out = cluster.sequencer()
+        number, others = cluster.id_of(left_out), [s for s in cluster.servers if s is not left_out]
+        for server in others:
+            server.kill()
+        with plait.connect(left_out.address) as log:
+            for count in range(100):  # a longer history than the others will reach
+                log.create_topic(f"abandoned-{count}")
+        left_out.stop()
+        cluster.etcd.wipe()
+        for server in others:
+            server.start()
+        with cluster.connect() as log:
+            wait_until(lambda: all("halting" in server.output() for server in others))
+            log.recover(without=[number])
+            fill(log, "t")
+            assert left_out.launch().process.wait(30) == 1
+            assert "recovered without this server" in left_out.output()
+            log.recover()
+            fill(log, "t")
+            assert len(list(log.read())) == 120

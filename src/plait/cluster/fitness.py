@@ -7,6 +7,8 @@ from plait.cluster.messages import Health
 from plait.cluster.settings import HEARTBEAT_SECONDS
 from plait.log.state import State
 
+SLOW_DISK_REST_SECONDS = 20.0  # an idle disk says nothing of how it will do under load
+
 
 class Fitness:
     def __init__(self, state: State) -> None:
@@ -15,6 +17,7 @@ class Fitness:
         self._last_look = 0.0
         self._behind: dict[int, tuple[float, int]] = {}  # since when a server has lacked which cut
         self._deaf: dict[int, float] = {}  # since when it has not heard this one
+        self._slow_until: dict[int, float] = {}  # by incarnation
 
     def judge(self, health: Mapping[int, Health], now: float) -> set[int]:
         """`health` is of the servers that the sequencer hears, itself too."""
@@ -41,7 +44,11 @@ class Fitness:
             and self._deaf.get(server, self._watched) > since
         }
         # A slow server is better than none.
-        quick = {server for server in fit if health[server].write_seconds < STALL_SECONDS}
+        self._slow_until = {run: until for run, until in self._slow_until.items() if until > now}
+        for seen in health.values():
+            if seen.write_seconds >= STALL_SECONDS:
+                self._slow_until[seen.incarnation] = now + SLOW_DISK_REST_SECONDS
+        quick = {server for server in fit if health[server].incarnation not in self._slow_until}
         return (
             quick
             if sum(state.servers[server].role == "active" for server in quick) >= state.replicas

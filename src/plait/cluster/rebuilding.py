@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from plait.cluster.follower import Follower
+from plait.cluster.joining import DIAL_SECONDS, ask_once
 from plait.cluster.messages import GetDurable, RebuildBox
 from plait.cluster.peers import Peers
 from plait.errors import Conflict, NotNow, Unavailable
@@ -24,11 +25,13 @@ async def rebuild_box(
         await follower.catch_up()
     histories: dict[int, tuple[int, int]] = {}
     reports: Reports = {}
-    for number, peer in list(peers.all.items()):
-        if number not in without and not peer.suspected:
-            with suppress(Unavailable):
-                health, reports[number] = await peer.control.ask(GetDurable())
-                histories[number] = health.history
+    for server in state.members():
+        if server.id not in (state.me, *without):
+            with suppress(Unavailable):  # a new connection, since it may have started this very moment
+                health, reports[server.id] = await ask_once(
+                    runtime, server.address, GetDurable(), state.cluster_id, DIAL_SECONDS
+                )
+                histories[server.id] = health.history
     if histories and max(histories.values()) > (state.era, state.head.cut):
         return await peers.ask(max(histories, key=histories.__getitem__), RebuildBox(list(without)))
 
