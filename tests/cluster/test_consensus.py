@@ -34,11 +34,11 @@ def leader_of(etcd):
 def test_recover_after_etcd_is_wiped(cluster):
     with cluster.connect() as log:
         fill(log, "t")
-        assert cluster.json("recover")["cut"]  # harmless while nothing is wrong
+        assert cluster.json("recover") == {"rebuilt": False}  # harmless while nothing is wrong
         records = list(log.read())
         cluster.etcd.wipe()
         wait_for_halt(cluster)
-        cluster.run("recover")
+        assert cluster.json("recover") == {"rebuilt": True}
         assert list(log.read()) == records
         assert log.append("t", "next") == len(records)
 

@@ -1,5 +1,6 @@
 """Plait's and Kafka's clients follow every change of a cluster."""
 
+import signal
 import subprocess
 
 import plait
@@ -68,3 +69,11 @@ def test_kcat_reads_old_offsets_from_a_leader_that_never_held_them(tmp_path):
             assert len({shard.primary for shard in log.shards() if shard.records}) == 3
         assert kcat(servers[0], "-C", "-e").split() == b"0a 0b 1a 1b 2a 2b".split()
         assert kcat(servers[1], "-C", "-e", "-o", "3").split() == b"1b 2a 2b".split()
+
+
+def test_a_hung_server_at_the_head_of_the_list_holds_no_command_up(cluster):
+    hung = cluster.servers[0]
+    hung.process.send_signal(signal.SIGSTOP)
+    with plait.connect(cluster.servers[1].address) as log:
+        wait_until(lambda: log.status().open_shards == 2)
+    assert cluster.json("status")["writable"]

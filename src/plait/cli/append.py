@@ -17,6 +17,7 @@ from plait.cli.options import Json, Server, check_range, connect
 from plait.cli.output import print_json, say
 from plait.cli.progress import Progress
 from plait.cli.units import counted
+from plait.client.session import DEFAULT_TIMEOUT_SECONDS
 
 
 class Tally(msgspec.Struct):
@@ -55,7 +56,10 @@ def append(
     check_range("--skip", skip)
     sources = [Source(path) for path in files or [STDIN]]
     tally = Tally(topic)
-    with connect(server, topic) as log, Progress(wanted=not any(s.is_terminal for s in sources)) as progress:
+    with (
+        connect(server, topic, timeout=DEFAULT_TIMEOUT_SECONDS) as log,
+        Progress(wanted=not any(s.is_terminal for s in sources)) as progress,
+    ):
         total = sum(source.size for source in sources) if all(s.rereadable for s in sources) else None
         try:
             _check_files(sources, form, progress)

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -87,13 +88,17 @@ def _start(servers: Sequence[LocalServer]) -> dict[int, LocalServer]:
         joined = {s.address for s in status.servers if s.state != "down"}
         return status.writable and joined >= by_address.keys()
 
-    for server in servers:
+    for server in servers:  # one by one, so that their ids follow their ports
         server.start()
-    wait(lambda: all(server.is_listening() for server in servers))
+        wait(partial(_has_joined, server))
     by_address = {server.address: server for server in servers}
     with plait.connect(list(by_address)) as log:
         wait(formed)
         return {s.id: by_address[s.address] for s in log.status().servers if s.address in by_address}
+
+
+def _has_joined(server: LocalServer) -> bool:
+    return server.is_listening() and "joined the cluster" in server.said()
 
 
 def _keep_running(servers: dict[int, LocalServer]) -> NoReturn:
@@ -109,7 +114,7 @@ def _keep_running(servers: dict[int, LocalServer]) -> NoReturn:
                     returning.add(id)
                     server.start()
             elif (status := server.exit_status()) is None:
-                if id in returning and "joined the cluster" in server.said():
+                if id in returning and _has_joined(server):
                     returning.remove(id)
                     say(f"server {id} is back at {server.address}, with pid {server.pid}")
             elif status > 0:

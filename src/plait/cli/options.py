@@ -11,6 +11,7 @@ from plait.client.session import parse_servers
 from plait.wire.topics import check_topic_name
 
 # Enough for a server that was started a moment ago, and short enough for a person who mistyped a port.
+COMMAND_TIMEOUT_SECONDS = 10.0  # someone is waiting; a pipe of records is more patient
 CONNECT_TIMEOUT_SECONDS = 2.0
 
 Server = Annotated[
@@ -21,7 +22,7 @@ Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
 Flag = Annotated[bool, Parameter(show_default=False)]
 
 
-def connect(server: str | None, *topics: str) -> plait.Log:
+def connect(server: str | None, *topics: str, timeout: float = COMMAND_TIMEOUT_SECONDS) -> plait.Log:
     """The address and the names of the `topics` are checked first, since a bad one is misuse."""
     try:
         parse_servers(server)
@@ -29,7 +30,7 @@ def connect(server: str | None, *topics: str) -> plait.Log:
             check_topic_name(topic)
     except plait.Invalid as error:
         raise Misuse(str(error)) from None
-    return plait.connect(server, connect_timeout=CONNECT_TIMEOUT_SECONDS)
+    return plait.connect(server, timeout=timeout, connect_timeout=CONNECT_TIMEOUT_SECONDS)
 
 
 def check_range(name: str, number: int | None, least: int = 0, most: int = (1 << 62) - 1) -> None:

@@ -16,6 +16,7 @@ from plait.cli.options import Flag, Server, connect
 from plait.cli.output import write
 from plait.cli.progress import Progress
 from plait.cli.units import parse_place
+from plait.client.session import DEFAULT_TIMEOUT_SECONDS
 
 
 class Binary(msgspec.Struct, gc=False):
@@ -58,7 +59,10 @@ def read(
     render = _json_lines if json else _value_lines
     mode = os.fstat(sys.stdout.fileno()).st_mode
     # A bar would garble whatever else draws on the terminal, such as a pager.
-    with connect(server, *topics) as log, Progress(wanted=stat.S_ISREG(mode)) as progress:
+    with (
+        connect(server, *topics, timeout=DEFAULT_TIMEOUT_SECONDS) as log,
+        Progress(wanted=stat.S_ISREG(mode)) as progress,
+    ):
         begin = log.subscribe_batches if follow else log.read_batches
         batches = begin(*topics, start=place, skip_removed=skip_removed)
         if follow and stat.S_ISFIFO(mode):

@@ -21,8 +21,8 @@ def recover(
     """
     lost = parse_server_ids("--without", without)
     with connect(server) as log:
-        cut = log.recover(without=lost)
+        rebuilt = log.recover(without=lost)
     if json:
-        print_json({"cut": cut})
+        print_json({"rebuilt": rebuilt})
     else:
-        say(f"etcd agrees with the servers, at cut {cut}")
+        say("rebuilt etcd from the servers" if rebuilt else "etcd lacks nothing, and was left alone")

@@ -266,8 +266,8 @@ class AsyncLog:
         """Take a drained or dead server out for good. It is refused if records would be lost."""
         await self._set_role(server, "removed")
 
-    async def recover(self, *, without: Iterable[int] = ()) -> int:
-        """Rebuild a lost or rolled-back etcd from the servers, and return the cut that it then holds.
+    async def recover(self, *, without: Iterable[int] = ()) -> bool:
+        """Rebuild a lost or rolled-back etcd from the servers, and return whether it had to.
 
         Every server that was up must answer, but for those named in `without`.
         """

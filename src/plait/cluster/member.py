@@ -218,7 +218,7 @@ class Member:
         cuts = {number: seen.cut for number, seen in health.items()}
         return Overview(list(diagnosis.obstacles()), list(diagnosis.warnings(skews)), cuts, skews)
 
-    async def recover(self, without: Sequence[int]) -> int:
+    async def recover(self, without: Sequence[int]) -> bool:
         if not self._state.servers or self._state.me < 0:
             raise NotNow("this server has not joined the cluster; ask another", "consensus")
         return await rebuild_box(self._local, self._box, self._follower, self._peers, without)

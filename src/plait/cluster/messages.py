@@ -105,5 +105,5 @@ class GetDurable(PeerCall[tuple[Health, dict[int, Durable]]]):
     """What the server has on disk beyond the last cut that it knows."""
 
 
-class RebuildBox(PeerCall[int]):
+class RebuildBox(PeerCall[bool]):
     without: list[int]

@@ -18,8 +18,8 @@ from plait.ordering.sequencer import Durable, Reports, Tally, make_cut
 
 async def rebuild_box(
     local: Local, box: Box, follower: Follower, peers: Peers, without: Sequence[int]
-) -> int:
-    """Returns the cut that the box then holds. It leaves alone a box that lacks nothing."""
+) -> bool:
+    """Returns False for a box that lacks nothing, which it leaves alone."""
     state, runtime = local.ledger.state, local.runtime
     with suppress(Unavailable):
         await follower.catch_up()
@@ -37,7 +37,7 @@ async def rebuild_box(
 
     with suppress(Unavailable):
         await follower.catch_up()
-        return state.head.cut
+        return False
     if not follower.halted:
         raise NotNow(str(follower.trouble), "consensus")
     # One that was down already can have applied no later cut of its own records.
@@ -73,7 +73,7 @@ async def rebuild_box(
     ):
         raise NotNow("etcd was changed during the recovery", "consensus")
     await follower.catch_up()
-    return head.cut
+    return True
 
 
 def _held_by_all(state: State, reports: Mapping[int, dict[int, Durable]]) -> dict[int, Durable]:

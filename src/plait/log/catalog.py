@@ -131,7 +131,7 @@ def _configure_topic(state: State, topic: Topic, change: changes.ConfigureTopic)
 def _check_pin(state: State, pin: Pin) -> None:
     members = {server.id: server for server in state.members()}
     if unknown := [server for server in pin.servers if server not in members]:
-        raise Invalid(f"cannot pin to server {unknown[0]}: it is not in a cluster with this one")
+        raise Invalid(f"cannot pin to server {unknown[0]}: there is no such server")
     if pin != Pin() and not any(pin.allows(server.id, server.zone) for server in members.values()):
         raise Invalid(f"cannot pin to zone {pin.zone!r}: none of the servers is in it")
 

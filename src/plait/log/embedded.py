@@ -87,7 +87,7 @@ class EmbeddedOrder:
     def why_homeless(self, partition: Partition) -> Problem:
         raise AssertionError("on a single server every partition has a home")
 
-    async def recover(self, without: Sequence[int]) -> int:
+    async def recover(self, without: Sequence[int]) -> bool:
         raise Invalid("this is a single server, which has no etcd to recover")
 
     async def _commit(self, everything: bool) -> bool:

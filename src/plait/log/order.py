@@ -55,5 +55,5 @@ class Order(Protocol):
 
     def why_homeless(self, partition: Partition) -> Problem: ...
 
-    async def recover(self, without: Sequence[int]) -> int:
-        """Rebuild the consensus box from the servers, and return the cut that it then holds."""
+    async def recover(self, without: Sequence[int]) -> bool:
+        """Rebuild the consensus box from the servers, and return whether it had to."""

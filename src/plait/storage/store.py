@@ -114,7 +114,8 @@ class Store:
         try:
             parts = read_index(self.disk, segment, 1 if kind is Directory else 2)
         except (Corrupt, OSError) as error:
-            logger.warning("rebuilding the index of %s (%s)", segment.name, error)
+            reason = "there is none" if isinstance(error, FileNotFoundError) else error
+            logger.warning("rebuilding the index of %s (%s)", segment.name, reason)
             try:
                 parts = rebuilt = self._reindex(self.disk, segment, end)
             except OSError as error:

@@ -15,6 +15,7 @@ FIRST_RETRY_SECONDS = 0.01
 MAX_RETRY_SECONDS = 0.25
 MAX_PATIENCE_SECONDS = 2.5
 PATIENCE_WITH_A_CHOICE_SECONDS = 0.5  # when there is another server to turn to
+HEAD_START_SECONDS = 0.2
 MAX_OPEN_CALLS = 500
 _LOST = object()
 
@@ -168,12 +169,11 @@ class Channel:
         delay = FIRST_RETRY_SECONDS
         try:
             while self._on_link:
-                for address in list(self._trouble):
-                    if link := await self._try(address):
-                        self.link, self.unreachable = link, False
-                        link.on_lost[self._forget_link] = None
-                        self._loop.call_soon(self._on_change)
-                        return
+                if link := await self._first_to_answer():
+                    self.link, self.unreachable = link, False
+                    link.on_lost[self._forget_link] = None
+                    self._loop.call_soon(self._on_change)
+                    return
                 self.unreachable = True
                 self._on_change()
                 await asyncio.sleep(delay * self._runtime.random.uniform(0.5, 1))
@@ -184,6 +184,27 @@ class Channel:
         finally:
             self._connecting = False
             self._tell_waiters()
+
+    async def _first_to_answer(self) -> Link | None:
+        """The addresses are tried in turn, but a server that hangs holds up the next only briefly."""
+        untried = list(self._trouble)
+        attempts: list[asyncio.Task[Link | None]] = []
+        first = None
+        try:
+            while not first and (untried or not all(attempt.done() for attempt in attempts)):
+                if untried:
+                    attempts.append(self.spawn(self._try(untried.pop(0))))
+                running = [attempt for attempt in attempts if not attempt.done()]
+                head_start = HEAD_START_SECONDS if untried else None
+                await asyncio.wait(running, timeout=head_start, return_when=asyncio.FIRST_COMPLETED)
+                first = next((link for link in _links(attempts) if not link.lost), None)
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+            for link in _links(attempts):
+                if link is not first:
+                    link.drop("it is not needed")
+        return first
 
     async def _try(self, address: Address) -> Link | None:
         """A link on which the server has answered once, so that nothing is sent into a dead one."""
@@ -223,6 +244,10 @@ class Channel:
         waiters, self._on_link = self._on_link, {}
         for callback in waiters:
             callback()
+
+
+def _links(attempts: list[asyncio.Task[Link | None]]) -> list[Link]:
+    return [link for task in attempts if task.done() and not task.cancelled() and (link := task.result())]
 
 
 async def _exchange(link: Link, request: Call[Any]) -> object:

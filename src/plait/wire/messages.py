@@ -312,7 +312,7 @@ class SetServerRole(Request[None]):
     role: Literal["active", "draining", "removed"]
 
 
-class Recover(Request[int]):
-    """Rebuild etcd from the servers, but for those named. The reply is the cut that it then holds."""
+class Recover(Request[bool]):
+    """Rebuild etcd from the servers, but for those named. The reply says whether it had to."""
 
     without: list[Natural]
