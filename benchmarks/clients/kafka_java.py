@@ -20,7 +20,8 @@ from benchmarks.clients.pulse import Pulse
 from benchmarks.errors import BenchmarkError
 from benchmarks.load import Load, payloads
 
-_JVM_OPTIONS = ("-Xms512m", "-Xmx512m", "-XX:+UseParallelGC")
+# A roomy young generation, or else collecting the records that wait in the producer would be its main work.
+_JVM_OPTIONS = ("-Xms3g", "-Xmx3g", "-Xmn2g", "-XX:+UseParallelGC", "-XX:+AlwaysPreTouch")
 _PRODUCER = {
     "acks": "all",
     "compression.type": "none",

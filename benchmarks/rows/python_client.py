@@ -4,6 +4,7 @@ The peers' batch sizes and delays are the best of several tried. In L3 to L5 no 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from benchmarks.clients import CONFLUENT, NATS, PLAIT, REDIS
@@ -25,7 +26,8 @@ def bulk_append(plan: Plan) -> Iterator[Outcome]:
         Side("NATS", Nats(), NATS, "write_bulk", Load()),
     ]
     with Rig(plan) as rig:
-        yield by_throughput(compare(rig, "1 partition", sides), Target(must=3, aim=6))
+        yield by_throughput(compare(rig, "100 B", sides), Target(must=3, aim=6))
+        yield by_throughput(compare(rig, "50 to 150 B", _uneven(sides[:2])), Target(must=3, aim=6))
 
 
 def pipelined_append(plan: Plan) -> Iterator[Outcome]:
@@ -52,7 +54,8 @@ def read(plan: Plan) -> Iterator[Outcome]:
         Side("NATS", Nats(), NATS, "read_bulk", Load(records=120_000, partitions=4)),
     ]
     with Rig(plan) as rig:
-        yield by_throughput(compare(rig, "4 partitions", sides), Target(must=3, aim=6))
+        yield by_throughput(compare(rig, "100 B", sides), Target(must=3, aim=6))
+        yield by_throughput(compare(rig, "50 to 150 B", _uneven(sides[:4])), Target(must=3, aim=6))
 
 
 def single_append(plan: Plan) -> Iterator[Outcome]:
@@ -71,3 +74,8 @@ def single_append(plan: Plan) -> Iterator[Outcome]:
                     for percentile in ("p50", "p99")
                 ]
                 yield Outcome(results, verdicts)
+
+
+def _uneven(sides: list[Side]) -> list[Side]:
+    """Plait has a quicker path for records of one size, so it is measured without that too."""
+    return [replace(side, load=replace(side.load, uneven=True)) for side in sides]
