@@ -32,7 +32,7 @@ MESSAGES = [
 
 
 def stored(log, topic):
-    return [Message(r.key, r.value, r.header_pairs, r.timestamp) for r in log.read(topic)]
+    return [Message(r.key, r.value, list(r.header_pairs), r.timestamp) for r in log.read(topic)]
 
 
 def numbers(start, stop):

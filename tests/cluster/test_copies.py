@@ -82,7 +82,7 @@ def test_both_originals_may_be_lost_one_after_the_other(cluster):
         survivor = cluster.at(copied[0].copies[0])
         assert "appends would stop" in cluster.run("server", "drain", cluster.id_of(last), status=1)[1]
         wait_until(lambda: damage(survivor, "shard*.run", b"record "))
-        wait_until(lambda: "mended" in survivor.output())
+        wait_until(lambda: "WARNING mended" in survivor.output())
     (last if survivor is second else second).kill()
     assert everything(survivor) == records
 
@@ -109,7 +109,7 @@ def test_damage_is_found_and_mended_with_nobody_reading(tmp_path):
                 [b"record 0.", b"record 300."], start=1
             ):  # a closed file, and the open one
                 assert damage(damaged, "*.journal", text)
-                wait_until(lambda n=n: damaged.output().count("mended") >= n)
+                wait_until(lambda n=n: damaged.output().count("WARNING mended") >= n)
             wait_until(lambda: damaged.address not in problems(log.status()))
         sound.kill()
         assert everything(damaged) == records
@@ -127,7 +127,7 @@ def test_a_server_that_starts_damaged_is_mended_or_else_replaced(tmp_path):
             damaged.stop()
             assert damage(damaged, "*.journal", b"record 0.")
             cluster.start(damaged)
-            wait_until(lambda: "mended" in damaged.output())
+            wait_until(lambda: "WARNING mended" in damaged.output())
             damaged.stop()
             assert verify(damaged)["records"] == len(records)
 

@@ -31,7 +31,7 @@ def test_it_is_mended_from_the_other_copy(tmp_path, change):
             fill(log, "t")
         records = everything(sound)
         assert everything(damaged) == records
-        wait_until(lambda: "mended" in damaged.output())
+        wait_until(lambda: "WARNING mended" in damaged.output())
         sound.kill()
         assert len(everything(damaged)) == len(records) == 120
         damaged.stop()

@@ -73,14 +73,15 @@ def cluster(*, data: Annotated[str | None, Parameter(metavar="DIR")] = None, por
 def _start(servers: Sequence[LocalServer]) -> dict[int, LocalServer]:
     """Returns them by their ids in the cluster, once it takes appends."""
     deadline = time.monotonic() + START_SECONDS
+    started: list[LocalServer] = []
 
     def wait(condition: Callable[[], bool]) -> None:
         while not condition():
-            for server in servers:
+            for server in started:
                 if server.exit_status() is not None:
                     raise plait.Unavailable(f"a server did not start: {server.last_words()}")
             if time.monotonic() > deadline:
-                raise plait.Unavailable(f"the cluster did not form in time: {servers[0].last_words()}")
+                raise plait.Unavailable(f"the cluster did not form in time: {started[-1].last_words()}")
             time.sleep(POLL_SECONDS)
 
     def formed() -> bool:
@@ -90,6 +91,7 @@ def _start(servers: Sequence[LocalServer]) -> dict[int, LocalServer]:
 
     for server in servers:  # one by one, so that their ids follow their ports
         server.start()
+        started.append(server)
         wait(partial(_has_joined, server))
     by_address = {server.address: server for server in servers}
     with plait.connect(list(by_address)) as log:
