@@ -129,6 +129,8 @@ def test_ctrl_c_at_any_moment_leaves_the_client_working(server, log):
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
+        dropped = []  # Python drops an interrupt that lands in a finalizer
+        sys.unraisablehook = lambda event: dropped.append(event.exc_type)
         random.seed(1)
         with plait.connect(sys.argv[1]) as log:
             calls = [
@@ -143,9 +145,9 @@ def test_ctrl_c_at_any_moment_leaves_the_client_working(server, log):
             for round in range(600):
                 try:
                     signal.setitimer(signal.ITIMER_REAL, random.uniform(0.00001, 0.002))
-                    for _ in range(10_000):
+                    while not dropped:
                         calls[round % len(calls)]()
-                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    assert dropped.pop() is KeyboardInterrupt
                 except KeyboardInterrupt:
                     pass
                 print(log.append("t", f"after {round}"))
