@@ -4,6 +4,7 @@ from plait.client.aio import AsyncLog, aconnect
 from plait.client.blocking import Log, connect, open
 from plait.client.delivery import Delivery, Position
 from plait.client.records import Batch, Record
+from plait.client.transaction import AsyncTransaction, Transaction
 from plait.errors import (
     Conflict,
     Corrupt,
@@ -17,6 +18,7 @@ from plait.errors import (
     Trimmed,
     Unavailable,
 )
+from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
 from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
 from plait.wire.topics import Pin
 
@@ -24,15 +26,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncLog",
+    "AsyncTransaction",
     "Batch",
     "Conflict",
     "Corrupt",
     "Delivery",
     "Denied",
     "Error",
+    "GroupInfo",
     "Invalid",
     "Log",
+    "MemberInfo",
     "NotFound",
+    "OffsetInfo",
     "OutcomeUnknown",
     "PartitionInfo",
     "PartlyAppended",
@@ -44,6 +50,7 @@ __all__ = [
     "Status",
     "TooLarge",
     "TopicInfo",
+    "Transaction",
     "Trimmed",
     "Unavailable",
     "aconnect",

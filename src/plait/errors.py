@@ -49,6 +49,14 @@ class Conflict(Error):
         self.next_offset = next_offset
 
 
+class Rejected(Conflict):
+    """A consumer group or a transactional id does not allow the call now. `code` is Kafka's for why."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = int(code)
+
+
 class Removed(Conflict):
     """A running server was taken out of its cluster, so its work is over."""
 

@@ -192,14 +192,15 @@ async def _fetch(world: World, server: Server) -> None:
         Wanted(
             p,
             random.randint(p.start_offset, max(p.start_offset, p.end.offset)),
+            p.end.offset,
             random.choice([1, 500, 5000]),
         )
         for p in random.sample(partitions, min(3, len(partitions)))
     ]
-    names = [log.state.topic_of(partition.key).name for partition, _, _ in wanted]
-    behind = [want for want in wanted if want.offset < want.partition.end.offset]
+    names = [log.state.topic_of(partition.key).name for partition, *_ in wanted]
+    behind = [want for want in wanted if want.offset < want.end]
     results = await log.archive.fetch(wanted, random.choice([1, 5000]))
-    for name, (partition, offset, _), batches in zip(names, wanted, results, strict=True):
+    for name, (partition, offset, *_), batches in zip(names, wanted, results, strict=True):
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)
         elif isinstance(batches, Unavailable):

@@ -21,6 +21,7 @@ COMMANDS = {
     "read": ("read:read", "Print records in the total order."),
     "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
     "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),
+    "group": ("group:app", "List, describe, reset and delete consumer groups."),
     "shard": ("shard:app", "List, add and finalize shards."),
     "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
 from enum import Enum
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
+from plait.client.group_reading import AsyncGroupReader, GroupReading
+from plait.client.machines import Machine
 from plait.client.reading import AsyncReader, Reading, Start, as_batches, as_records
 from plait.client.records import Batch, Record, next_batch
 from plait.client.route import Placement
@@ -21,11 +23,14 @@ from plait.client.session import (
     clients,
     parse_servers,
 )
-from plait.client.values import Data, HeadersLike, as_natural
-from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Unavailable, WrongType
+from plait.client.transaction import Appends, AsyncTransaction
+from plait.client.values import Data, HeadersLike, as_natural, as_place
+from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Rejected, Trimmed, Unavailable, WrongType
 from plait.runtime.system import SystemRuntime, keep_freed_memory
 from plait.transport.channel import Channel, Closed
+from plait.wire import groups as g
 from plait.wire import messages as m
+from plait.wire.kafka.codes import Code
 from plait.wire.topics import Pin, Retention, check_topic_name
 
 # How long leaving a block through Ctrl-C or cancellation waits for the records already sent.
@@ -120,6 +125,10 @@ class AsyncLog:
         await bulk.wait()
         return bulk.result()
 
+    def transaction(self) -> AsyncTransaction:
+        """For `async with`: its appends, to any topics, are stored all or not at all when the block ends."""
+        return AsyncTransaction(Appends(self._live()))
+
     async def flush(self) -> None:
         """Wait for everything sent so far. Raises the first failure that nobody has been told of."""
         outbox = self._live().outbox
@@ -142,20 +151,45 @@ class AsyncLog:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
         return AsyncReader(self._reading(topics, start, False, skip_removed, as_batches))
 
-    def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> AsyncReader[Record]:
-        """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
-        return AsyncReader(self._reading(topics, start, True, skip_removed, as_records))
+    @overload
+    def subscribe(
+        self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncReader[Record]: ...
+    @overload
+    def subscribe(
+        self, *topics: str, group: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncGroupReader[Record]: ...
+    def subscribe(
+        self, *topics: str, group: str | None = None, start: Start = None, skip_removed: bool = False
+    ) -> AsyncReader[Record]:
+        """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage.
 
+        With `group`, it gets a share of the partitions, and goes on from where the group left each.
+        `start` is then only for the partitions that the group has never read.
+        """
+        return _reader(self._subscription(topics, group, start, skip_removed, as_records))
+
+    @overload
     def subscribe_batches(
         self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncReader[Batch]: ...
+    @overload
+    def subscribe_batches(
+        self, *topics: str, group: str, start: Start = None, skip_removed: bool = False
+    ) -> AsyncGroupReader[Batch]: ...
+    def subscribe_batches(
+        self, *topics: str, group: str | None = None, start: Start = None, skip_removed: bool = False
     ) -> AsyncReader[Batch]:
         """`subscribe` in bulk."""
-        return AsyncReader(self._reading(topics, start, True, skip_removed, as_batches))
+        return _reader(self._subscription(topics, group, start, skip_removed, as_batches))
 
     async def record_at(self, position: int) -> Record:
         """Raises Trimmed if the record has been removed, and NotFound if the position is not yet given."""
-        [record] = next_batch(await self._channel().call(m.RecordAt(as_natural("position", position))))[0]
-        return record
+        for record in next_batch(await self._channel().call(m.RecordAt(as_natural("position", position))))[0]:
+            return record
+        raise Trimmed(
+            f"position {position} has no record: it was removed or aborted, or is Plait's own", position + 1
+        )
 
     async def tail(self) -> int:
         """The next position to be given."""
@@ -237,6 +271,29 @@ class AsyncLog:
         with suppress(NotFound):  # by an earlier attempt of this call, or by someone else
             await self._channel().call(m.DeleteTopic(topic.id), changes=True)
 
+    # Consumer groups
+
+    async def groups(self) -> list[g.GroupInfo]:
+        return await self._coordinator().ask(g.DescribeGroups(None))
+
+    async def describe_group(self, name: str) -> g.GroupInfo:
+        """Its members, and for each partition its offset and lag."""
+        with _missing_as_not_found():
+            return (await self._coordinator().ask(g.DescribeGroups(name)))[0]
+
+    async def reset_group(self, name: str, *topics: str, to: int | datetime) -> None:
+        """Have a group go on from a position or a time. It raises Conflict if the group has members.
+
+        No topics means all that it has read.
+        """
+        with _missing_as_not_found():
+            await self._coordinator().command(g.ResetGroup(name, list(topics), *as_place("to", to)))
+
+    async def delete_group(self, name: str) -> None:
+        """Forget its offsets. It raises Conflict if the group has members."""
+        with _missing_as_not_found():
+            await self._coordinator().command(g.DeleteGroup(name))
+
     # Shards and health
 
     async def shards(self) -> list[m.ShardInfo]:
@@ -293,6 +350,7 @@ class AsyncLog:
             with suppress(TimeoutError):
                 async with asyncio.timeout(INTERRUPTED_FLUSH_SECONDS if interrupted else None):
                     await session.outbox.drain()
+                    await asyncio.gather(*[farewell() for farewell in session.farewells])
         finally:
             await session.outbox.close()
             await session.servers.close()
@@ -330,6 +388,21 @@ class AsyncLog:
     ) -> Reading[T]:
         return Reading(self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack)
 
+    def _subscription(
+        self,
+        topics: Sequence[str],
+        group: str | None,
+        start: Start,
+        skip_removed: bool,
+        unpack: Callable[[Batch], Iterable[T]],
+    ) -> Reading[T]:
+        if group is None:
+            return self._reading(topics, start, True, skip_removed, unpack)
+        return GroupReading(self._live, group, topics, start, skip_removed=skip_removed, unpack=unpack)
+
+    def _coordinator(self) -> Machine:
+        return self._live().machine(g.COORDINATOR)
+
     def _channel(self) -> Channel:
         return self._live().servers.any
 
@@ -346,6 +419,20 @@ class AsyncLog:
 
 def is_interrupt(error: BaseException | None) -> bool:
     return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
+def _reader(reading: Reading[T]) -> AsyncReader[T]:
+    return AsyncGroupReader(reading) if isinstance(reading, GroupReading) else AsyncReader(reading)
+
+
+@contextmanager
+def _missing_as_not_found() -> Iterator[None]:
+    try:
+        yield
+    except Rejected as error:
+        if error.code == Code.GROUP_ID_NOT_FOUND:
+            raise NotFound(str(error)) from None
+        raise
 
 
 def _as_ms(duration: timedelta | None) -> int | None:

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from functools import wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
-from plait.client.reading import Reader, Start, as_batches, as_records
+from plait.client.group_reading import GroupReader, GroupReading
+from plait.client.reading import Reader, Reading, Start, as_batches, as_records
 from plait.client.records import Batch, Record
 from plait.client.route import Placement
 from plait.client.session import (
@@ -25,6 +26,7 @@ from plait.client.session import (
     clients,
     parse_servers,
 )
+from plait.client.transaction import Appends, Transaction
 from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
 from plait.transport.channel import Closed
@@ -173,15 +175,35 @@ class Log:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
         return Reader(self._log._reading(topics, start, False, skip_removed, as_batches), self._run)
 
-    def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
-        """Like `read`, but it follows the log until it or the client is closed, and outlasts any outage."""
-        return Reader(self._log._reading(topics, start, True, skip_removed, as_records), self._run)
+    @overload
+    def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]: ...
+    @overload
+    def subscribe(
+        self, *topics: str, group: str, start: Start = None, skip_removed: bool = False
+    ) -> GroupReader[Record]: ...
+    def subscribe(
+        self, *topics: str, group: str | None = None, start: Start = None, skip_removed: bool = False
+    ) -> Reader[Record]:
+        """Like `read`, but it follows the log, alone or as a member of a consumer group."""
+        return self._reader(self._log._subscription(topics, group, start, skip_removed, as_records))
 
+    @overload
     def subscribe_batches(
         self, *topics: str, start: Start = None, skip_removed: bool = False
+    ) -> Reader[Batch]: ...
+    @overload
+    def subscribe_batches(
+        self, *topics: str, group: str, start: Start = None, skip_removed: bool = False
+    ) -> GroupReader[Batch]: ...
+    def subscribe_batches(
+        self, *topics: str, group: str | None = None, start: Start = None, skip_removed: bool = False
     ) -> Reader[Batch]:
         """`subscribe` in bulk."""
-        return Reader(self._log._reading(topics, start, True, skip_removed, as_batches), self._run)
+        return self._reader(self._log._subscription(topics, group, start, skip_removed, as_batches))
+
+    def transaction(self) -> Transaction:
+        """For `with`: its appends, to any topics, are stored all or not at all when the block ends."""
+        return Transaction(Appends(self._live().session), self._run)
 
     flush = _blocking(AsyncLog.flush)
     record_at = _blocking(AsyncLog.record_at)
@@ -192,6 +214,10 @@ class Log:
     configure_topic = _blocking(AsyncLog.configure_topic)
     trim = _blocking(AsyncLog.trim)
     delete_topic = _blocking(AsyncLog.delete_topic)
+    groups = _blocking(AsyncLog.groups)
+    describe_group = _blocking(AsyncLog.describe_group)
+    reset_group = _blocking(AsyncLog.reset_group)
+    delete_group = _blocking(AsyncLog.delete_group)
     shards = _blocking(AsyncLog.shards)
     add_shard = _blocking(AsyncLog.add_shard)
     finalize_shard = _blocking(AsyncLog.finalize_shard)
@@ -213,6 +239,13 @@ class Log:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(interrupted=is_interrupt(error))
+
+    def _reader(self, reading: Reading[T]) -> Reader[T]:
+        return (
+            GroupReader(reading, self._run)
+            if isinstance(reading, GroupReading)
+            else Reader(reading, self._run)
+        )
 
     def _run(self, work: Work[T]) -> T:
         return self._live().run(work)

@@ -12,7 +12,7 @@ from typing import cast
 
 from plait.client.completion import Completion
 from plait.client.inbox import Inbox
-from plait.client.slices import Column, Slice, sizes
+from plait.client.slices import Column, Slice, Writer, sizes
 from plait.client.values import MAX_RECORD_BYTES, Data, as_bytes, as_natural, as_topic, too_large
 from plait.errors import Invalid, OutcomeUnknown, PartlyAppended, WrongType
 from plait.transport.channel import Closed
@@ -26,10 +26,11 @@ SLICE_RECORDS = 8192
 class Bulk(Completion):
     """One call of `append_many`. It is done when `feed` has ended and every slice has its outcome."""
 
-    __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "stopped_by")
+    __slots__ = ("_bad_input", "_open", "_partition", "_positions", "_topic", "_writer", "stopped_by")
 
-    def __init__(self, topic: str, partition: int | None) -> None:
+    def __init__(self, topic: str, partition: int | None, writer: Writer | None = None) -> None:
         super().__init__()
+        self._writer = writer
         self._topic = as_topic(topic)
         self._partition = partition if partition is None else as_natural("partition", partition)
         self._positions: list[int | None] = []
@@ -44,8 +45,6 @@ class Bulk(Completion):
 
         A list is checked whole before any of it is sent. Any other iterable is read as there is room.
         """
-        if isinstance(values, Data) or isinstance(keys, Data):
-            raise WrongType("append_many takes a list or an iterator of records, not a single one")
         piece = None
         try:
             for some_values, some_keys in _lists(values, keys):
@@ -101,7 +100,7 @@ class Bulk(Completion):
             first = len(self._positions)
             self._positions += [None] * len(some_values)
             slots = range(first, len(self._positions))
-            whole = Slice(self, self._topic, self._partition, some_values, some_keys, slots)
+            whole = Slice(self, self._topic, self._partition, some_values, some_keys, slots, self._writer)
             if whole.size <= SLICE_BYTES + RECORD_OVERHEAD_BYTES * len(some_values):
                 yield whole
                 continue
@@ -120,8 +119,23 @@ class Bulk(Completion):
                     some_values[part],
                     some_keys and some_keys[part],
                     slots[part],
+                    self._writer,
                 )
                 start = stop
+
+
+def columns(
+    values: Iterable[Data | None], keys: Iterable[Data | None] | None, max_bytes: int
+) -> tuple[Column, Column]:
+    """All the values and keys; or, of an iterator, enough of them to pass `max_bytes`."""
+    all_values: Column = []
+    all_keys: Column = []
+    for some_values, some_keys in _lists(values, keys):
+        all_values += (column := _column(some_values))
+        all_keys += repeat(None, len(column)) if some_keys is None else _column(some_keys)
+        if (max_bytes := max_bytes - sum(sizes(column)) - RECORD_OVERHEAD_BYTES * len(column)) < 0:
+            break
+    return all_values, all_keys
 
 
 def _column(items: Sequence[Data | None]) -> Column:
@@ -133,6 +147,8 @@ def _column(items: Sequence[Data | None]) -> Column:
 def _lists(
     values: Iterable[Data | None], keys: Iterable[Data | None] | None
 ) -> Iterator[tuple[Sequence[Data | None], Sequence[Data | None] | None]]:
+    if isinstance(values, Data) or isinstance(keys, Data):
+        raise WrongType("append_many takes a list or an iterator of records, not a single one")
     mismatch = Invalid("append_many needs exactly as many keys as values")
     if isinstance(values, list | tuple) and isinstance(keys, list | tuple | None):
         if keys is not None and len(keys) != len(values):

@@ -126,7 +126,7 @@ class Engine:
             _running.pop(self, None)
 
     async def _serve(self) -> None:
-        session = self._log._live()
+        session = self.session = self._log._live()
         self.inbox = session.outbox.inbox
         self.shortcut = Shortcut(session.servers, session.outbox)
         self._started.finish()

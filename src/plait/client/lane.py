@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from plait.client.slices import Slice, build_batch
+from plait.client.slices import Slice, Writer, build_batch
 from plait.errors import Unavailable
 from plait.wire.batch import SEQUENCE_MODULUS
 from plait.wire.messages import OutgoingBatch
@@ -34,6 +34,7 @@ class Lane:
         self._random = random
         self.queued: deque[Slice] = deque()
         self.unanswered: deque[Batch] = deque()
+        self.writer: Writer | None = None  # of its latest batch, if it is a lane for transactions
         self.round = 0  # replies to an earlier round mean nothing
         self.silent_ticks = 0
         self.cause: Unavailable | None = None  # of the silence, if a server has named one
@@ -103,6 +104,8 @@ class Lane:
     def _build(self, since: int, now_ms: int) -> Batch:
         queued = self.queued
         expect_offset = queued[0].expect_offset
+        if queued[0].writer is not self.writer:
+            self.writer, self._sequence = queued[0].writer, 0
         items: list[Slice] = []
         count = size = 0
         while queued:

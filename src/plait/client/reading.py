@@ -9,17 +9,19 @@ from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from plait.client.records import Batch, Record, next_batch
-from plait.client.values import as_natural, as_topic
-from plait.errors import Error, Invalid, Unavailable
+from plait.client.values import as_place, as_topic
+from plait.errors import Error, Unavailable
 from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
 
 LONG_POLL_MS = 20_000
+UNDECIDED_WAIT_MS = 200  # at a time, for a read that an open transaction holds up
 
 logger = logging.getLogger("plait")
 
 T = TypeVar("T")
 Start = int | datetime | None
+Run = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]  # does work on the client's loop, and waits
 _NO_DATA = memoryview(b"")
 
 
@@ -54,13 +56,7 @@ class Reading(Generic[T]):
         skip_removed: bool,
         unpack: Callable[[Batch], Iterable[T]],
     ) -> None:
-        position = time_ms = None
-        if isinstance(start, datetime):
-            if start.tzinfo is None:
-                raise Invalid("start needs a time zone, as in datetime.now(UTC) or start.astimezone()")
-            time_ms = round(start.timestamp() * 1000)
-        elif start is not None:
-            position = as_natural("start", start)
+        position, time_ms = (None, None) if start is None else as_place("start", start)
         self._channel = channel
         self._seek = m.Seek(
             list(dict.fromkeys(map(as_topic, topics))), position, time_ms, follow, skip_removed
@@ -85,13 +81,17 @@ class Reading(Generic[T]):
                 outcome = Closed() if task.cancelled() else task.result()
             except Closed as closed:
                 outcome = closed
+            if self.place is not place:
+                break
             if isinstance(outcome, m.Page):
-                self._asked = {at: asked for at, asked in self._asked.items() if at in (cursor, outcome.next)}
+                # A page that has not moved the cursor must be asked for anew.
+                kept = () if outcome.next == cursor else (cursor, outcome.next)
+                self._asked = {at: asked for at, asked in self._asked.items() if at in kept}
                 if outcome.more and not _is_at_end(outcome.next):
                     self._ask(outcome.next)  # travels while the reader works on this one
                 return outcome
             self._asked.pop(cursor, None)
-            if self.place is not place or (self.follows and isinstance(outcome, Closed)):
+            if self.follows and isinstance(outcome, Closed):
                 break
             if not (self.follows and isinstance(outcome, Unavailable)):
                 raise outcome
@@ -102,19 +102,26 @@ class Reading(Generic[T]):
         """From a place whose items are used up, unless someone else already has. On the reader's thread."""
         with self._moving:
             if self.place is place:
-                items: Iterable[T] = ()
+                items: Iterator[T] = iter(())
                 if page and page.spans:
                     batch, page = next_batch(page)
-                    items = self._unpack(batch)
+                    items = self._deal(batch)
                 ended = page is None or (not page.spans and _is_at_end(page.next))
-                self.place = Place(iter(list(items)), page, ended)
+                self.place = Place(items, page, ended)
 
     def stop(self) -> None:
         """On the loop."""
         with self._moving:
             unread, self.place = self.place.items, Place(iter(()), None, ended=True)
         list(unread)  # a loop that is running over them ends too
-        for _, task in self._asked.values():
+        self._forget_requests()
+
+    def _deal(self, batch: Batch) -> Iterator[T]:
+        return iter(list(self._unpack(batch)))
+
+    def _forget_requests(self) -> None:
+        asked, self._asked = self._asked, {}
+        for _, task in asked.values():
             task.cancel()
 
     def _ask(self, cursor: m.Cursor | None) -> asyncio.Task[m.Page | Error]:
@@ -129,9 +136,9 @@ async def _request(channel: Channel, seek: m.Seek, cursor: m.Cursor | None) -> m
     try:
         if cursor is None:
             return m.Page([], _NO_DATA, await channel.call(seek))
-        if seek.follow:
-            return await channel.call(m.Read(seek.topics, cursor, LONG_POLL_MS), waits=LONG_POLL_MS / 1000)
-        return await channel.call(m.Read(seek.topics, cursor, 0))
+        wait_ms = LONG_POLL_MS if seek.follow else UNDECIDED_WAIT_MS
+        request = m.Read(seek.topics, cursor, wait_ms, seek.starts)
+        return await channel.call(request, waits=LONG_POLL_MS / 1000 if seek.follow else 0)
     except Error as error:
         return error
 
@@ -162,9 +169,7 @@ class AsyncReader(AsyncIterator[T]):
 class Reader(Iterator[T]):
     """After an error or Ctrl-C it can be iterated again, and goes on where it was."""
 
-    def __init__(
-        self, reading: Reading[T], run: Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]
-    ) -> None:
+    def __init__(self, reading: Reading[T], run: Run) -> None:
         self._reading = reading
         self._run = run
         if not reading.follows:  # a read ends at the tail as of the call

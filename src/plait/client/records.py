@@ -77,6 +77,10 @@ class Batch:
     def partitions(self) -> list[int]:
         return list(chain.from_iterable(repeat(s.partition, s.stop - s.skip) for s, _ in self._parts))
 
+    def next_offsets(self) -> dict[tuple[str, int], int]:
+        """By topic and partition, the offset that follows this batch's records."""
+        return {(s.topic, s.partition): read_header(plain).base_offset + s.stop for s, plain in self._parts}
+
     def _raw(self) -> Iterator[RawRecord]:
         return chain.from_iterable(map(_raw, self._parts))
 

@@ -21,7 +21,7 @@ class Route:
         self.name = name
         self._placement = placement
         self._random = random
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[tuple[int, int | None], Lane] = {}  # by partition, and transactional producer
         self._topic: TopicInfo | None = None
         self._sticky = 0  # takes the records that have no key, and so keeps their order
         self.known = False  # if not, its items wait until its lanes are empty and the topic is looked up
@@ -42,8 +42,11 @@ class Route:
         self._topic, self.layout = topic, found.layout
         self.cause = Unavailable(found.homeless.message, found.homeless.layer) if found.homeless else None
         self.known |= self.is_drained()
-        for partition, lane in self._lanes.items():
-            lane.move(topic.partitions[partition].server)
+        for name, lane in list(self._lanes.items()):
+            if lane.writer and lane.writer.done and not (lane.queued or lane.unanswered):
+                del self._lanes[name]
+            else:
+                lane.move(topic.partitions[lane.partition].server)
 
     def abandon(self) -> None:
         """The topic is gone. Any server will say so to its lanes, which then give their items back."""
@@ -74,19 +77,19 @@ class Route:
     def _lanes_for(self, item: Slice) -> list[tuple[Lane, Slice]]:
         assert self._topic
         if item.partition is not None:
-            return [(self._lane(item.partition), item)]
+            return [(self._lane(item.partition, item), item)]
         spread = len(self._topic.partitions) > 1
         if not self._placement and not (spread and item.keys):
             if spread and item.expect_offset is not None:
                 raise Invalid(
                     f"topic {self.name!r} has several partitions, so expect_offset needs a partition or a key"
                 )
-            return [(self._lane(self._sticky), item)]
+            return [(self._lane(self._sticky, item), item)]
         keys = item.keys or [None] * len(item.values)
         partitions = self._usual(keys)
         if self._placement:
             partitions = list(map(self._chosen, keys, partitions))
-        lanes = {partition: self._lane(partition) for partition in dict.fromkeys(partitions)}
+        lanes = {partition: self._lane(partition, item) for partition in dict.fromkeys(partitions)}
         return [(lanes[partition], piece) for partition, piece in item.scatter(partitions).items()]
 
     def _usual(self, keys: Sequence[bytes | None]) -> list[int]:
@@ -103,12 +106,13 @@ class Route:
         chosen = self._placement(self._topic, key) if self._placement else None
         return usual if chosen is None else as_natural("the partition that placement returns", chosen)
 
-    def _lane(self, partition: int) -> Lane:
+    def _lane(self, partition: int, item: Slice) -> Lane:
         assert self._topic
-        if partition not in self._lanes:
+        name = (partition, item.writer.producer if item.writer else None)
+        if name not in self._lanes:
             if partition >= (count := len(self._topic.partitions)):
                 self.known = False  # the topic may have been made anew, so look again next time
                 raise NotFound(f"topic {self.name!r} has partitions 0 to {count - 1}, not {partition}")
             server = self._topic.partitions[partition].server
-            self._lanes[partition] = Lane(self.name, self._topic.id, partition, server, self._random)
-        return self._lanes[partition]
+            self._lanes[name] = Lane(self.name, self._topic.id, partition, server, self._random)
+        return self._lanes[name]

@@ -5,7 +5,7 @@ from functools import partial
 
 from plait.client.route import ANY_SERVER
 from plait.runtime.seams import Runtime
-from plait.transport.channel import Channel
+from plait.transport.channel import Channel, Locate
 from plait.wire.address import Address
 from plait.wire.messages import Pong
 
@@ -16,6 +16,7 @@ class Servers:
         self._cluster_id: str | None = None
         self.any = Channel(runtime, addresses, timeout, self._greet)
         self.channels = {ANY_SERVER: self.any}
+        self._followers: list[Channel] = []
         self.on_unreachable: Callable[[str], None] = lambda server: None
 
     def channel(self, server: str) -> Channel:
@@ -29,14 +30,23 @@ class Servers:
             )
         return channel
 
+    def following(self, locate: Locate) -> Channel:
+        """A channel to whichever server `locate` names. It asks again when that one will not do."""
+        channel = Channel(self._runtime, (), self.any.timeout, self._greet, locate=locate)
+        self._followers.append(channel)
+        if self.any.closed:
+            channel.shut()
+        return channel
+
     def stop_waiting(self, callback: Callable[[], object]) -> None:
         for channel in self.channels.values():
             channel.stop_waiting(callback)
 
     async def close(self) -> None:
-        for channel in self.channels.values():
+        channels = [*self.channels.values(), *self._followers]
+        for channel in channels:
             channel.shut()
-        for channel in list(self.channels.values()):
+        for channel in channels:
             await channel.close()
 
     def _greet(self, pong: Pong) -> str | None:

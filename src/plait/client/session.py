@@ -2,13 +2,15 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from plait.client.machines import Machine
 from plait.client.outbox import Outbox
 from plait.client.route import Placement
 from plait.client.servers import Servers
+from plait.client.slices import Writer
 from plait.errors import Invalid
 from plait.runtime.seams import Runtime
 from plait.wire.address import DEFAULT_ADDRESS, Address
@@ -44,6 +46,16 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.servers = Servers(options.runtime, options.addresses, options.timeout)
         self.outbox = Outbox(options.runtime, self.servers, options.placement, threaded=options.threaded)
+        self.random = options.runtime.random
+        self.writers: list[Writer] = []  # that the next transactions may use
+        self.farewells: dict[Callable[[], Awaitable[None]], None] = {}  # to be said before the session closes
+        self._runtime = options.runtime
+        self._machines: dict[str, Machine] = {}
+
+    def machine(self, name: str) -> Machine:
+        if name not in self._machines:
+            self._machines[name] = Machine(self._runtime, self.servers, name)
+        return self._machines[name]
 
 
 class Forkable(Protocol):

@@ -2,17 +2,27 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, count, repeat
 from operator import length_hint
 from typing import Protocol, cast
 
 from plait.wire import uniform
-from plait.wire.batch import BYTES_BEFORE_LENGTH_ENDS, MAGIC, BatchHeader, write_header
+from plait.wire.batch import BYTES_BEFORE_LENGTH_ENDS, MAGIC, TRANSACTIONAL, BatchHeader, write_header
 from plait.wire.messages import Stored
 from plait.wire.records import RECORD_OVERHEAD_BYTES, Headers, new_builder
 
 NO_HEADERS: Headers = []
 Column = list[bytes | None]
+
+
+@dataclass(slots=True, eq=False)
+class Writer:
+    """The producer and epoch of one transaction's batches."""
+
+    producer: int
+    epoch: int
+    done: bool = False
 
 
 class Owner(Protocol):
@@ -44,6 +54,7 @@ class Slice:
         "timestamp",
         "topic",
         "values",
+        "writer",
     )
 
     def __init__(
@@ -54,7 +65,9 @@ class Slice:
         values: Column,
         keys: Column | None,
         slots: Sequence[int],
+        writer: Writer | None = None,
     ) -> None:
+        self.writer = writer
         self.owner = owner
         self.topic = topic
         self.partition = partition
@@ -82,6 +95,7 @@ class Slice:
                 [values[row] for row in some],
                 keys and [keys[row] for row in some],
                 [slots[row] for row in some],
+                self.writer,
             )
             for partition, some in rows.items()
         }
@@ -90,9 +104,31 @@ class Slice:
 
 
 def build_batch(pieces: list[Slice], producer: int, sequence: int, now_ms: int) -> bytearray:
-    if batch := _build_uniform(pieces, producer, sequence, now_ms):
+    """`producer` is for slices that belong to no transaction."""
+    writer = pieces[0].writer
+    producer, epoch, attributes = (
+        (writer.producer, writer.epoch, TRANSACTIONAL) if writer else (producer, 0, 0)
+    )
+    if batch := _build_uniform(pieces):
+        length, records = len(batch) - BYTES_BEFORE_LENGTH_ENDS, sum(len(piece.values) for piece in pieces)
+        header = BatchHeader(
+            0,
+            length,
+            -1,
+            MAGIC,
+            0,
+            attributes,
+            records - 1,
+            now_ms,
+            now_ms,
+            producer,
+            epoch,
+            sequence,
+            records,
+        )
+        write_header(batch, header)
         return batch
-    builder = new_builder(producer, sequence)
+    builder = new_builder(producer, sequence, epoch, transactional=bool(writer))
     add, number = builder.append, 0
     for piece in pieces:
         time_ms = now_ms if piece.timestamp is None else piece.timestamp
@@ -116,20 +152,13 @@ def _bytes_in(column: Column) -> int:
         return sum(sizes(column))
 
 
-def _build_uniform(pieces: list[Slice], producer: int, sequence: int, now_ms: int) -> bytearray | None:
+def _build_uniform(pieces: list[Slice]) -> bytearray | None:
     if len(pieces) == 1 and len(pieces[0].values) < uniform.MIN_RECORDS:
         return None
     if any(piece.keys or piece.headers or piece.timestamp is not None for piece in pieces):
         return None
     values = pieces[0].values if len(pieces) == 1 else list(chain.from_iterable(p.values for p in pieces))
     try:
-        batch = uniform.build(cast(list[bytes], values))
+        return uniform.build(cast(list[bytes], values))
     except TypeError:  # a value is None
         return None
-    if batch:
-        length, records = len(batch) - BYTES_BEFORE_LENGTH_ENDS, len(values)
-        header = BatchHeader(
-            0, length, -1, MAGIC, 0, 0, records - 1, now_ms, now_ms, producer, 0, sequence, records
-        )
-        write_header(batch, header)
-    return batch

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 
 from plait.errors import Invalid, TooLarge, WrongType
 from plait.wire.batch import HEADER_BYTES, MAX_BATCH_BYTES
@@ -53,6 +54,15 @@ def as_natural(name: str, number: int) -> int:
     if not 0 <= plain < 1 << 62:
         raise Invalid(f"{name} is out of range: {plain}")
     return plain
+
+
+def as_place(name: str, place: int | datetime) -> tuple[int | None, int | None]:
+    """A position, or else a time in Unix milliseconds."""
+    if not isinstance(place, datetime):
+        return as_natural(name, place), None
+    if place.tzinfo is None:
+        raise Invalid(f"{name} needs a time zone, as in datetime.now(UTC) or {name}.astimezone()")
+    return None, round(place.timestamp() * 1000)
 
 
 def too_large(size: int, which: str = "the record") -> TooLarge:

@@ -266,13 +266,15 @@ class Member:
 
     def _applied(self, cut: Cut | None, results: list[ChangeResult]) -> None:
         state = self._state
-        reconfigured = cut is None or bool(cut.proposals)
+        reconfigured = cut is None or (bool(cut.proposals) and cut.reconfigures)
         self._appends.after_cut(reconfigured=reconfigured)
+        if cut and cut.proposals:
+            self._proposals.after_cut(cut, results)
+        if cut is None or cut.proposals:
+            self._sequencing.after_cut(cut)
         if reconfigured:
             self._peers.follow_state()
-            if cut:
-                self._proposals.after_cut(cut, results)
-            self._sequencing.after_cut(cut)
+            self._sequencing.review()
             self._proposals.resend()
             self._appends.outage = self._outage()
             self._report()

@@ -65,7 +65,7 @@ class Proposals:
         for key, partition in state.moving.items():
             if (key, partition.epoch) not in self._handed and has_ended(partition):
                 self._handed.add((key, partition.epoch))
-                end = producers.with_latest(partition.end, HAND_OVER_WEIGHT)
+                end = producers.with_latest(state, partition.end, HAND_OVER_WEIGHT)
                 if handed and weight + len(end.producers) > HAND_OVER_WEIGHT:
                     self.add(HandOver(handed))
                     handed, weight = [], 0

@@ -97,7 +97,6 @@ class Sequencing:
                 self._queued.pop(proposal.ticket, None)
                 if isinstance(proposal.change, Prune):
                     self._prunable.set()
-        self.review()
 
     async def run(self) -> None:
         while True:

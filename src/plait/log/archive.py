@@ -28,7 +28,14 @@ class Source(NamedTuple):
 class Wanted(NamedTuple):
     partition: Partition
     offset: int
+    end: int  # no batch from this offset on; at most the partition's end
     max_bytes: int
+
+
+class Scanned(NamedTuple):
+    found: list[tuple[Entry, memoryview]]
+    end: int  # the position up to which that is all
+    blocked: bool  # by an open transaction
 
 
 class Archive:
@@ -38,10 +45,8 @@ class Archive:
         self._order = order
         self._limits = limits
 
-    async def scan(
-        self, shards: Collection[int], topics: list[int] | None, start: int, end: int
-    ) -> tuple[list[tuple[Entry, memoryview]], int]:
-        """Kept batches in position order, about a page of them, and the position up to which that is all.
+    async def scan(self, shards: Collection[int], wanted: q.Selection, start: int, end: int) -> Scanned:
+        """Kept batches in position order, about a page of them.
 
         Before it returns, this server has applied every removal that a holder took into account.
         """
@@ -55,18 +60,20 @@ class Archive:
         max_bytes = self._limits.page_bytes // min(max(len(pending), 1), max(len(state.members()), 1))
         failed: dict[Source, Error] = {}
         found: list[tuple[Entry, memoryview]] = []
+        blocked = False
         while pending:
             source = self._source(pending[0], failed)
             group = [shard.id for shard in pending if source in self._sources(shard)]
             try:
                 stretch = await self._ask(
-                    source, q.Scan(state.head.cut, group, topics, start, end, max_bytes)
+                    source, q.Scan(state.head.cut, group, wanted, start, end, max_bytes)
                 )
             except (Corrupt, Unavailable) as error:
                 failed[source] = error
                 continue
             await self._order.reach(stretch.cut)
-            end = min(end, stretch.end)
+            if stretch.end <= end:
+                end, blocked = stretch.end, stretch.blocked
             at = 0
             for entry in unpack_rows(stretch.rows):
                 found.append((entry, stretch.data[at : at + entry.size]))
@@ -76,15 +83,17 @@ class Archive:
             found = sorted(
                 (pair for pair in found if pair[0].position < end), key=lambda pair: pair[0].position
             )
-        return found, end
+        return Scanned(found, end, blocked)
 
-    async def fetch(self, wanted: Sequence[Wanted], max_bytes: int) -> list[list[memoryview] | Error]:
-        """Whole batches for each partition, from the one that holds its offset."""
+    async def fetch(
+        self, wanted: Sequence[Wanted], max_bytes: int, *, committed: bool = False
+    ) -> list[list[memoryview] | Error]:
+        """Whole batches for each partition, from the one that holds its offset. Empty ones stand for gaps."""
         results: list[list[memoryview] | Error] = [[] for _ in wanted]
         pending = {
-            number: (stay, size)
-            for number, (partition, offset, size) in enumerate(wanted)
-            if offset >= partition.start_offset and (stay := next(stays(partition, offset), None))
+            number: (q.Stay(stay.shard, stay.key, offset, min(end, stay.end or end)), size)
+            for number, (partition, offset, end, size) in enumerate(wanted)
+            if partition.start_offset <= offset < end and (stay := next(stays(partition, offset), None))
         }
         failed: dict[int, dict[Source, Error]] = {}
         max_bytes = max(max_bytes, 1)
@@ -97,7 +106,10 @@ class Archive:
                     results[number] = error
                     del pending[number]
             for source, numbers in groups.items():
-                outcomes = await self._fetch(source, [pending[number] for number in numbers], max_bytes)
+                some = [pending[number] for number in numbers]
+                outcomes = await self._fetch(
+                    source, q.Fetch(self._state.head.cut, some, max_bytes, committed)
+                )
                 for number, outcome in zip(numbers, outcomes, strict=True):
                     if isinstance(outcome, Error):
                         failed.setdefault(number, {})[source] = outcome
@@ -116,6 +128,13 @@ class Archive:
         early = [stint.offset for stint in partition.stints if stint.peak_timestamp < time_ms]
         for stay in list(stays(partition, max([partition.start_offset, *early]))):
             if found := await self._ask_any(stay, q.FindTime(self._state.head.cut, stay, time_ms, below)):
+                return found
+        return None
+
+    async def first_position(self, partition: Partition, offset: int) -> int | None:
+        """That of the first kept record from this offset on."""
+        for stay in list(stays(partition, max(offset, partition.start_offset))):
+            if (found := await self._ask_any(stay, q.FindPosition(self._state.head.cut, stay))) is not None:
                 return found
         return None
 
@@ -147,15 +166,13 @@ class Archive:
             (max(ends[p.key][0], p.start_offset), max(ends[p.key][1] - p.start_bytes, 0)) for p in partitions
         ]
 
-    async def _fetch(
-        self, source: Source, wanted: list[tuple[q.Stay, int]], max_bytes: int
-    ) -> Sequence[list[memoryview] | Error]:
+    async def _fetch(self, source: Source, query: q.Fetch) -> Sequence[list[memoryview] | Error]:
         try:
             if source.server == self._state.me:
-                return await self._holdings.fetch(wanted, max_bytes)
-            found = await self._ask(source, q.Fetch(self._state.head.cut, wanted, max_bytes))
+                return await self._holdings.fetch(query)
+            found = await self._ask(source, query)
         except (Corrupt, Unavailable) as error:
-            return [error] * len(wanted)
+            return [error] * len(query.wanted)
         return [data.error() if isinstance(data, Failure) else _split(data) for data in found]
 
     async def _ask_any(self, stay: q.Stay, query: q.Query[Reply]) -> Reply:

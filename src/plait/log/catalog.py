@@ -1,13 +1,15 @@
 """What each change of configuration does to the state. Live operation and replay both come here."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import assert_never
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from plait.errors import Conflict, Error, Invalid, NotFound, TooLarge
-from plait.log import membership, placement, shards
-from plait.log.state import Partition, Removal, Server, Shard, State, Topic
+from plait.log import membership, placement, shards, transactions
+from plait.log.state import Partition, Removal, Server, Shard, State, Topic, Transaction
 from plait.ordering import changes
 from plait.storage.index import partition_key
 from plait.wire.topics import Pin
@@ -17,7 +19,7 @@ MAX_DELETED_TOPICS_LISTED = 10_000
 MAX_DELETED_TOPIC_IDS = 1000
 
 # What was changed, or why nothing was.
-ChangeResult = Topic | Shard | Server | Error | None
+ChangeResult = Topic | Shard | Server | Transaction | bool | Error | None
 _MAY_MOVE_HOMES = (
     changes.AddShard,
     changes.FinalizeShard,
@@ -26,7 +28,7 @@ _MAY_MOVE_HOMES = (
     changes.SetRole,
     changes.Recovered,
 )
-_KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver)
+_KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver, *changes.TRANSACTION_CHANGES)
 
 
 def apply_changes(state: State, proposed: Iterable[changes.Change]) -> list[ChangeResult]:
@@ -50,6 +52,10 @@ def apply_changes(state: State, proposed: Iterable[changes.Change]) -> list[Chan
 
 def _apply(state: State, change: changes.Change) -> ChangeResult:
     match change:
+        case changes.BeginTransaction():
+            return transactions.begin(state, change)
+        case changes.EndTransaction():
+            return transactions.end(state, change)
         case changes.AddShard():
             return shards.add(state, change)
         case changes.FinalizeShard():
@@ -62,10 +68,14 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             return _create_topic(state, change)
         case changes.ConfigureTopic():
             return _configure_topic(state, state.topic(change.id), change)
+        case changes.GrowTopic():
+            topic = state.topic(change.id)
+            _add_partitions(state, topic, change.partitions - len(topic.partitions), new=True)
+            return topic
         case changes.DeleteTopic():
             return _delete_topic(state, state.topic(change.id))
         case changes.TrimTopic():
-            return _trim(state, state.topic(change.id), change)
+            return _trim(state, state.topics_by_id.get(change.id) or state.topic(change.id), change)
         case changes.HandOver():
             for handed in change.partitions:
                 partition = state.moving.get(handed.key)
@@ -98,23 +108,28 @@ def _create_topic(state: State, change: changes.CreateTopic) -> Topic:
         raise Conflict(f"topic {topic.name!r} already exists, with {len(topic.partitions)} partition(s)")
     if change.id in state.deleted_topic_ids:
         raise NotFound(f"topic {change.name!r} was made, and has been deleted since")
-    if len(state.partitions) + change.partitions > MAX_PARTITIONS:
-        raise TooLarge(f"the log may have at most {MAX_PARTITIONS} partitions in all")
     _check_pin(state, change.pin)
-    number = state.topics_created
-    partitions = [
-        Partition(partition_key(number, index), home, home)
-        for index, home in zip(range(change.partitions), placement.new_homes(state, change.pin), strict=False)
-    ]
-    topic = Topic(change.name, change.id, number, change.retention, change.pin, partitions, state.head.cut)
-    state.topics[topic.name] = state.topics_by_id[topic.id] = state.topics_by_number[number] = topic
-    for partition in partitions:
-        state.partitions[partition.key] = partition
-        placement.count_home(state, partition, +1)
-        if state.servers and topic.name not in state.deleted_topics:  # whose producers go on where they were
-            partition.settled_ms = state.head.time_ms
+    topic = Topic(
+        change.name, change.id, state.topics_created, change.retention, change.pin, [], state.head.cut
+    )
+    topic.settings = change.settings
+    # The producers of a deleted topic of that name go on where they were.
+    _add_partitions(state, topic, change.partitions, new=topic.name not in state.deleted_topics)
+    state.topics[topic.name] = state.topics_by_id[topic.id] = state.topics_by_number[topic.number] = topic
     state.topics_created += 1
     return topic
+
+
+def _add_partitions(state: State, topic: Topic, count: int, *, new: bool) -> None:
+    if len(state.partitions) + count > MAX_PARTITIONS and not topic.internal:
+        raise TooLarge(f"the log may have at most {MAX_PARTITIONS} partitions in all")
+    for home in list(islice(placement.new_homes(state, topic.pin), max(count, 0))):
+        partition = Partition(partition_key(topic.number, len(topic.partitions)), home, home)
+        topic.partitions.append(partition)
+        state.partitions[partition.key] = partition
+        placement.count_home(state, partition, +1)
+        if state.servers and new:
+            partition.settled_ms = state.head.time_ms
 
 
 def _configure_topic(state: State, topic: Topic, change: changes.ConfigureTopic) -> Topic:
@@ -124,6 +139,10 @@ def _configure_topic(state: State, topic: Topic, change: changes.ConfigureTopic)
         _check_pin(state, change.pin)
         topic.pin = change.pin
     topic.retention = replace(topic.retention, **{str(k): v for k, v in change.retention.items()})
+    if change.compaction is not UNSET:
+        topic.retention = replace(topic.retention, compaction=change.compaction)
+    if change.settings is not None:
+        topic.settings = change.settings
     topic.configured = state.head.cut
     return topic
 

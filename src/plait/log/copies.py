@@ -10,6 +10,7 @@ from plait.log import shards
 from plait.log.archive import Archive
 from plait.log.local import Local
 from plait.log.order import Order
+from plait.log.queries import Selection
 from plait.log.state import Shard, State
 from plait.ordering.changes import AddCopy
 from plait.storage.annex import Annex
@@ -137,7 +138,7 @@ class Copies:
             ):
                 if self._local.scribe.journal.spare_bytes() <= 0 and not whole:
                     raise DiskFull
-                found, position = await self._archive.scan(held, None, position, end)
+                found, position, _ = await self._archive.scan(held, Selection(), position, end)
                 for entry, batch in found:
                     if len(batch) != entry.size or not is_intact(
                         batch, entry.offset, entry.leader_epoch, entry.crc

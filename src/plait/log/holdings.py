@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from plait.errors import Corrupt, Invalid
-from plait.log import partition_reads
+from plait.log import partition_reads, transactions
 from plait.log import queries as q
 from plait.log.recovery import reindex
 from plait.log.state import Partition, State
@@ -17,6 +17,7 @@ from plait.storage.index import Entry, OpenIndex, pack_row
 from plait.storage.limits import Limits
 from plait.storage.segments import Segment
 from plait.storage.store import Store, View
+from plait.wire.batch import read_header
 from plait.wire.messages import Failure, Reply
 
 Batches = list[memoryview] | Corrupt
@@ -52,14 +53,20 @@ class Holdings:
     async def answer(self, query: q.Query[Reply]) -> Reply:
         return cast(Reply, await self._answer(query))
 
-    async def fetch(self, wanted: Sequence[tuple[q.Stay, int]], max_bytes: int) -> list[Batches]:
+    async def fetch(self, query: q.Fetch) -> list[Batches]:
         """The stays are all in one store."""
-        partitions = self._state.partitions
-        known = [(partitions[stay.key], stay.start, size) for stay, size in wanted if stay.key in partitions]
+        partitions, wanted = self._state.partitions, query.wanted
+        known = [(partitions[stay.key], stay, size) for stay, size in wanted if stay.key in partitions]
         present = [stay.key in partitions for stay, _ in wanted]
+        hidden = self._is_aborted if query.committed and self._state.aborted else None
         with self.store_of(wanted[0][0].shard).view() as view:
-            found = iter(await partition_reads.fetch(view, known, max_bytes, self._limits.page_batches))
+            batches = self._limits.page_batches
+            found = iter(await partition_reads.fetch(view, known, query.max_bytes, batches, hidden))
         return [next(found) if here else [] for here in present]
+
+    def _is_aborted(self, entry: Entry, batch: memoryview) -> bool:
+        """Ask within the view that gave the batch: an abort is forgotten once no file has its batches."""
+        return transactions.is_aborted(self._state, read_header(batch), entry.position)
 
     async def _answer(self, query: q.Query[Any]) -> object:
         partitions = self._state.partitions
@@ -67,7 +74,7 @@ class Holdings:
             case q.Scan():
                 return await self._scan(query)
             case q.Fetch():
-                found = await self.fetch(query.wanted, query.max_bytes)
+                found = await self.fetch(query)
                 return [Failure.of(b) if isinstance(b, Corrupt) else b"".join(b) for b in found]
             case q.Inspect():
                 main = self.main
@@ -78,15 +85,17 @@ class Holdings:
             case q.Ends():
                 ends = [partitions[key].end if key in partitions else None for key in query.keys]
                 return [(end.offset, end.bytes) if end else (0, 0) for end in ends]
-            case q.FindTime() | q.FindStart():
+            case q.FindTime() | q.FindStart() | q.FindPosition():
                 partition = partitions.get(query.stay.key)
                 return partition and await self._find(partition, query)
         raise Invalid(f"this server does not serve {type(query).__name__}")
 
-    async def _find(self, partition: Partition, query: q.FindTime | q.FindStart) -> object:
+    async def _find(self, partition: Partition, query: q.FindTime | q.FindStart | q.FindPosition) -> object:
         with self.store_of(query.stay.shard).view() as view:
             if isinstance(query, q.FindStart):
                 return await partition_reads.new_start(view, partition, query.stay, query.bounds)
+            if isinstance(query, q.FindPosition):
+                return await partition_reads.first_position(view, partition, query.stay)
             if partition.end.peak_timestamp < query.time_ms:
                 return None
             return await partition_reads.first_at_time(
@@ -95,7 +104,8 @@ class Holdings:
 
     async def _scan(self, query: q.Scan) -> q.Stretch:
         """Out of one segment. A stretch without batches still has an end beyond its start."""
-        topics = None if query.topics is None else set(query.topics)
+        state, wanted = self._state, query.wanted
+        topics = None if wanted.topics is None else set(wanted.topics)
         with self.store_of(query.shards[0]).view() as view:
             place = await _first_place(view, view.place_of(query.start), query.end, topics)
             end = query.end if place == view.open else min(query.end, view.segments[place + 1].start)
@@ -104,12 +114,22 @@ class Holdings:
             )
             cut = self._state.head.cut
             batches = await view.read(place, entries) if entries else []
-        if len(batches) < len(entries):  # the next scan will begin with the damage, and report it
-            entries, end = entries[: len(batches)], entries[len(batches)].position
-        return q.Stretch(cut, end, b"".join(map(pack_row, entries)), memoryview(b"".join(batches)))
+            if len(batches) < len(entries):  # the next scan will begin with the damage, and report it
+                end = entries[len(batches)].position
+            found, blocked = list(zip(entries, batches, strict=False)), False
+            if state.aborted:
+                found = [pair for pair in found if not self._is_aborted(*pair)]
+        for number, (entry, batch) in enumerate(found if wanted.for_reader and state.transactions else ()):
+            if transactions.is_undecided(state, read_header(batch), entry.position):
+                found, end, blocked = found[:number], entry.position, True
+                break
+        rows = b"".join([pack_row(entry) for entry, _ in found])
+        return q.Stretch(cut, end, rows, memoryview(b"".join([batch for _, batch in found])), blocked)
 
     def _plan(self, candidates: Iterator[Entry], query: q.Scan, end: int) -> tuple[list[Entry], int]:
         partitions, limits, shards = self._state.partitions, self._limits, set(query.shards)
+        starts, topic_of = query.wanted.starts, self._state.topic_of
+        hides_internal = query.wanted.for_reader and query.wanted.topics is None
         entries: list[Entry] = []
         size = count = 0
         for seen, entry in enumerate(candidates):
@@ -118,7 +138,12 @@ class Holdings:
             if size >= query.max_bytes or count >= limits.page_records or seen >= limits.page_batches:
                 return entries, entry.position
             partition = partitions.get(entry.key)
-            if partition and entry.shard in shards and entry.offset + entry.count > partition.start_offset:
+            end_offset = entry.offset + entry.count
+            if partition and entry.shard in shards and end_offset > partition.start_offset:
+                if starts is not None and end_offset <= starts.get(entry.key, end_offset):
+                    continue
+                if hides_internal and topic_of(entry.key).internal:
+                    continue
                 entries.append(entry)
                 size += entry.size
                 count += entry.count

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from plait.errors import Corrupt, Moved, NotFound, Removed
-from plait.log import catalog, membership, producers
+from plait.errors import Corrupt, Moved, NotFound, Removed, StaleProducer
+from plait.log import catalog, membership, producers, transactions
 from plait.log.append import Append
 from plait.log.catalog import ChangeResult
 from plait.log.state import Partition, State
 from plait.ordering.cut import Cut
 from plait.ordering.sequencer import Durable
 from plait.storage.index import PARTITION_BITS, Entry, OpenIndex
-from plait.wire.batch import NO_PRODUCER
+from plait.wire.batch import NO_PRODUCER, TRANSACTIONAL
 
 OLD_COPY = (
     "this data directory lacks records that the server had synced: it is an old copy, or was rolled back"
@@ -86,7 +86,7 @@ class Ledger:
         head.cut, head.id, head.time_ms = cut.number, cut.id, cut.time_ms
 
         results = catalog.apply_changes(state, [p.change for p in cut.proposals]) if cut.proposals else []
-        if results:
+        if results and cut.reconfigures:
             self._void_final()
         if state.servers:
             state.boxed_cuts[cut.number] = cut
@@ -119,7 +119,7 @@ class Ledger:
             append = written.popleft()
             if partition := partitions.get(append.key):
                 append.position = position
-                _record(partition, append, time_ms, index)
+                _record(self.state, partition, append, time_ms, index)
             else:
                 append.void = NotFound("the topic has been deleted")
             position += append.header.count
@@ -139,12 +139,17 @@ def void(append: Append) -> None:
     append.void = Moved(f"shard {append.shard} was finalized before it had ordered the batch", "replicas")
 
 
-def _record(partition: Partition, append: Append, time_ms: int, index: OpenIndex) -> None:
+def _record(state: State, partition: Partition, append: Append, time_ms: int, index: OpenIndex) -> None:
     header, end, size = append.header, partition.end, len(append.data)
     if (append.offset, append.leader_epoch) != (end.offset, partition.epoch):
         raise Corrupt(f"position {append.position} has offset {append.offset}, but {end.offset} is next")
     if not append.offset:
         end.first_position = append.position
+    if header.attributes & TRANSACTIONAL and not transactions.enlist(state, end, header, append.position):
+        # Its offsets stay empty: the batches behind it were stamped already.
+        append.void = StaleProducer("the batch's transaction is not open; it may have timed out")
+        end.offset, end.position = end.offset + header.count, append.position + header.count
+        return
     if header.max_timestamp > end.peak_timestamp:
         end.peak_timestamp = header.max_timestamp
     index.add(

@@ -8,7 +8,7 @@ from plait.log.holdings import Holdings
 from plait.log.ledger import Ledger
 from plait.log.recovery import recover, reindex
 from plait.log.scribe import Scribe
-from plait.log.watchers import EVERYTHING, Watchers
+from plait.log.watchers import DECISIONS, EVERYTHING, Watchers
 from plait.ordering.cut import Cut
 from plait.runtime.seams import Disk, Runtime
 from plait.storage.cache import IndexCache
@@ -47,9 +47,11 @@ class Local:
         rows = len(index)
         results = self.ledger.apply(cut, index)
         if self.watchers:
-            if cut.proposals:  # a topic may be gone, or a partition moved
+            if cut.proposals and cut.reconfigures:  # a topic may be gone, or a partition moved
                 self.watchers.wake_all()
-            elif cut.advances:
+            elif self.ledger.state.last_decision_cut == cut.number:
+                self.watchers.wake([DECISIONS])
+            if cut.advances:
                 topics = self.ledger.state.topics_by_number
                 names = [topics[number].name for number in cut.topic_ends if number in topics]
                 self.watchers.wake([*index.keys_from(rows), *names, EVERYTHING])

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
-from plait.errors import Conflict, Error, Invalid, TooLarge
-from plait.log import retention
+from plait.errors import Conflict, Denied, Error, Invalid, TooLarge
+from plait.log import retention, views
 from plait.log.archive import Archive
 from plait.log.intake import Offer
 from plait.log.local import Local
 from plait.log.order import Done, Order
 from plait.log.ordered_reads import OrderedReader
 from plait.log.queries import Inspect, Inspection, Query
-from plait.log.state import Partition, Server, Shard, Topic
+from plait.log.state import Partition, Server, Shard, Topic, Transaction
 from plait.log.upkeep import Upkeep
 from plait.ordering import changes
-from plait.wire.messages import OutgoingBatch, Problem, Reply
+from plait.wire.messages import OutgoingBatch, Problem, Reply, TransactionId
 from plait.wire.records import check_batch, expansion_limit
 from plait.wire.topics import Pin, Retention, check_partition_count, check_retention, check_topic_name
 
 MAX_EXPANDED_REQUEST_BYTES = 64 << 20
 
-_Changed = TypeVar("_Changed", Topic, Shard, Server)
+_Changed = TypeVar("_Changed", Topic, Shard, Server, Transaction, bool)
 
 
 class Log:
@@ -60,6 +60,8 @@ class Log:
         budget = MAX_EXPANDED_REQUEST_BYTES
         for batch in batches:
             try:
+                if isinstance(batch.topic, str) and views.is_view(batch.topic):
+                    raise Denied(f"{batch.topic!r:.300} is a view, and can only be read")
                 partition = self.state.topic(batch.topic).partition(batch.partition)
                 if budget <= 0:
                     raise TooLarge(f"the request expands past {MAX_EXPANDED_REQUEST_BYTES} bytes")
@@ -83,16 +85,16 @@ class Log:
         check_topic_name(name)
         check_partition_count(partitions)
         check_retention(policy)
-        topic_id = self._local.runtime.random.getrandbits(63) if topic_id is None else topic_id
+        topic_id = self._new_id() if topic_id is None else topic_id
         return await self._change(
             changes.CreateTopic(name, topic_id, partitions, policy, pin or Pin()), Topic
         )
 
     async def ensure_topic(self, name: str) -> Topic:
-        """The topic, made with one partition if there is none of that name."""
+        """The topic, made with one partition if there is none of that name. The caller checks the name."""
         while name not in self.state.topics:
             with suppress(Conflict):
-                await self.create_topic(name, 1, Retention())
+                await self._change(changes.CreateTopic(name, self._new_id(), 1, Retention()), Topic)
         return self.state.topics[name]
 
     async def configure_topic(
@@ -117,6 +119,14 @@ class Log:
         if trim.starts:
             await self._change(trim, Topic)
 
+    async def begin(self, producer: int, epoch: int, timeout_ms: int, judge: Topic | None) -> TransactionId:
+        change = changes.BeginTransaction(producer, epoch, timeout_ms, judge.number if judge else None)
+        return (await self._change(change, Transaction)).id
+
+    async def end(self, transaction: TransactionId, *, commit: bool) -> bool:
+        """Returns whether it is committed. If it has a judge, only that may call this."""
+        return await self._change(changes.EndTransaction(transaction, commit), bool)
+
     async def add_shard(self, token: int) -> Shard:
         return await self._change(changes.AddShard(token, self.order.replicas_for_new_shard()), Shard)
 
@@ -131,6 +141,9 @@ class Log:
     def obstacle(self) -> Problem | None:
         """Why appends cannot succeed now."""
         return next(iter(self.order.overview().obstacles), None)
+
+    def _new_id(self) -> int:
+        return self._local.runtime.random.getrandbits(63)
 
     async def _change(self, change: changes.Change, kind: type[_Changed]) -> _Changed:
         result = await self.order.propose(change)

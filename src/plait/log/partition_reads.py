@@ -1,8 +1,10 @@
 """Reading and searching one partition in one store. Only that partition's batches are ever read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from plait.errors import Corrupt
 from plait.log.queries import Bounds, Stay, Timed
@@ -11,44 +13,64 @@ from plait.ordering.changes import NewStart
 from plait.storage.index import Entry, Test
 from plait.storage.store import View
 from plait.wire import records
+from plait.wire.batch import empty_batch
 
 
 async def fetch(
-    view: View, wanted: Sequence[tuple[Partition, int, int]], max_bytes: int, max_batches: int
+    view: View,
+    wanted: Sequence[tuple[Partition, Stay, int]],
+    max_bytes: int,
+    max_batches: int,
+    hidden: Callable[[Entry, memoryview], bool] | None,
 ) -> list[list[memoryview] | Corrupt]:
-    """For each partition, offset and size: whole batches, from the one that holds the offset.
+    """For each stay and size: whole batches, from the one that holds the stay's start or else the next.
 
     The very first batch is given whatever its size, so no limit can hide a record.
     """
     plans: defaultdict[int, list[tuple[int, list[Entry]]]] = defaultdict(list)  # by the segment's place
     results: list[list[memoryview] | Corrupt] = [[] for _ in wanted]
-    for number, (partition, offset, partition_bytes) in enumerate(wanted):
+    for number, (partition, stay, partition_bytes) in enumerate(wanted):
         if plans and min(max_bytes, max_batches) <= 0:
             break
+        assert stay.end is not None
         try:
-            place, entries = await _from_offset(view, partition, offset)
+            place, entries = await _from_offset(view, partition, stay.start)
         except Corrupt as damage:
             results[number] = damage
             continue
+        if stay.start < partition.start_offset:  # trimmed meanwhile, which must not pass for a gap
+            continue
         taken: list[Entry] = []
-        for entry in entries:
-            if entry.offset > offset:  # those between were trimmed meanwhile, or are on other servers
-                break
+        for entry in _within(stay, entries):
             if (plans or taken) and (entry.size > min(partition_bytes, max_bytes) or max_batches <= 0):
                 break
             taken.append(entry)
-            offset = entry.offset + entry.count
             partition_bytes -= entry.size
             max_bytes -= entry.size
             max_batches -= 1
+        else:
+            if not taken:
+                results[number] = [empty_batch(stay.end)]
         if taken:
             plans[place].append((number, taken))
 
     for place, plan in plans.items():
         outcomes = await view.read_each(place, [entries for _, entries in plan])
-        for (number, _), outcome in zip(plan, outcomes, strict=True):
+        for (number, taken), outcome in zip(plan, outcomes, strict=True):
+            if hidden and not isinstance(outcome, Corrupt):
+                shown = [
+                    batch for entry, batch in zip(taken, outcome, strict=False) if not hidden(entry, batch)
+                ]
+                if not shown or shown[-1] is not outcome[-1]:
+                    shown.append(empty_batch(taken[len(outcome) - 1].end_offset))
+                outcome = shown
             results[number] = outcome
     return results
+
+
+async def first_position(view: View, partition: Partition, stay: Stay) -> int | None:
+    entry = next(_within(stay, (await _from_offset(view, partition, stay.start))[1]), None)
+    return entry.position + max(0, stay.start - entry.offset) if entry else None
 
 
 async def first_at_time(
@@ -75,17 +97,29 @@ async def first_at_time(
 
 async def new_start(view: View, partition: Partition, stay: Stay, bounds: Bounds) -> NewStart | None:
     start = max(stay.start, partition.start_offset)
-    offset = partition.end.offset if stay.end is None else stay.end
+    # The partition may have moved since the stay was worked out.
+    stint = next((stint for stint in partition.stints if stint.offset > start), None)
+    if (stint or partition).shard != stay.shard:
+        return None
+    ending = stint or partition.end
+    stay, end_position, end_bytes = replace(stay, end=ending.offset), ending.position, ending.bytes
+    offset = ending.offset
     _, entries = await _search(
         view, partition, lambda entry: entry.end_offset > start and bounds.passed_by(entry)
     )
     if kept := next(_within(stay, entries), None):
         offset = kept.offset + max(0, bounds.position - kept.position)
+    if bounds.offset >= 0:  # even within a batch or a gap
+        offset = min(bounds.offset, ending.offset)
     if offset <= start:
         return None
-    last = next((await _from_offset(view, partition, offset - 1))[1], None)
-    if last is None or offset <= partition.start_offset:
+    last = next(_within(stay, (await _from_offset(view, partition, offset - 1))[1]), None)
+    if offset <= partition.start_offset:
         return None
+    if last is None:  # a gap ends the stay
+        return NewStart(partition.index, offset, end_position, end_bytes)
+    if last.offset >= offset:  # a gap comes before it
+        return NewStart(partition.index, offset, last.position, last.bytes_before)
     freed = last.size if offset == last.end_offset else 0
     return NewStart(partition.index, offset, last.position + offset - last.offset, last.bytes_before + freed)
 

@@ -49,7 +49,8 @@ def hand_over(state: State, partition: Partition, end: Progress) -> None:
             )
         )
     partition.shard, partition.epoch = partition.home, partition.leader_epoch
-    partition.end = replace(end, producers=dict(end.producers) if state.knows_end_of(partition) else {})
+    producers = dict(end.producers) if state.knows_end_of(partition) else {}
+    partition.end = replace(end, producers=producers, undecided=dict(end.undecided))
     partition.settled_ms = state.head.time_ms if state.servers else 0
     state.moving.pop(partition.key, None)
     state.layout = state.head.cut

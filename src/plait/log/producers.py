@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from plait.log import transactions
 from plait.log.append import Append
 from plait.log.state import Partition, State
 from plait.ordering.changes import Producer, Progress
@@ -50,12 +51,14 @@ def forget_idle(state: State, limits: Limits) -> None:
         times = sorted(known.last_ms for end in ends for known in end.producers.values())
         cutoff_ms = max(cutoff_ms, times[excess - 1])
     for end in ends:
+        transactions.forget_decided(state, end)
         _forget(end, [producer for producer, known in end.producers.items() if known.last_ms <= cutoff_ms])
 
 
-def with_latest(end: Progress, count: int) -> Progress:
+def with_latest(state: State, end: Progress, count: int) -> Progress:
     """A copy that remembers at most `count` producers."""
     copy = replace(end, producers=dict(end.producers))
+    transactions.forget_decided(state, copy)
     if len(copy.producers) > count:
         _forget(copy, sorted(copy.producers, key=lambda producer: copy.producers[producer].last_ms)[:-count])
     return copy

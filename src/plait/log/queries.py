@@ -64,6 +64,14 @@ class Query(Call[Reply]):
     cut: int
 
 
+class Selection(Struct, array_like=True, frozen=True):
+    """Which batches a scan is for."""
+
+    topics: list[int] | None = None  # by number; None is all
+    starts: dict[int, int] | None = None  # only these partitions, by key, and from these offsets on
+    for_reader: bool = False  # then internal topics are left out, and an open transaction ends the scan
+
+
 class Stretch(Struct, array_like=True):
     """Index rows and their batches, complete up to position `end` as of the holder's `cut`."""
 
@@ -71,23 +79,28 @@ class Stretch(Struct, array_like=True):
     end: int
     rows: bytes
     data: memoryview
+    blocked: bool  # the batch at `end` is undecided
 
 
 class Scan(Query[Stretch]):
-    """The kept batches of some shards in position order. They are all in one of the holder's stores."""
+    """The kept batches of some shards in position order, but for aborted ones. All are in one store."""
 
     shards: list[int]
-    topics: list[int] | None
+    wanted: Selection
     start: int
     end: int
     max_bytes: int
 
 
 class Fetch(Query[list[memoryview | Failure]]):
-    """For each stay, batches from its start up to a size. The very first batch comes whatever its size."""
+    """For each stay, batches from its start up to a size. The very first batch comes whatever its size.
+
+    An empty batch stands for offsets that have no records, or with `committed` only aborted ones.
+    """
 
     wanted: list[tuple[Stay, int]]
     max_bytes: int
+    committed: bool
 
 
 class FindTime(Query[Timed | None]):
@@ -103,6 +116,12 @@ class FindStart(Query[NewStart | None]):
 
     stay: Stay
     bounds: Bounds
+
+
+class FindPosition(Query[int | None]):
+    """The position of the stay's first record, if it has any."""
+
+    stay: Stay
 
 
 class Ends(Query[list[tuple[int, int]]]):

@@ -11,7 +11,8 @@ from plait.errors import NotFound
 from plait.ordering.changes import Progress, Role
 from plait.ordering.cut import Cut, Head
 from plait.storage.index import PARTITION_BITS
-from plait.wire.topics import Pin, Retention
+from plait.wire.messages import TransactionId
+from plait.wire.topics import INTERNAL_PREFIX, Pin, Retention
 
 NO_SHARD = NO_SERVER = -1
 
@@ -76,6 +77,11 @@ class Topic(Struct, eq=False):
     first_position: int = 0  # none of its records lies below this
     end_position: int = 0  # just past its newest record
     removal: Removal = Removal()  # spans those of its partitions
+    settings: dict[str, str] = {}  # Kafka's, as they were given
+
+    @property
+    def internal(self) -> bool:
+        return self.name.startswith(INTERNAL_PREFIX)
 
     def partition(self, index: int) -> Partition:
         if not 0 <= index < len(self.partitions):
@@ -110,6 +116,23 @@ class Server(Struct, eq=False):
     down_cut: int = 0
 
 
+class Transaction(Struct, array_like=True, frozen=True, gc=False):
+    """An open transaction. Its producer's transactional batches from position `since` on are its own."""
+
+    id: TransactionId
+    since: int
+    timeout_ms: int
+    judge: int | None
+
+
+class Aborted(Struct, array_like=True, frozen=True, gc=False):
+    """Its producer's transactional batches from position `since` up to `until` do not count."""
+
+    since: int
+    until: int
+    cut: int  # that began it
+
+
 class State(Struct, dict=True, eq=False):
     cluster_id: str
     owner: int  # the token of the data directory that this state is in
@@ -123,6 +146,11 @@ class State(Struct, dict=True, eq=False):
     deleted_topics: dict[str, Removal] = {}
     deleted_topic_ids: list[int] = []  # the latest, which a late copy of a request must not bring back
     last_removal_cut: int = 0
+
+    transactions: dict[int, Transaction] = {}  # by producer
+    aborted: dict[int, list[Aborted]] = {}  # by producer, oldest first, while any file may hold their batches
+    aborts_known_from: int = 0  # every aborted transaction that began at or after this cut is listed
+    last_decision_cut: int = 0
 
     # A single server has none of these.
     servers: dict[int, Server] = {}
@@ -143,14 +171,23 @@ class State(Struct, dict=True, eq=False):
         mine = (server.id for server in self.servers.values() if server.token == self.owner)
         self.me: int = next(mine, NO_SERVER) if self.servers else 0
 
-    def topic(self, name_or_id: str | int) -> Topic:
+    def find(self, name_or_id: str | int) -> Topic | None:
+        """A topic that clients may see."""
         if isinstance(name_or_id, str):
-            if topic := self.topics.get(name_or_id):
-                return topic
-            raise NotFound(f"there is no topic {name_or_id!r:.300}")
-        if topic := self.topics_by_id.get(name_or_id):
+            topic = self.topics.get(name_or_id)
+        else:
+            topic = self.topics_by_id.get(name_or_id)
+        return None if topic is None or topic.internal else topic
+
+    def topic(self, name_or_id: str | int) -> Topic:
+        if topic := self.find(name_or_id):
             return topic
+        if isinstance(name_or_id, str):
+            raise NotFound(f"there is no topic {name_or_id!r:.300}")
         raise NotFound("the topic has been deleted")
+
+    def visible_topics(self) -> list[Topic]:
+        return [topic for topic in self.topics.values() if not topic.internal]
 
     def topic_of(self, key: int) -> Topic:
         return self.topics_by_number[key >> PARTITION_BITS]

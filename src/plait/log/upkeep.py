@@ -1,7 +1,7 @@
 """The log's background work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,9 @@ from plait.log.local import Local
 from plait.log.order import Order
 from plait.log.rewrite import Rewriter
 from plait.log.scrub import scrub
+from plait.log.state import NO_SERVER
+from plait.log.timeouts import Timeouts
+from plait.ordering.changes import Change, EndTransaction
 from plait.storage.store import Store
 from plait.wire.topics import Retention
 
@@ -34,7 +37,7 @@ class Upkeep:
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         steps = (self._expire, self._tend_files, self._copies.copy_short_shards, self._tend_journal)
-        return [*map(self._repeat, steps), self._scrub()]
+        return [*map(self._repeat, steps), self._scrub(), self._time_out_transactions()]
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
@@ -57,7 +60,19 @@ class Upkeep:
                 trim = await retention.expired(self._state, self._archive, topic, now_ms, by_age=by_age)
                 if trim.starts:
                     trims.append(trim)
-        for result in await asyncio.gather(*map(self._order.propose, trims), return_exceptions=True):
+        await self._propose(trims)
+
+    async def _time_out_transactions(self) -> None:
+        """Those that have a judge are its machine's to abort."""
+        state, timeouts = self._state, Timeouts(self._state, judge=None)
+        while True:
+            await asyncio.sleep(self._local.limits.upkeep_seconds)
+            if (overdue := timeouts.overdue()) and state.sequencer in (state.me, NO_SERVER):
+                await self._propose([EndTransaction(transaction, commit=False) for transaction in overdue])
+
+    async def _propose(self, changes: Sequence[Change]) -> None:
+        """What fails is proposed again at the next look."""
+        for result in await asyncio.gather(*map(self._order.propose, changes), return_exceptions=True):
             if isinstance(result, BaseException) and not isinstance(result, Error):
                 raise result
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 EVERYTHING = None
 LAYOUT = -1  # woken only with all the others, by a change of configuration
+DECISIONS = -2  # a transaction has ended
 # A partition's key, a topic's name, or one of those.
 Subject = int | str | None
 

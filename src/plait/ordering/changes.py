@@ -5,9 +5,10 @@ A change is judged when it is applied, against ordered state alone. Applying one
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from plait.wire.topics import Pin, Retention
+from plait.wire.messages import TransactionId
+from plait.wire.topics import Compaction, Pin, Retention
 
 Role = Literal["active", "draining", "removed"]
 
@@ -46,6 +47,7 @@ class CreateTopic(_Change, frozen=True):
     partitions: int
     retention: Retention
     pin: Pin = Pin()
+    settings: dict[str, str] = {}
 
 
 class ConfigureTopic(_Change, frozen=True):
@@ -55,6 +57,13 @@ class ConfigureTopic(_Change, frozen=True):
     retention: dict[Literal["ms", "bytes"], int | None]
     as_of: int | None = None
     pin: Pin | None = None
+    compaction: Compaction | UnsetType | None = UNSET
+    settings: dict[str, str] | None = None
+
+
+class GrowTopic(_Change, frozen=True):
+    id: int
+    partitions: int  # in all
 
 
 class DeleteTopic(_Change, frozen=True):
@@ -99,6 +108,8 @@ class Progress(Struct, array_like=True):
     producers: dict[int, Producer] = {}
     # Every producer that has written at or above this position is still remembered.
     producers_known_from: int = 0
+    # By producer: the offset and position of its first batch in a transaction, which may have ended since.
+    undecided: dict[int, tuple[int, int]] = {}
 
 
 class Handed(Struct, array_like=True, frozen=True):
@@ -112,6 +123,27 @@ class HandOver(_Change, frozen=True):
 
     partitions: list[Handed]
 
+
+# Transactions
+
+
+class BeginTransaction(_Change, frozen=True):
+    """`judge` is the number of the topic whose machine decides it. Without one, its first end does."""
+
+    producer: int
+    epoch: int
+    timeout_ms: int
+    judge: int | None
+
+
+class EndTransaction(_Change, frozen=True):
+    """The one marker for all its partitions."""
+
+    id: TransactionId
+    commit: bool
+
+
+TRANSACTION_CHANGES = (BeginTransaction, EndTransaction)
 
 # Servers
 
@@ -157,6 +189,7 @@ class Prune(_Change, frozen=True):
 
 Change = (
     AddShard | FinalizeShard | AddCopy
-    | CreateTopic | ConfigureTopic | DeleteTopic | TrimTopic | HandOver
+    | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HandOver
+    | BeginTransaction | EndTransaction
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from plait.ordering.changes import Change
+from plait.ordering.changes import TRANSACTION_CHANGES, Change
 
 
 class Proposal(Struct, array_like=True, frozen=True):
@@ -32,6 +32,10 @@ class Cut(Struct, array_like=True, tag=0, frozen=True, gc=False):
     advances: list[tuple[int, int]]
     topic_ends: dict[int, int]
     proposals: list[Proposal]
+
+    @property
+    def reconfigures(self) -> bool:
+        return not all(isinstance(proposal.change, TRANSACTION_CHANGES) for proposal in self.proposals)
 
     def shares(self) -> Iterator[tuple[int, int, int]]:
         """For each shard that advanced: its id, and the positions from and up to which its records go."""

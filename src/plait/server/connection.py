@@ -100,6 +100,11 @@ class Connection(asyncio.Protocol):
     def local_address(self) -> Address:
         return Address(*self._transport.get_extra_info("sockname")[:2])
 
+    @property
+    def peer_host(self) -> str:
+        peer = self._transport.get_extra_info("peername")
+        return str(peer[0]) if isinstance(peer, tuple) else "localhost"
+
     def moved_bytes(self) -> int:
         return self._bytes - self._transport.get_write_buffer_size()
 

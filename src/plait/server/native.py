@@ -1,15 +1,18 @@
 """The front for Plait's own calls."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from plait.errors import Error, Invalid, NotNow
+from plait.errors import Corrupt, Error, Invalid, NotNow
+from plait.log import transactions
 from plait.log.append import Outcome
 from plait.log.log import Log
+from plait.log.ordered_reads import REPLACED
 from plait.log.state import NO_SERVER, Partition
-from plait.log.watchers import EVERYTHING, LAYOUT
+from plait.log.watchers import DECISIONS, EVERYTHING, LAYOUT
+from plait.machines.hosts import Hosts
 from plait.server.connection import Connection
 from plait.server.reports import Reports
 from plait.wire import messages as m
@@ -19,12 +22,14 @@ from plait.wire.topics import check_topic_name
 MAX_WAIT_MS = 60_000
 FIND_WAIT_SECONDS = 0.25
 CUT_OFF_CHECK_SECONDS = 2.0
+UNDECIDED_WAIT_SECONDS = 1.0
 PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 
 class NativeFront:
-    def __init__(self, log: Log, address: Callable[[], str]) -> None:
+    def __init__(self, log: Log, hosts: Hosts, address: Callable[[], str]) -> None:
         self._log = log
+        self._hosts = hosts
         self._state = log.state
         self._reports = Reports(log, address)
 
@@ -58,25 +63,53 @@ class NativeFront:
             match request:
                 case m.Read():
                     await self._catch_up_with(request.cursor)
-                    if await self._wait_for_news(request):
-                        async with connection.room_to_reply(PAGE_ROOM_BYTES):
-                            reply(await ordered.page(request.topics, request.cursor))
-                    else:
+                    deadline = asyncio.get_running_loop().time() + min(request.wait_ms, MAX_WAIT_MS) / 1000
+                    read = partial(ordered.page, request.topics, request.cursor, request.starts)
+                    if not await self._wait_for_news(request, deadline):
                         reply(ordered.caught_up(request.cursor))
+                    elif not await self._send_page(connection, read, reply, deadline):
+                        reply(m.Page([], memoryview(b""), request.cursor))
+                case m.CallMachine():
+                    service = await self._hosts.service(request.name)
+                    call = native.decode_call(request.call, service.CALLS)
+                    if request.once and request.once.since > self._state.head.tail:
+                        await self._check_reached(request.once.since)
+                    reply(await service.answer(call, request.once))
                 case m.RecordAt():
                     await self._log.order.fresh()
-                    async with connection.room_to_reply(PAGE_ROOM_BYTES):
-                        reply(await ordered.record_at(request.position))
+                    deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS
+                    read = partial(ordered.record_at, request.position)
+                    if not await self._send_page(connection, read, reply, deadline):
+                        raise NotNow(f"position {request.position} is in an open transaction", "replicas")
                 case _:
                     reply(await self._answer(request))
         except Error as refusal:
             reply(refusal)
 
-    async def _wait_for_news(self, request: m.Read) -> bool:
+    async def _send_page(
+        self,
+        connection: Connection,
+        read: Callable[[], Awaitable[m.Page | None]],
+        reply: Callable[[object], None],
+        deadline: float,
+    ) -> bool:
+        """Returns False if an open transaction is still in the way at the deadline."""
+        while True:
+            decided = self._state.last_decision_cut
+            async with connection.room_to_reply(PAGE_ROOM_BYTES):
+                if page := await read():
+                    reply(page)
+                    return True
+            if (seconds := deadline - asyncio.get_running_loop().time()) <= 0:
+                return False
+            if decided == self._state.last_decision_cut:
+                self._log.order.check_following()
+                await self._log.watchers.wait((DECISIONS,), min(seconds, CUT_OFF_CHECK_SECONDS))
+
+    async def _wait_for_news(self, request: m.Read, deadline: float) -> bool:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + min(request.wait_ms, MAX_WAIT_MS) / 1000
-        while not self._log.ordered.has_news(request.topics, request.cursor):
-            if (seconds := deadline - loop.time()) <= 0:
+        while not self._log.ordered.has_news(request.topics, request.cursor, request.starts):
+            if (seconds := deadline - loop.time()) <= 0 or request.cursor.end is not None:
                 return False
             self._log.order.check_following()
             await self._log.watchers.wait(
@@ -97,6 +130,24 @@ class NativeFront:
                 return await log.order.recover(request.without)
             case m.FindTopic():
                 return await self._find_topic(request)
+            case m.FindMachine():
+                server = await self._hosts.find(request.name)
+                return m.Home(state.servers[server].address if state.servers else "", state.head.tail)
+            case m.Begin():  # these need no fresh state, since they are judged in their cut
+                judge = await self._hosts.topic(request.judge) if request.judge else None
+                return await log.begin(request.producer, request.epoch, request.timeout_ms, judge)
+            case m.Abort():
+                service = await self._hosts.service(request.machine)
+                await log.order.reach(request.id.cut)
+                found = transactions.find(state, request.id)
+                if found and found.judge == service.host.topic.number:
+                    await service.judge.abort(request.id)
+                return None
+            case m.End():
+                await log.order.reach(request.id.cut)
+                if (found := transactions.find(state, request.id)) and found.judge is not None:
+                    raise Invalid("only its machine may decide this transaction")
+                return await log.end(request.id, commit=request.commit)
         await log.order.fresh()
         match request:
             case m.Seek():
@@ -104,7 +155,8 @@ class NativeFront:
             case m.Tail():
                 return state.head.tail
             case m.DescribeTopics():
-                names = sorted(state.topics) if request.name is None else [request.name]
+                everything = (topic.name for topic in state.visible_topics())
+                names = sorted(everything) if request.name is None else [request.name]
                 tail, layout = state.head.tail, state.layout
                 return m.Topics(await reports.topics(list(map(state.topic, names))), tail, layout)
             case m.CreateTopic():
@@ -168,6 +220,11 @@ class NativeFront:
         ):
             await self._log.order.fresh()
 
+    async def _check_reached(self, position: int) -> None:
+        await self._log.order.fresh()
+        if position > self._state.head.tail:
+            raise Corrupt(REPLACED)
+
     async def _seek(self, request: m.Seek) -> m.Cursor:
         state = self._state
         for name in request.topics:
@@ -179,6 +236,9 @@ class NativeFront:
         position = request.position or 0
         if request.time_ms is not None:
             position = await self._log.ordered.position_at_time(request.topics, request.time_ms)
+        elif request.starts is not None:
+            ordered = self._log.ordered
+            position = await ordered.position_at_offsets(request.starts, skip_removed=request.skip_removed)
         elif request.position is not None and not request.skip_removed:
             as_of = 0
         return m.Cursor(state.cluster_id, position, end, as_of)

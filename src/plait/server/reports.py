@@ -90,8 +90,8 @@ class Reports:
             tail=state.head.tail,
             unordered_records=log.order.intake.unordered_records(),
             open_shards=len(state.open_shards),
-            topics=len(state.topics),
-            partitions=len(state.partitions),
+            topics=len(state.visible_topics()),
+            partitions=sum(len(topic.partitions) for topic in state.visible_topics()),
             stored_bytes=sum(disk.stored_bytes for disk in disks.values()),
             free_bytes=sum(disk.free_bytes for disk in disks.values()),
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from plait.cluster.member import Member
 from plait.errors import Corrupt
 from plait.log.log import Log
+from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
@@ -21,12 +22,15 @@ _HEADER = struct.Struct(">hhi")  # key, version, correlation id
 
 
 class Router:
-    def __init__(self, log: Log, member: Member | None, runtime: Runtime, settings: Settings) -> None:
+    def __init__(
+        self, log: Log, hosts: Hosts, member: Member | None, runtime: Runtime, settings: Settings
+    ) -> None:
         self._log = log
+        self._hosts = hosts
         self._runtime = runtime
         self._settings = settings
         self.address = settings.listen  # its port is known once the server listens
-        self._native = NativeFront(log, lambda: str(settings.advertise or self.address))
+        self._native = NativeFront(log, hosts, lambda: str(settings.advertise or self.address))
         self._peers = member and PeerFront(log, member)
 
     def handle(self, connection: Connection, frame: memoryview) -> None:
@@ -45,4 +49,4 @@ class Router:
         # Kafka's message classes take longer to import than the rest of the server takes to start.
         from plait.server.kafka.front import KafkaFront
 
-        return KafkaFront(self._log, self._runtime, self._settings.advertise)
+        return KafkaFront(self._log, self._hosts, self._runtime, self._settings.advertise)

@@ -10,6 +10,8 @@ from plait.errors import Corrupt, Invalid, Unavailable
 from plait.log.embedded import EmbeddedOrder
 from plait.log.local import Local
 from plait.log.log import Log
+from plait.machines.coordinator.service import CoordinatorService
+from plait.machines.hosts import Hosts, Kinds
 from plait.runtime.seams import Disk, Listener, Runtime
 from plait.server.connection import Connections
 from plait.server.router import Router
@@ -17,6 +19,9 @@ from plait.server.settings import DEFAULT_SHARDS, DEFAULT_SHARDS_IN_CLUSTER, Set
 from plait.storage.incarnations import read_incarnations
 from plait.storage.journal import DamagedJournal
 from plait.wire.address import Address
+from plait.wire.groups import COORDINATOR
+
+MACHINES: Kinds = {COORDINATOR: CoordinatorService}
 
 Ready = Callable[[Address, Log], None]
 
@@ -52,13 +57,15 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
     elif local.ledger.state.servers or incarnations:
         raise Invalid(f"{disk} belongs to a server of a cluster, so it needs --etcd")
     log = Log(local, member or EmbeddedOrder(local))
-    router = Router(log, member, runtime, settings)
+    hosts = Hosts(log, runtime, MACHINES)
+    router = Router(log, hosts, member, runtime, settings)
     connections = Connections(log, router.handle, settings.connections)
     listener = None
     try:
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(log.run())
             watchdog = tasks.create_task(connections.close_stalled())
+            machines = tasks.create_task(hosts.run())
             if not member:
                 await _open_shards(log, runtime, settings.shards)
             listener = await _listen(settings.listen, runtime, connections)
@@ -69,6 +76,7 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
             await stop.wait()
             await log.order.stop()
             connections.stopping = True
+            machines.cancel()
             await running
             watchdog.cancel()
     finally:

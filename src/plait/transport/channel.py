@@ -1,7 +1,7 @@
 """Keeps a connection to one of some servers, and makes calls over it until they are answered."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
@@ -22,6 +22,7 @@ _LOST = object()
 T = TypeVar("T")
 # Looks at who has answered, and returns why it will not do, if it will not.
 Greeting = Callable[[Pong], str | None]
+Locate = Callable[[], Awaitable[Address]]
 
 
 class Closed(Invalid):
@@ -30,7 +31,10 @@ class Closed(Invalid):
 
 
 class Channel:
-    """`on_change` is called when a link is made, and when every address has been tried in vain."""
+    """`on_change` is called when a link is made, and when every address has been tried in vain.
+
+    With `locate`, it has no addresses of its own, and asks for one before each attempt to connect.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,10 @@ class Channel:
         timeout: float,
         greet: Greeting = lambda pong: None,
         on_change: Callable[[], object] = lambda: None,
+        locate: Locate | None = None,
     ) -> None:
+        self._locate = locate
+        self._unlocated: Error | None = None
         self._runtime = runtime
         self.timeout = timeout
         self._greet = greet
@@ -66,6 +73,10 @@ class Channel:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        if not self.closed:
+            self.spawn(work())
+
     def when_linked(self, callback: Callable[[], object]) -> None:
         """Connect, and call back once there is a link or the channel is closed."""
         self._on_link[callback] = None
@@ -78,26 +89,36 @@ class Channel:
 
     def turn_away(self, link: Link | None, reason: str) -> None:
         """Give up on a server that cannot serve now, if there is another."""
-        if link and link is self.link and len(self._trouble) > 1:
+        if link and link is self.link and self._has_a_choice():
             link.drop(reason)
 
     def troubles(self) -> str:
         return "; ".join(f"{address} ({trouble})" for address, trouble in self._trouble.items())
 
     def unavailable(self) -> Unavailable:
+        if isinstance(self._unlocated, Unavailable):
+            return self._unlocated
         if self.link:
             message = f"{self.link.address} is slow, and did not answer in time; `plait status` may say why"
             return Unavailable(message, "replicas")
         return Unavailable(f"cannot reach Plait at {self.troubles()}; is `plait serve` running there?")
 
     async def call(
-        self, request: Call[Reply], *, changes: bool = False, timeout: float | None = None, waits: float = 0
+        self,
+        request: Call[Reply],
+        *,
+        changes: bool = False,
+        timeout: float | None = None,
+        waits: float = 0,
+        doubts: list[object] | None = None,
     ) -> Reply:
         """Every request is safe to repeat. Unanswered, one that `changes` things has an unknown outcome.
 
-        `waits` is how many seconds the server may hold it on purpose.
+        `waits` is how many seconds the server may hold it on purpose. `doubts` gains an item for each
+        attempt that may have taken effect unanswered.
         """
-        in_doubt = sending = False
+        doubts = [] if doubts is None else doubts
+        sending = False
         cause: Error | None = None
         delay = FIRST_RETRY_SECONDS
         try:
@@ -110,7 +131,8 @@ class Channel:
                     sending = True
                     reply = await _exchange(link, request)
                     sending = False
-                    in_doubt |= reply is _LOST or isinstance(reply, OutcomeUnknown)
+                    if reply is _LOST or isinstance(reply, OutcomeUnknown):
+                        doubts.append(reply)
                     if isinstance(reply, NotNow | OutcomeUnknown):
                         cause = reply
                         self.turn_away(link, str(reply))
@@ -119,11 +141,10 @@ class Channel:
                     await asyncio.sleep(delay)
                     delay = min(2 * delay, MAX_RETRY_SECONDS)
         except TimeoutError:
-            in_doubt |= sending
             reply = cause if cause and not self.unreachable else self.unavailable()
         except Closed as closed:
             reply = closed
-        if changes and in_doubt and isinstance(reply, Unavailable | Closed):
+        if changes and (doubts or sending) and isinstance(reply, Unavailable | Closed):
             raise OutcomeUnknown(f"the change was sent, and may or may not be made: {reply}")
         if isinstance(reply, Error):
             raise reply
@@ -187,6 +208,13 @@ class Channel:
 
     async def _first_to_answer(self) -> Link | None:
         """The addresses are tried in turn, but a server that hangs holds up the next only briefly."""
+        if self._locate:
+            try:
+                address, self._unlocated = await self._locate(), None
+            except Error as error:
+                self._unlocated = error
+                return None
+            self._trouble = {address: self._trouble.get(address, "it does not answer")}
         untried = list(self._trouble)
         attempts: list[asyncio.Task[Link | None]] = []
         first = None
@@ -227,8 +255,11 @@ class Channel:
             return None
         return link
 
+    def _has_a_choice(self) -> bool:
+        return len(self._trouble) > 1 or self._locate is not None
+
     def _patience_seconds(self) -> float:
-        most = PATIENCE_WITH_A_CHOICE_SECONDS if len(self._trouble) > 1 else MAX_PATIENCE_SECONDS
+        most = PATIENCE_WITH_A_CHOICE_SECONDS if self._has_a_choice() else MAX_PATIENCE_SECONDS
         return min(self.timeout / 8, most)
 
     def _note(self, address: Address, trouble: str) -> None:

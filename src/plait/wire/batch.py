@@ -18,6 +18,7 @@ CODEC_MASK = 0x07
 LOG_APPEND_TIME = 0x08
 TRANSACTIONAL = 0x10
 CONTROL = 0x20
+DELETE_HORIZON = 0x40
 
 _HEADER = struct.Struct(">qiibIhiqqqhii")
 HEADER_BYTES = _HEADER.size
@@ -50,6 +51,11 @@ class BatchHeader(msgspec.Struct, gc=False):
     def size(self) -> int:
         return self.length + BYTES_BEFORE_LENGTH_ENDS
 
+    @property
+    def end_offset(self) -> int:
+        """Compaction can leave fewer records than offsets."""
+        return self.base_offset + self.last_offset_delta + 1
+
 
 def read_header(data: bytes | bytearray | memoryview, at: int = 0) -> BatchHeader:
     return BatchHeader(*_HEADER.unpack_from(data, at))
@@ -60,6 +66,15 @@ def write_header(batch: bytearray, header: BatchHeader) -> None:
     _HEADER.pack_into(batch, 0, *msgspec.structs.astuple(header))
     header.crc = crc32c(memoryview(batch)[_PREFIX.size :])
     _CRC.pack_into(batch, _CRC_AT, header.crc)
+
+
+def empty_batch(end_offset: int) -> memoryview:
+    """A batch without records, which carries a Kafka consumer over a gap, to this offset."""
+    batch, length = bytearray(HEADER_BYTES), HEADER_BYTES - BYTES_BEFORE_LENGTH_ENDS
+    write_header(
+        batch, BatchHeader(end_offset - 1, length, -1, MAGIC, 0, 0, 0, -1, -1, NO_PRODUCER, -1, -1, 0)
+    )
+    return memoryview(batch)
 
 
 def check_header(batch: memoryview) -> BatchHeader:
@@ -83,9 +98,10 @@ def check_header(batch: memoryview) -> BatchHeader:
         raise Invalid(
             f"the batch declares {header.count} records, and a last offset of {header.last_offset_delta}"
         )
-    if header.attributes & (CONTROL | TRANSACTIONAL | LOG_APPEND_TIME):
-        raise Invalid("the batch is marked as transactional, control or server-timed, which is not accepted")
-    if header.producer != NO_PRODUCER and min(header.producer, header.producer_epoch, header.sequence) < 0:
+    if header.attributes & (CONTROL | DELETE_HORIZON | LOG_APPEND_TIME):
+        raise Invalid("the batch is marked as control, compacted or server-timed, which only a server may do")
+    numbered = header.producer != NO_PRODUCER or header.attributes & TRANSACTIONAL
+    if numbered and min(header.producer, header.producer_epoch, header.sequence) < 0:
         raise Invalid("the batch has a negative producer id, epoch or sequence")
     return header
 

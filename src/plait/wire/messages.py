@@ -1,14 +1,16 @@
 """Plait's own calls. Each request names the type of its reply."""
 
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from plait import errors
 from plait.wire.topics import Pin, Retention
 
 MAX_BATCHES_PER_APPEND = 10_000
 MAX_TOPICS_PER_READ = 10_000
+MAX_OPEN_COMMANDS = 10_000  # of one client at one machine
+MAX_TRANSACTION_TIMEOUT_MS = 15 * 60_000
 
 Natural = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Reply = TypeVar("Reply")
@@ -115,6 +117,12 @@ class Status(Struct, frozen=True):
     free_bytes: int
 
 
+class TransactionId(NamedTuple):
+    producer: int
+    epoch: int
+    cut: int  # that began it
+
+
 class Call(Struct, Generic[Reply], tag=True, array_like=True):
     API_KEY: ClassVar[int]  # far above Kafka's own
 
@@ -203,24 +211,28 @@ class Page(Struct, array_like=True):
 
 
 TopicNames = Annotated[list[str], Meta(max_length=MAX_TOPICS_PER_READ)]
+# Narrows a read to some partitions: by topic and partition, the first offset wanted, or None for all.
+Starts = dict[str, dict[Natural, Natural | None]]
 
 
 class Seek(Request[Cursor]):
-    """Begin a read at a position, a time, or the oldest record kept."""
+    """Begin a read at a position, a time, the first of some offsets, or the oldest record kept."""
 
     topics: TopicNames
     position: Natural | None
     time_ms: int | None
     follow: bool
     skip_removed: bool
+    starts: Starts | None = None
 
 
 class Read(Request[Page]):
-    """The next page. At the tail it waits up to `wait_ms` for records."""
+    """The next page. It waits up to `wait_ms` for new records, or for a transaction in its way to end."""
 
     topics: TopicNames
     cursor: Cursor
     wait_ms: Natural
+    starts: Starts | None = None
 
 
 class RecordAt(Request[Page]):
@@ -229,6 +241,60 @@ class RecordAt(Request[Page]):
 
 class Tail(Request[int]):
     pass
+
+
+class Begin(Request[TransactionId]):
+    """Open a transaction. Until it ends, the producer's transactional batches of this epoch belong to it."""
+
+    producer: Natural
+    epoch: Annotated[int, Meta(ge=0, lt=1 << 15)]
+    timeout_ms: Annotated[int, Meta(gt=0, le=MAX_TRANSACTION_TIMEOUT_MS)]
+    judge: str | None = None  # the machine that will decide it
+
+
+class End(Request[bool]):
+    """Decide a transaction that has no judge, unless it has ended. The reply says whether it committed."""
+
+    id: TransactionId
+    commit: bool
+
+
+class Abort(Request[None]):
+    """Have a machine abort a transaction that it judges, unless it has decided already."""
+
+    machine: str
+    id: TransactionId
+
+
+class Home(Struct, array_like=True):
+    server: str  # empty on a single server
+    tail: int
+
+
+class FindMachine(Request[Home]):
+    """The server that runs a machine, which is made if it is missing."""
+
+    name: str
+
+
+class Once(Struct, array_like=True, frozen=True, gc=False):
+    """Makes a command take effect once. The client has done with its commands below `floor`.
+
+    `since` is a position that the log had reached before the command was first sent.
+    """
+
+    client: Natural
+    sequence: Natural
+    floor: Natural
+    since: Natural
+
+
+class CallMachine(Request[Raw]):
+    """One of the machine's own calls, and its reply."""
+
+    name: str
+    call: Raw
+    once: Once | None
 
 
 class Topics(Struct, array_like=True):

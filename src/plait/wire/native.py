@@ -36,8 +36,12 @@ def encode_request(correlation: int, request: Call[Any]) -> bytearray:
 def decode_request(version: int, frame: memoryview, family: type[Call[Any]] = Request) -> Call[Any]:
     if version != VERSION:
         raise Invalid(f"the client speaks version {version} of Plait's protocol, and the server {VERSION}")
+    return decode_call(frame[_REQUEST_HEADER_BYTES:], family)
+
+
+def decode_call(body: memoryview | msgspec.Raw, family: type[Call[Any]]) -> Call[Any]:
     try:
-        return _request_decoder(family).decode(frame[_REQUEST_HEADER_BYTES:])
+        return _request_decoder(family).decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"the request is malformed: {error}") from None
 
@@ -61,7 +65,12 @@ def correlation_of(frame: memoryview) -> int:
 def decode_reply(request: Call[Reply], frame: memoryview) -> Reply | Error:
     """The server's answer. Raises Corrupt if the frame is not one."""
     failed = _REPLY_HEADER.unpack_from(frame)[1]
-    body = frame[_REPLY_HEADER.size :]
+    return decode_answer(request, frame[_REPLY_HEADER.size :], failed=failed)
+
+
+def decode_answer(
+    request: Call[Reply], body: memoryview | msgspec.Raw, *, failed: bool = False
+) -> Reply | Error:
     try:
         if failed:
             return _failures.decode(body).error()

@@ -19,6 +19,7 @@ from plait.wire.batch import (
     HEADER_BYTES,
     MAGIC,
     MAX_EXPANDED_BATCH_BYTES,
+    NO_PRODUCER,
     BatchHeader,
     check_header,
     read_header,
@@ -40,8 +41,10 @@ _parse: Any = DefaultRecordBatch  # takes any buffer, though its stub says bytes
 _offset = attrgetter("offset")
 
 
-def new_builder(producer: int, sequence: int) -> BatchBuilder:
-    return DefaultRecordBatchBuilder(MAGIC, 0, 0, producer, 0, sequence, 1 << 31)
+def new_builder(
+    producer: int = NO_PRODUCER, sequence: int = -1, epoch: int = -1, *, transactional: bool = False
+) -> BatchBuilder:
+    return DefaultRecordBatchBuilder(MAGIC, 0, transactional, producer, epoch, sequence, 1 << 31)
 
 
 def uncompressed(batch: memoryview) -> memoryview:

@@ -7,7 +7,18 @@ import msgspec
 from plait.errors import Invalid, TooLarge
 
 MAX_TOPIC_PARTITIONS = 10_000
+INTERNAL_PREFIX = "__"  # of the topics that feed machines, which no client sees
+ORDERED_SUFFIX = ".ordered"
 _NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+
+
+class Compaction(msgspec.Struct, frozen=True):
+    """Only each key's latest record need be kept. One without a value is a tombstone, and goes too."""
+
+    tombstone_ms: int = 24 * 3600 * 1000  # how long a tombstone stays, for the readers that are behind
+    min_lag_ms: int = 0  # a younger record is never removed
+    max_lag_ms: int | None = None  # compact at least this often, however little is new
+    dirty_ratio: float = 0.5  # or else when this share of the bytes is new
 
 
 class Retention(msgspec.Struct, frozen=True):
@@ -15,6 +26,7 @@ class Retention(msgspec.Struct, frozen=True):
 
     ms: int | None = None
     bytes: int | None = None
+    compaction: Compaction | None = None
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -32,8 +44,13 @@ def check_topic_name(name: str) -> None:
         raise Invalid(
             f"{name!r:.300} is not a topic name; use 1 to 249 ASCII letters, digits, '.', '_' and '-'"
         )
-    if name.endswith(".ordered") or name.startswith("__"):
+    if name.endswith(ORDERED_SUFFIX) or name.startswith(INTERNAL_PREFIX):
         raise Invalid(f"{name!r} is reserved: a topic's name may not begin with '__' or end in '.ordered'")
+
+
+def check_machine_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise Invalid(f"{name!r:.300} is not a name; use 1 to 249 ASCII letters, digits, '.', '_' and '-'")
 
 
 def check_partition_count(partitions: int) -> None:

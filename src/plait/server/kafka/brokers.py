@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from plait.errors import Unavailable
+from plait.log import views
 from plait.log.log import Log
 from plait.log.state import NO_SHARD, Partition, State
+from plait.log.views import View
 from plait.server.connection import Connection
 from plait.wire.address import Address
 from plait.wire.kafka.codes import Code
@@ -32,8 +34,11 @@ class Brokers:
         return self._state.replicas
 
     def this(self, connection: Connection) -> Broker:
-        if me := self._state.servers.get(self._state.me):
-            return Broker(me.id, *Address.parse(me.address))
+        return self.one(self._state.me, connection)
+
+    def one(self, number: int, connection: Connection) -> Broker:
+        if server := self._state.servers.get(number):
+            return Broker(server.id, *Address.parse(server.address))
         return Broker(0, *(self._advertise or connection.local_address))
 
     def all(self, connection: Connection) -> list[Broker]:
@@ -44,9 +49,16 @@ class Brokers:
         """The brokers that hold it, with its leader first. While it moves, they are those it moves to."""
         return () if partition.home == NO_SHARD else self._state.shards[partition.home].replicas
 
-    def led_here(self, topic_name: str, index: int, known_epoch: int) -> Partition | Code:
+    def leader_of(self, view: View) -> int:
+        """Any broker can serve a view, so this only spreads them."""
+        up = [server.id for server in self._state.members() if server.up]
+        return up[view.id % len(up)] if up else max(self._state.me, 0)
+
+    def led_here(self, topic_name: str, index: int, known_epoch: int) -> Partition | View | Code:
         """The partition, if this broker may answer for it to a client that knows of this leader epoch."""
-        topic = self._state.topics.get(topic_name)
+        topic = self._state.find(topic_name)
+        if topic is None and not index and (view := views.find(self._state, topic_name)):
+            return view
         if topic is None or not 0 <= index < len(topic.partitions):
             return Code.UNKNOWN_TOPIC_OR_PARTITION
         partition = topic.partitions[index]

@@ -3,12 +3,16 @@
 import asyncio
 from random import Random
 
-from plait.errors import Error, Unavailable
+from plait.errors import Error, Trimmed
 from plait.log.archive import Wanted
 from plait.log.log import Log
-from plait.log.state import Partition
+from plait.log.state import Partition, State
+from plait.log.transactions import stable_offset
+from plait.log.views import View
+from plait.log.watchers import DECISIONS, EVERYTHING, Subject
 from plait.server.connection import Connection
-from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.brokers import Brokers, is_fresh
+from plait.server.kafka.ordered import read_view
 from plait.wire.batch import read_header
 from plait.wire.kafka import fetch
 from plait.wire.kafka.codes import Code, read_code_of
@@ -22,30 +26,59 @@ PARTITION_REPLY_BYTES = 64
 class _Survey:
     """How a request's partitions stand at one moment."""
 
-    def __init__(self, request: FetchRequest, brokers: Brokers) -> None:
+    def __init__(self, request: FetchRequest, state: State, brokers: Brokers) -> None:
         self.found: list[Found] = []  # in the order of the request, as yet without batches
         self.partitions: list[Partition] = []
+        self.subjects: list[Subject] = []  # whose change may bring more
         self.behind: list[tuple[Wanted, Found]] = []
-        self.ahead: list[Found] = []
+        self.views: list[tuple[View, int, int, Found]] = []  # those that are behind, with offset and size
+        self.doubtful: list[Found] = []  # refusals that would be wrong if this server were behind
+        self.cut = state.head.cut
+        self.urgent = False  # errors do not wait
         for name, asked in request.topics:
             for index, epoch, offset, max_bytes in asked:
-                partition = brokers.led_here(name, index, epoch)
-                if not isinstance(partition, Partition):
-                    found = Found(partition)
-                elif partition.start_offset <= offset <= partition.end.offset:
-                    found = Found(0, partition.start_offset, partition.end.offset)
-                    self.partitions.append(partition)
-                    if offset < partition.end.offset:
-                        self.behind.append((Wanted(partition, offset, max_bytes), found))
+                source = brokers.led_here(name, index, epoch)
+                if isinstance(source, Partition):
+                    found = self._of_partition(state, source, offset, max_bytes, committed=request.committed)
+                elif isinstance(source, View):
+                    found = self._of_view(state, source, offset, max_bytes)
                 else:
-                    found = Found(Code.OFFSET_OUT_OF_RANGE, partition.start_offset, partition.end.offset)
-                    if offset > partition.end.offset:
-                        self.ahead.append(found)
+                    found = Found(source)
+                self.urgent |= found.code != Code.NONE
                 self.found.append(found)
-        self.urgent = not self.partitions or len(self.partitions) < len(self.found)  # errors do not wait
+        self.urgent |= not self.found
 
     def bytes_ever_written(self) -> int:
         return sum(partition.end.bytes for partition in self.partitions)
+
+    def _of_partition(
+        self, state: State, partition: Partition, offset: int, max_bytes: int, *, committed: bool
+    ) -> Found:
+        found = Found(
+            Code.NONE, partition.start_offset, partition.end.offset, stable_offset(state, partition)
+        )
+        if self._check_range(found, offset, found.end_offset):
+            self.partitions.append(partition)
+            end = found.stable_offset if committed else found.end_offset
+            self.subjects.append(DECISIONS if end < found.end_offset else partition.key)
+            if offset < end:
+                self.behind.append((Wanted(partition, offset, end, max_bytes), found))
+        return found
+
+    def _of_view(self, state: State, view: View, position: int, max_bytes: int) -> Found:
+        found = Found(Code.NONE, view.start, view.end, view.end)
+        if self._check_range(found, position, state.head.tail):
+            self.subjects += view.topics or [EVERYTHING]
+            if position < view.end:
+                self.views.append((view, position, max_bytes, found))
+        return found
+
+    def _check_range(self, found: Found, offset: int, last: int) -> bool:
+        if offset > last:
+            self.doubtful.append(found)
+        if not found.start_offset <= offset <= last:
+            found.code = Code.OFFSET_OUT_OF_RANGE
+        return found.code == Code.NONE
 
 
 class Fetcher:
@@ -66,32 +99,53 @@ class Fetcher:
         min_bytes = min(request.min_bytes, max(max_bytes, 1))
         enough_at = 0  # once a read has come up short: how much must have been written before the next
         confirmed = False
+        state = self._log.state
         while True:
-            survey = _Survey(request, self._brokers)
-            if survey.ahead and not confirmed:  # the offset may be one that this server has yet to hear of
+            survey = _Survey(request, state, self._brokers)
+            if survey.doubtful and not confirmed:
                 confirmed = True
-                try:
-                    await self._log.order.fresh()
+                if await is_fresh(self._log):
                     continue
-                except Unavailable:
-                    for found in survey.ahead:
-                        found.code = Code.NOT_LEADER_OR_FOLLOWER
+                for found in survey.doubtful:
+                    found.code = Code.NOT_LEADER_OR_FOLLOWER
             due = survey.urgent or min_bytes <= 0 or now() >= deadline
-            if due or (survey.behind and (not enough_at or survey.bytes_ever_written() >= enough_at)):
+            enough = survey.behind and (not enough_at or survey.bytes_ever_written() >= enough_at)
+            if due or enough or survey.views:
                 written = survey.bytes_ever_written() if min_bytes > 1 else 0
                 async with connection.room_to_reply(_room(survey, max_bytes)):
-                    size = await self._read(survey, max_bytes)
-                    if due or size >= min_bytes or not all(_is_caught_up(f) for _, f in survey.behind):
-                        for wanted, found in survey.behind:  # the read may have gone past the surveyed end
-                            found.end_offset = wanted.partition.end.offset
+                    size = await self._read(survey, max_bytes, committed=request.committed)
+                    due |= await self._read_views(survey, max_bytes - size)
+                    if due or size >= min_bytes or not all(_is_caught_up(*pair) for pair in survey.behind):
                         connection.send(fetch.encode_reply(version, correlation, request, survey.found))
                         return
-                # Survey again, which lets go of the batches and sees what came during the read.
-                enough_at = written + min_bytes - size
-            else:
-                await self._log.watchers.wait([p.key for p in survey.partitions], deadline - now())
+                enough_at = written + min_bytes - size if size else 0
+                if state.head.cut != survey.cut:
+                    continue
+            subjects = survey.subjects
+            del survey  # and its batches
+            await self._log.watchers.wait(subjects, deadline - now())
 
-    async def _read(self, survey: _Survey, max_bytes: int) -> int:
+    async def _read_views(self, survey: _Survey, max_bytes: int) -> bool:
+        """Fill in their batches, and return whether any has something to tell."""
+        told = False
+        for view, position, size, found in survey.views:
+            if max_bytes <= 0 and any(other.batches for other in survey.found):
+                return True
+            try:
+                self._log.order.check_following()
+                batches = await read_view(self._log, view, survey.cut, position, min(size, max_bytes))
+            except Error as error:  # after a removal, the next survey says whether it was missed
+                found.code = Code.NONE if isinstance(error, Trimmed) else read_code_of(error)
+                batches = []
+            if batches is None:
+                found.stable_offset = position
+                survey.subjects.append(DECISIONS)
+            else:
+                found.batches, told = batches, True
+                max_bytes -= sum(map(len, batches))
+        return told
+
+    async def _read(self, survey: _Survey, max_bytes: int, *, committed: bool) -> int:
         """Fill in the batches, and return their size."""
         if not (behind := survey.behind):
             return 0
@@ -99,7 +153,9 @@ class Fetcher:
             first = self._random.randrange(len(behind))
             behind = behind[first:] + behind[:first]
         size = 0
-        outcomes = await self._log.archive.fetch([wanted for wanted, _ in behind], max_bytes)
+        outcomes = await self._log.archive.fetch(
+            [wanted for wanted, _ in behind], max_bytes, committed=committed
+        )
         for (wanted, found), outcome in zip(behind, outcomes, strict=True):
             if wanted.partition.key not in self._log.state.partitions:  # what is left of it may have gaps
                 found.code = Code.UNKNOWN_TOPIC_OR_PARTITION
@@ -113,12 +169,10 @@ class Fetcher:
 
 def _room(survey: _Survey, max_bytes: int) -> int:
     batch_bytes = min(max_bytes, sum(wanted.max_bytes for wanted, _ in survey.behind))
+    batch_bytes += MAX_REPLY_BYTES if survey.views else 0  # a page, and its copy
     return max(batch_bytes, 0) + PARTITION_REPLY_BYTES * len(survey.found)
 
 
-def _is_caught_up(found: Found) -> bool:
+def _is_caught_up(wanted: Wanted, found: Found) -> bool:
     """If not, a limit or an error ended the read, and waiting would add nothing to it."""
-    if not found.batches:
-        return False
-    last = read_header(found.batches[-1])
-    return last.base_offset + last.count >= found.end_offset
+    return bool(found.batches) and read_header(found.batches[-1]).end_offset >= wanted.end

@@ -5,13 +5,18 @@ from functools import partial
 from plait.errors import Invalid
 from plait.log.log import Log
 from plait.log.state import NO_SERVER
+from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
 from plait.server.connection import Connection
-from plait.server.kafka import coordination, producing
+from plait.server.kafka import producing
 from plait.server.kafka.brokers import Brokers, is_fresh
+from plait.server.kafka.calls import Caller, Handlers
 from plait.server.kafka.fetching import Fetcher
+from plait.server.kafka.groups import Groups
+from plait.server.kafka.membership import Membership
 from plait.server.kafka.offsets import Offsets
 from plait.server.kafka.topics import Topics
+from plait.server.kafka.transactions import Transactions
 from plait.wire.address import Address
 from plait.wire.kafka import fetch, schemas
 from plait.wire.kafka import messages as m
@@ -28,14 +33,19 @@ _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVER
 
 
 class KafkaFront:
-    def __init__(self, log: Log, runtime: Runtime, advertise: Address | None) -> None:
+    def __init__(self, log: Log, hosts: Hosts, runtime: Runtime, advertise: Address | None) -> None:
         self._log = log
         self._state = log.state
-        self._random = runtime.random
-        self._brokers = Brokers(log.state, advertise)
-        self._fetcher = Fetcher(log, self._brokers, runtime.random)
-        self._offsets = Offsets(log, self._brokers)
-        self._topics = Topics(log, self._brokers)
+        brokers = Brokers(log.state, advertise)
+        self._fetcher = Fetcher(log, brokers, runtime.random)
+        self._handlers: Handlers = {
+            Api.ApiVersions: _list_versions,
+            **Topics(log, brokers).handlers,
+            **Offsets(log, brokers).handlers,
+            **Membership(hosts, brokers, runtime.random).handlers,
+            **Groups(log.state, hosts).handlers,
+            **Transactions(log, hosts, runtime.random).handlers,
+        }
 
     def handle(
         self, connection: Connection, key: int, version: int, correlation: int, frame: memoryview
@@ -65,33 +75,13 @@ class KafkaFront:
         if api in _SEE_THE_CATALOG and not await is_fresh(self._log) and self._state.sequencer == NO_SERVER:
             raise Invalid("this server has not joined its cluster yet")
         async with connection.room_to_reply(room):
-            reply = await self._answer(connection, schemas.decode_request(api, version, frame))
+            request, client_id = schemas.decode_request(api, version, frame)
+            reply = await self._handlers[api](request, Caller(connection, version, client_id))
             connection.send((schemas.encode_reply(api, version, correlation, reply),))
 
-    async def _answer(self, connection: Connection, request: m.Request) -> m.Reply:
-        match request:
-            case m.ApiVersionsRequest():
-                return m.ApiVersionsReply(Code.NONE, _RANGES)
-            case m.MetadataRequest():
-                topics = await self._topics.describe(request)
-                controller = self._brokers.this(connection).node_id  # any server can change topics
-                return m.MetadataReply(
-                    self._brokers.all(connection), self._state.cluster_id, controller, topics
-                )
-            case m.CreateTopicsRequest():
-                return await self._topics.create(request)
-            case m.DeleteTopicsRequest():
-                return await self._topics.delete(request)
-            case m.ListOffsetsRequest():
-                return await self._offsets.list_offsets(request)
-            case m.OffsetForLeaderEpochRequest():
-                return await self._offsets.ends_of_epochs(request)
-            case m.InitProducerIdRequest():
-                return coordination.init_producer_id(request, self._random)
-            case m.FindCoordinatorRequest():
-                return coordination.find_coordinator(request, self._brokers.this(connection))
-            case m.OffsetFetchRequest():
-                return coordination.committed_offsets(request)
+
+async def _list_versions(request: m.ApiVersionsRequest, _: Caller) -> m.ApiVersionsReply:
+    return m.ApiVersionsReply(Code.NONE, _RANGES)
 
 
 async def _offer_versions(connection: Connection, correlation: int) -> None:

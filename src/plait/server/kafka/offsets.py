@@ -6,8 +6,12 @@ from plait.errors import Error
 from plait.log.log import Log, end_of_epoch
 from plait.log.queries import Timed
 from plait.log.state import Partition
+from plait.log.transactions import stable_offset
+from plait.log.views import View
 from plait.server.kafka.brokers import Brokers, is_fresh
+from plait.server.kafka.calls import Caller, Handlers
 from plait.wire.kafka import messages as m
+from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, read_code_of
 
 _LATEST, _EARLIEST, _MAX_TIMESTAMP = -1, -2, -3
@@ -20,14 +24,18 @@ class Offsets:
     def __init__(self, log: Log, brokers: Brokers) -> None:
         self._log = log
         self._brokers = brokers
+        self.handlers: Handlers = {
+            Api.ListOffsets: self._list,
+            Api.OffsetForLeaderEpoch: self._ends_of_epochs,
+        }
 
-    async def list_offsets(self, request: m.ListOffsetsRequest) -> m.ListOffsetsReply:
+    async def _list(self, request: m.ListOffsetsRequest, _: Caller) -> m.ListOffsetsReply:
         fresh = await is_fresh(self._log)
         asked = Counter((t.name, query.partition_index) for t in request.topics for query in t.partitions)
         reply = m.ListOffsetsReply([])
         for topic in request.topics:
             answers = [
-                await self._offset(topic.name, query, fresh)
+                await self._offset(topic.name, query, fresh, committed=bool(request.isolation_level))
                 if asked[topic.name, query.partition_index] == 1
                 else m.ListedOffset(query.partition_index, Code.INVALID_REQUEST)
                 for query in topic.partitions
@@ -35,7 +43,9 @@ class Offsets:
             reply.topics.append(m.ListedOffsets(topic.name, answers))
         return reply
 
-    async def ends_of_epochs(self, request: m.OffsetForLeaderEpochRequest) -> m.OffsetForLeaderEpochReply:
+    async def _ends_of_epochs(
+        self, request: m.OffsetForLeaderEpochRequest, _: Caller
+    ) -> m.OffsetForLeaderEpochReply:
         fresh = await is_fresh(self._log)
         asked = Counter((t.topic, query.partition) for t in request.topics for query in t.partitions)
         reply = m.OffsetForLeaderEpochReply([])
@@ -49,13 +59,18 @@ class Offsets:
             reply.topics.append(m.EpochEnds(topic.topic, answers))
         return reply
 
-    async def _offset(self, name: str, query: m.OffsetQuery, fresh: bool) -> m.ListedOffset:
+    async def _offset(
+        self, name: str, query: m.OffsetQuery, fresh: bool, *, committed: bool
+    ) -> m.ListedOffset:
         index, time_ms = query.partition_index, query.timestamp
         partition = self._brokers.led_here(name, index, query.current_leader_epoch) if fresh else _STALE
         if isinstance(partition, Code):
             return m.ListedOffset(index, partition)
+        if isinstance(partition, View):
+            return await self._offset_in_view(partition, time_ms)
+        end = stable_offset(self._log.state, partition) if committed else partition.end.offset
         if time_ms == _LATEST:
-            return m.ListedOffset(index, offset=partition.end.offset, leader_epoch=partition.leader_epoch)
+            return m.ListedOffset(index, offset=end, leader_epoch=partition.leader_epoch)
         if time_ms == _EARLIEST:  # its epoch is optional, and would cost a read
             return m.ListedOffset(index, offset=partition.start_offset)
         if time_ms < _MAX_TIMESTAMP:
@@ -67,9 +82,24 @@ class Offsets:
                 record = await self._log.archive.first_at_time(partition, time_ms)
         except Error as error:
             return m.ListedOffset(index, read_code_of(error))
-        if record is None:
+        if record is None or (committed and record.offset >= end):
             return m.ListedOffset(index)
         return m.ListedOffset(index, Code.NONE, record.offset, record.timestamp, record.leader_epoch)
+
+    async def _offset_in_view(self, view: View, time_ms: int) -> m.ListedOffset:
+        if time_ms in (_EARLIEST, _LATEST):
+            return m.ListedOffset(0, offset=view.start if time_ms == _EARLIEST else view.end)
+        if time_ms < 0:
+            return m.ListedOffset(0, Code.UNSUPPORTED_VERSION)
+        try:
+            found = await self._log.ordered.first_at_time(view.topics, time_ms)
+        except Error as error:
+            return m.ListedOffset(0, read_code_of(error))
+        return (
+            m.ListedOffset(0, Code.NONE, max(found.position, view.start), found.timestamp)
+            if found
+            else m.ListedOffset(0)
+        )
 
     async def _first_at_highest_time(self, partition: Partition) -> Timed | None:
         """The first probe finds it, unless the partition's peak was in a record that has been removed."""
@@ -89,6 +119,6 @@ class Offsets:
         partition = self._brokers.led_here(name, index, query.current_leader_epoch) if fresh else _STALE
         if isinstance(partition, Code):
             return m.EpochEnd(index, partition)
-        if not 0 <= epoch <= partition.leader_epoch:
+        if isinstance(partition, View) or not 0 <= epoch <= partition.leader_epoch:
             return m.EpochEnd(index)
         return m.EpochEnd(index, Code.NONE, epoch, end_of_epoch(partition, epoch))

@@ -60,7 +60,7 @@ def retention_of(settings: list[Setting], copies: int) -> Retention:
                 Code.INVALID_CONFIG,
                 f"Plait has no topic setting {name!r:.100}; it has retention.ms and retention.bytes",
             )
-    return Retention(*map(limits.get, _LIMITS))
+    return Retention(limits.get("retention.ms"), limits.get("retention.bytes"))
 
 
 def _limit(name: str, value: str) -> int | None:

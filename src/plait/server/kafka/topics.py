@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from plait.errors import Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
+from plait.log import views
 from plait.log.catalog import MAX_PARTITIONS
 from plait.log.log import Log
 from plait.log.state import Topic
 from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.calls import Caller, Handlers
 from plait.server.kafka.topic_settings import retention_of
 from plait.wire.kafka import messages as m
+from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, Refusal, code_of, message_of
+from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.topics import check_partition_count, check_topic_name
 
 _DEFAULT = -1  # for a number of partitions or replicas
@@ -22,10 +26,23 @@ class Topics:
         self._log = log
         self._state = log.state
         self._brokers = brokers
+        self.handlers: Handlers = {
+            Api.Metadata: self._metadata_reply,
+            Api.CreateTopics: self._create_topics,
+            Api.DeleteTopics: self._delete_topics,
+        }
 
-    async def describe(self, request: m.MetadataRequest) -> list[m.TopicMetadata]:
+    async def _metadata_reply(self, request: m.MetadataRequest, caller: Caller) -> m.MetadataReply:
+        topics = await self._describe_all(request)
+        controller = self._brokers.this(caller.connection).node_id  # any server can change topics
+        return m.MetadataReply(
+            self._brokers.all(caller.connection), self._state.cluster_id, controller, topics
+        )
+
+    async def _describe_all(self, request: m.MetadataRequest) -> list[m.TopicMetadata]:
+        """Views are listed only by name: a pattern would match them too, and get each record twice."""
         if request.topics is None:
-            return [self._metadata(topic) for topic in self._state.topics.values()]
+            return [self._metadata(topic) for topic in self._state.visible_topics()]
         # A topic is described once, however often and in whichever way it is named.
         asked = dict.fromkeys(map(self._name_or_unknown_id, request.topics))
         return [
@@ -35,7 +52,7 @@ class Topics:
             for name in asked
         ]
 
-    async def create(self, request: m.CreateTopicsRequest) -> m.CreateTopicsReply:
+    async def _create_topics(self, request: m.CreateTopicsRequest, _: Caller) -> m.CreateTopicsReply:
         mentions = Counter(new.name for new in request.topics)
         reply = m.CreateTopicsReply([])
         for name, new in {new.name: new for new in request.topics}.items():
@@ -45,7 +62,7 @@ class Topics:
                 await self._create(new, validate_only=request.validate_only)
         return reply
 
-    async def delete(self, request: m.DeleteTopicsRequest) -> m.DeleteTopicsReply:
+    async def _delete_topics(self, request: m.DeleteTopicsRequest, _: Caller) -> m.DeleteTopicsReply:
         reply = m.DeleteTopicsReply([])
         for name in dict.fromkeys(request.topic_names):
             with _result_for(name, reply.responses):
@@ -55,10 +72,16 @@ class Topics:
     def _name_or_unknown_id(self, named: m.NamedTopic) -> str | m.NamedTopic:
         if named.name or named.topic_id == m.NO_TOPIC_ID:
             return named.name or ""
-        topic = self._state.topics_by_id.get(int(named.topic_id, 16))
-        return topic.name if topic else named
+        topic = self._state.find(topic_id := int(named.topic_id, 16))
+        return topic.name if topic else views.name_of(self._state, topic_id) or named
 
     async def _describe(self, name: str, *, create: bool) -> m.TopicMetadata:
+        if view := views.find(self._state, name):
+            leader = self._brokers.leader_of(view)
+            partition = m.PartitionMetadata(0, leader, NO_EPOCH, [leader], [leader])
+            return m.TopicMetadata(Code.NONE, name, f"{view.id:032x}", [partition])
+        if views.is_view(name):
+            return m.TopicMetadata(Code.UNKNOWN_TOPIC_OR_PARTITION, name)
         try:
             with _invalid_as(Code.INVALID_TOPIC):
                 check_topic_name(name)

@@ -10,13 +10,26 @@ class Api(IntEnum):
     Fetch = 1
     ListOffsets = 2
     Metadata = 3
+    OffsetCommit = 8
     OffsetFetch = 9
     FindCoordinator = 10
+    JoinGroup = 11
+    Heartbeat = 12
+    LeaveGroup = 13
+    SyncGroup = 14
+    DescribeGroups = 15
+    ListGroups = 16
     ApiVersions = 18
     CreateTopics = 19
     DeleteTopics = 20
     InitProducerId = 22
     OffsetForLeaderEpoch = 23
+    AddPartitionsToTxn = 24
+    AddOffsetsToTxn = 25
+    EndTxn = 26
+    TxnOffsetCommit = 28
+    DeleteGroups = 42
+    OffsetDelete = 47
 
 
 def _versions(first: int, last: int) -> range:
@@ -29,13 +42,26 @@ SERVED: dict[int, range] = {
     Api.ListOffsets: _versions(1, 7),  # 7 can ask for the highest timestamp
     # Clients trust leader epochs from 9 on, and need topic ids to accept that a new topic's epoch is 0 again.
     Api.Metadata: _versions(0, 12),
-    Api.OffsetFetch: _versions(1, 5),
-    Api.FindCoordinator: _versions(0, 2),  # without 0, librdkafka does not use lz4
+    Api.OffsetCommit: _versions(0, 8),
+    Api.OffsetFetch: _versions(1, 7),  # 7 can wait out a transaction's offsets
+    Api.FindCoordinator: _versions(0, 4),  # without 0, librdkafka does not use lz4
+    Api.JoinGroup: _versions(0, 9),
+    Api.Heartbeat: _versions(0, 4),
+    Api.LeaveGroup: _versions(0, 5),
+    Api.SyncGroup: _versions(0, 5),
+    Api.DescribeGroups: _versions(0, 5),
+    Api.ListGroups: _versions(0, 5),
     Api.ApiVersions: _versions(0, 4),
     Api.CreateTopics: _versions(2, 4),
     Api.DeleteTopics: _versions(1, 5),
     Api.InitProducerId: _versions(0, 4),
     Api.OffsetForLeaderEpoch: _versions(2, 4),
+    Api.AddPartitionsToTxn: _versions(0, 3),  # later ones are for brokers
+    Api.AddOffsetsToTxn: _versions(0, 3),
+    Api.EndTxn: _versions(0, 3),
+    Api.TxnOffsetCommit: _versions(0, 3),  # 3 fences by the group's generation
+    Api.DeleteGroups: _versions(0, 2),
+    Api.OffsetDelete: _versions(0, 0),
 }
 
 # librdkafka before 2.11.1 silently stops compressing unless Produce is offered from version 0.

@@ -17,9 +17,19 @@ class Code(IntEnum):
     NOT_LEADER_OR_FOLLOWER = 6
     REQUEST_TIMED_OUT = 7
     MESSAGE_TOO_LARGE = 10
+    OFFSET_METADATA_TOO_LARGE = 12
+    COORDINATOR_LOAD_IN_PROGRESS = 14
+    COORDINATOR_NOT_AVAILABLE = 15
+    NOT_COORDINATOR = 16
     INVALID_TOPIC = 17
     NOT_ENOUGH_REPLICAS = 19
     INVALID_REQUIRED_ACKS = 21
+    ILLEGAL_GENERATION = 22
+    INCONSISTENT_GROUP_PROTOCOL = 23
+    INVALID_GROUP_ID = 24
+    UNKNOWN_MEMBER_ID = 25
+    INVALID_SESSION_TIMEOUT = 26
+    REBALANCE_IN_PROGRESS = 27
     TOPIC_AUTHORIZATION_FAILED = 29
     UNSUPPORTED_VERSION = 35
     TOPIC_ALREADY_EXISTS = 36
@@ -28,14 +38,26 @@ class Code(IntEnum):
     INVALID_REPLICA_ASSIGNMENT = 39
     INVALID_CONFIG = 40
     INVALID_REQUEST = 42
+    POLICY_VIOLATION = 44
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45
     INVALID_PRODUCER_EPOCH = 47
-    TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
+    INVALID_TXN_STATE = 48
+    INVALID_PRODUCER_ID_MAPPING = 49
+    INVALID_TRANSACTION_TIMEOUT = 50
+    OPERATION_NOT_ATTEMPTED = 55
     UNKNOWN_PRODUCER_ID = 59
+    NON_EMPTY_GROUP = 68
+    GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
     FENCED_LEADER_EPOCH = 74
     UNKNOWN_LEADER_EPOCH = 75
+    MEMBER_ID_REQUIRED = 79
+    GROUP_MAX_SIZE_REACHED = 81
+    FENCED_INSTANCE_ID = 82
+    GROUP_SUBSCRIBED_TO_TOPIC = 86
     INVALID_RECORD = 87
+    UNSTABLE_OFFSET_COMMIT = 88
+    PRODUCER_FENCED = 90
     UNKNOWN_TOPIC_ID = 100
 
 
@@ -66,14 +88,23 @@ _CODES: dict[type, Code] = {
 
 
 def code_of(error: errors.Error | Refusal) -> Code:
-    if isinstance(error, Refusal):
-        return error.code
+    if isinstance(error, Refusal | errors.Rejected):
+        return Code(error.code)
     return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
 
 
 def read_code_of(error: errors.Error) -> Code:
     """Consumers retry other codes than producers do."""
     return Code.NOT_LEADER_OR_FOLLOWER if isinstance(error, errors.Unavailable) else code_of(error)
+
+
+def coordinator_code_of(error: errors.Error) -> Code:
+    """A coordinator's commands are safe to repeat, so its clients are told to try again even in doubt."""
+    if isinstance(error, errors.Moved):
+        return Code.NOT_COORDINATOR
+    if isinstance(error, errors.Unavailable | errors.OutcomeUnknown):
+        return Code.COORDINATOR_NOT_AVAILABLE
+    return code_of(error) if isinstance(error, errors.Rejected) else Code.UNKNOWN_SERVER_ERROR
 
 
 def message_of(error: errors.Error | Refusal) -> str:

@@ -15,7 +15,7 @@ _FIRST_WITH_SESSIONS = 7
 _FIRST_WITH_EPOCH = 9
 _FIRST_WITH_RACKS = 11
 
-_LIMITS = Struct(">4xiiix")  # skips the replica id, and the isolation level: all records are committed
+_LIMITS = Struct(">4xiii?")  # skips the replica id
 _SESSION_EPOCH = Struct(">4xi")
 _WHOLE_REQUEST_EPOCHS = (0, -1)  # any other lists only what has changed in a session
 _WANTED_V4 = Struct(">iqi")  # index, offset, limit
@@ -25,6 +25,7 @@ _WANTED_V9 = Struct(">iiq8xi")  # with the leader epoch after the index
 _REPLY_HEAD = Struct(">ii4xi")  # length, correlation id, no throttle, topics
 _REPLY_HEAD_V7 = Struct(">ii4xh4xi")  # with an error, and session 0: none was made
 # Index, error, high watermark, last stable offset, start offset, no aborted transactions, replica to prefer.
+# There are none to list, since their batches are left out.
 _FOUND_V4 = Struct(">ihqq4xi")
 _FOUND_V5 = Struct(">ihqqq4xi")
 _FOUND_V11 = Struct(">ihqqq4xii")
@@ -37,6 +38,7 @@ class FetchRequest(msgspec.Struct, gc=False):
     max_wait_ms: int
     min_bytes: int
     max_bytes: int
+    committed: bool
     incremental: bool
     topics: list[tuple[str, list[Asked]]]
 
@@ -47,12 +49,13 @@ class Found(msgspec.Struct, gc=False):
     code: int
     start_offset: int = -1
     end_offset: int = -1
+    stable_offset: int = -1
     batches: Sequence[memoryview] = ()
 
 
 def decode_request(version: int, frame: memoryview) -> FetchRequest:
     reader = Reader(frame)
-    max_wait_ms, min_bytes, max_bytes = reader.unpack(_LIMITS)
+    max_wait_ms, min_bytes, max_bytes, committed = reader.unpack(_LIMITS)
     has_sessions = version >= _FIRST_WITH_SESSIONS
     incremental = has_sessions and reader.unpack(_SESSION_EPOCH)[0] not in _WHOLE_REQUEST_EPOCHS
     topics = [(reader.string(), _partitions(reader, version)) for _ in range(reader.count())]
@@ -63,7 +66,7 @@ def decode_request(version: int, frame: memoryview) -> FetchRequest:
     if version >= _FIRST_WITH_RACKS:
         reader.optional_string()
     reader.finish()
-    return FetchRequest(max_wait_ms, min_bytes, max_bytes, incremental, topics)
+    return FetchRequest(max_wait_ms, min_bytes, max_bytes, committed, incremental, topics)
 
 
 def _partitions(reader: Reader, version: int) -> list[Asked]:
@@ -84,14 +87,14 @@ def encode_reply(
     for name, partitions in request.topics:
         between += pack_string(name) + INT32.pack(len(partitions))
         for asked, answer in zip(partitions, answers, strict=False):
-            batches, end = answer.batches, answer.end_offset
+            batches, ends = answer.batches, (answer.end_offset, answer.stable_offset)
             size = sum(map(len, batches)) if batches else 0
             if version >= _FIRST_WITH_RACKS:
-                between += _FOUND_V11.pack(asked[0], answer.code, end, end, answer.start_offset, -1, size)
+                between += _FOUND_V11.pack(asked[0], answer.code, *ends, answer.start_offset, -1, size)
             elif version >= _FIRST_WITH_START_OFFSET:
-                between += _FOUND_V5.pack(asked[0], answer.code, end, end, answer.start_offset, size)
+                between += _FOUND_V5.pack(asked[0], answer.code, *ends, answer.start_offset, size)
             else:
-                between += _FOUND_V4.pack(asked[0], answer.code, end, end, size)
+                between += _FOUND_V4.pack(asked[0], answer.code, *ends, size)
             if batches:
                 between = bytearray()
                 pieces += batches

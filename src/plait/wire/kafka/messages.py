@@ -11,6 +11,10 @@ from msgspec import Struct
 NO_TOPIC_ID = "0" * 32
 
 
+class Request(Struct):
+    """Each is named as in Kafka's schemas."""
+
+
 class Reply(Struct, gc=False):
     """A reply or a part of one. A reply may leave out fields; a part has all those of the served versions."""
 
@@ -21,7 +25,7 @@ class Reply(Struct, gc=False):
 # ApiVersions
 
 
-class ApiVersionsRequest(Struct):
+class ApiVersionsRequest(Request):
     pass
 
 
@@ -44,7 +48,7 @@ class NamedTopic(Struct, frozen=True):
     topic_id: str = NO_TOPIC_ID
 
 
-class MetadataRequest(Struct):
+class MetadataRequest(Request):
     topics: list[NamedTopic] | None  # None is all
     allow_auto_topic_creation: bool = True
 
@@ -96,8 +100,9 @@ class OffsetQueries(Struct):
     partitions: list[OffsetQuery]
 
 
-class ListOffsetsRequest(Struct):
+class ListOffsetsRequest(Request):
     topics: list[OffsetQueries]
+    isolation_level: int = 0
 
 
 class ListedOffset(Reply):
@@ -131,7 +136,7 @@ class EpochQueries(Struct):
     partitions: list[EpochQuery]
 
 
-class OffsetForLeaderEpochRequest(Struct):
+class OffsetForLeaderEpochRequest(Request):
     topics: list[EpochQueries]
 
 
@@ -171,12 +176,12 @@ class NewTopic(Struct):
     configs: list[Setting]
 
 
-class CreateTopicsRequest(Struct):
+class CreateTopicsRequest(Request):
     topics: list[NewTopic]
     validate_only: bool
 
 
-class DeleteTopicsRequest(Struct):
+class DeleteTopicsRequest(Request):
     topic_names: list[str]
 
 
@@ -192,67 +197,3 @@ class CreateTopicsReply(Reply):
 
 class DeleteTopicsReply(Reply):
     responses: list[TopicResult]
-
-
-# InitProducerId, FindCoordinator and OffsetFetch
-
-
-class InitProducerIdRequest(Struct):
-    transactional_id: str | None
-
-
-class InitProducerIdReply(Reply):
-    error_code: int = 0
-    producer_id: int = -1
-    producer_epoch: int = -1
-
-
-class FindCoordinatorRequest(Struct):
-    key_type: int = 0
-
-
-class FindCoordinatorReply(Reply):
-    error_code: int = 0
-    error_message: str | None = None
-    node_id: int = -1
-    host: str = ""
-    port: int = -1
-
-
-class TopicPartitions(Struct):
-    name: str
-    partition_indexes: list[int]
-
-
-class OffsetFetchRequest(Struct):
-    topics: list[TopicPartitions] | None  # None is all that have a committed offset
-
-
-class CommittedOffset(Reply):
-    partition_index: int
-    committed_offset: int = -1
-    committed_leader_epoch: int = -1
-    metadata: str = ""
-    error_code: int = 0
-
-
-class CommittedOffsets(Reply):
-    name: str
-    partitions: list[CommittedOffset]
-
-
-class OffsetFetchReply(Reply):
-    topics: list[CommittedOffsets]
-
-
-Request = (
-    ApiVersionsRequest
-    | MetadataRequest
-    | ListOffsetsRequest
-    | OffsetForLeaderEpochRequest
-    | CreateTopicsRequest
-    | DeleteTopicsRequest
-    | InitProducerIdRequest
-    | FindCoordinatorRequest
-    | OffsetFetchRequest
-)

@@ -14,18 +14,19 @@ _CLIENT_ID_AT = 8  # after key, version and correlation id
 
 
 class Reader:
-    """A place in a request. It begins past the header. `flexible` versions have varint lengths and tags."""
+    """A place in a request: `at`, or else past its header. `flexible` versions have varints and tags."""
 
-    __slots__ = ("_at", "_flexible", "_frame", "_items_left")
+    __slots__ = ("_at", "_flexible", "_frame", "_items_left", "client_id")
 
-    def __init__(self, frame: memoryview, *, flexible: bool = False) -> None:
+    def __init__(self, frame: memoryview, *, flexible: bool = False, at: int | None = None) -> None:
         self._frame = frame
-        self._at = _CLIENT_ID_AT
+        self._at = _CLIENT_ID_AT if at is None else at
         self._flexible = flexible
         self._items_left = MAX_REQUEST_ITEMS
-        if (client_id_bytes := self.unpack(INT16)[0]) != -1:  # never a varint
-            self.take(client_id_bytes)
-        self.skip_tags()
+        if at is None:
+            size = self.unpack(INT16)[0]  # never a varint
+            self.client_id = self.take(0 if size == -1 else size)
+            self.skip_tags()
 
     def take(self, size: int) -> memoryview:
         start = self._at
@@ -52,6 +53,10 @@ class Reader:
         if (text := self.optional_string()) is None:
             raise Corrupt("the request has a null where a string must be")
         return text
+
+    def blob(self) -> bytes:
+        size = self._length(INT32)
+        return b"" if size == -1 else self.take(size).tobytes()
 
     def optional_count(self) -> int | None:
         count = self._length(INT32)

@@ -4,8 +4,9 @@ They write the replies. Requests are read by their schemas but not by their deco
 negative lengths and overlooks missing bytes.
 """
 
+from functools import cache
 from struct import Struct
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from kafka.protocol import admin, consumer, metadata, producer
@@ -15,7 +16,6 @@ from plait.wire.kafka.messages import Reply, Request
 from plait.wire.kafka.reader import Reader
 
 _CLASSES: dict[str, Any] = vars(admin) | vars(consumer) | vars(metadata) | vars(producer)
-_REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 _NUMBERS = {
     name: Struct(f">{code}")
     for name, code in {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}.items()
@@ -26,7 +26,8 @@ _REPLY_HEAD = Struct(">ii")  # length, correlation id
 _NO_TAGS = b"\x00"
 
 
-def decode_request(api: Api, version: int, frame: memoryview) -> Request:
+def decode_request(api: Api, version: int, frame: memoryview) -> tuple[Request, str]:
+    """The request, and its client's id."""
     schema = _CLASSES[f"{api.name}Request"]
     reader = Reader(frame, flexible=schema.flexible_version_q(version))
     fields = _read_struct(reader, schema._struct, version)
@@ -34,8 +35,7 @@ def decode_request(api: Api, version: int, frame: memoryview) -> Request:
     reader.finish(spare_bytes=_LIBRDKAFKA_SPARE_BYTES if all_topics else 0)
     if api is Api.Metadata and version == 0:
         fields["topics"] = fields["topics"] or None  # it had no null, so an empty list meant all
-    request: Request = msgspec.convert(fields, _REQUESTS[schema.name])
-    return request
+    return msgspec.convert(fields, _request_type(schema.name)), str(reader.client_id, "utf-8", "replace")
 
 
 def encode_reply(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
@@ -44,6 +44,11 @@ def encode_reply(api: Api, version: int, correlation: int, reply: Reply) -> byte
     # A client must be able to read this one header before it knows which versions there are.
     tags = _NO_TAGS if schema.flexible_version_q(version) and api is not Api.ApiVersions else b""
     return _REPLY_HEAD.pack(4 + len(tags) + len(body), correlation) + tags + body
+
+
+@cache
+def _request_type(name: str) -> type[Request]:
+    return next(kind for kind in Request.__subclasses__() if kind.__name__ == name)
 
 
 def _read_struct(reader: Reader, struct: Any, version: int) -> dict[str, Any]:
@@ -60,6 +65,8 @@ def _read(reader: Reader, field: Any, version: int) -> Any:
         return _read_struct(reader, field, version)
     if field.type_str == "string":
         return reader.optional_string() if field.nullable_for_version_q(version) else reader.string()
+    if field.type_str == "bytes":
+        return reader.blob()
     if field.type_str == "uuid":
         return reader.take(_UUID_BYTES).hex()
     return reader.unpack(_NUMBERS[field.type_str])[0]

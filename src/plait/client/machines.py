@@ -1,0 +1,84 @@
+"""Calls to a machine, wherever its home is."""
+
+from itertools import count
+
+from msgspec import Raw, msgpack
+
+from plait.client.servers import Servers
+from plait.errors import Error, Invalid, OutcomeUnknown, UnknownProducer
+from plait.runtime.seams import Runtime
+from plait.transport.channel import Channel
+from plait.wire import messages as m
+from plait.wire import native
+from plait.wire.address import Address
+
+_encode = msgpack.Encoder().encode
+
+
+class Machine:
+    def __init__(self, runtime: Runtime, servers: Servers, name: str) -> None:
+        self.name = name
+        self._servers = servers
+        self._channel: Channel | None = None
+        self._client = runtime.random.getrandbits(63)
+        self._sequences = count()
+        self._open: dict[int, None] = {}  # the commands without an outcome, oldest first
+        self._since = 0
+
+    async def ask(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
+        """A call that is safe to repeat. `waits` is how many seconds the server may hold it on purpose."""
+        channel = self._channel or await self._connect()
+        return _decoded(call, await channel.call(m.CallMachine(self.name, _encoded(call), None), waits=waits))
+
+    async def command(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
+        """A call that takes effect once, however often it must be sent."""
+        channel, body = self._channel or await self._connect(), _encoded(call)
+        while True:
+            sequence = next(self._sequences)
+            self._open[sequence] = None
+            once = m.Once(self._client, sequence, next(iter(self._open)), self._since)
+            doubts: list[object] = []
+            try:
+                request = m.CallMachine(self.name, body, once)
+                return _decoded(call, await channel.call(request, changes=True, waits=waits, doubts=doubts))
+            except UnknownProducer as error:
+                if doubts:
+                    raise OutcomeUnknown(
+                        f"the change was sent, and may or may not be made: {error}"
+                    ) from None
+            finally:
+                del self._open[sequence]
+            await self._find()
+
+    async def abort(self, transaction: m.TransactionId) -> None:
+        """One that this machine judges, unless it has decided already."""
+        channel = self._channel or await self._connect()
+        await channel.call(m.Abort(self.name, transaction))
+
+    async def _connect(self) -> Channel:
+        home = await self._find()
+        self._channel = self._channel or (
+            self._servers.following(self._locate) if home else self._servers.any
+        )
+        return self._channel
+
+    async def _locate(self) -> Address:
+        return Address.parse(await self._find())
+
+    async def _find(self) -> str:
+        home = await self._servers.any.call(m.FindMachine(self.name))
+        self._since = home.tail
+        return home.server
+
+
+def _encoded(call: m.Call[m.Reply]) -> Raw:
+    try:
+        return Raw(_encode(call))
+    except (OverflowError, TypeError, UnicodeError) as error:
+        raise Invalid(f"an argument cannot be sent: {error}") from None
+
+
+def _decoded(call: m.Call[m.Reply], reply: Raw) -> m.Reply:
+    answer = native.decode_answer(call, reply)
+    assert not isinstance(answer, Error)
+    return answer

@@ -1,0 +1,280 @@
+"""Appends that are stored all or not at all. They wait in the client until their block ends."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from plait.client.bulk import Bulk, columns
+from plait.client.delivery import Delivery
+from plait.client.machines import Machine
+from plait.client.reading import Run
+from plait.client.session import Session
+from plait.client.slices import Column, Slice, Writer, sizes
+from plait.client.values import MAX_RECORD_BYTES, Data, HeadersLike, as_bytes, as_natural, as_topic, too_large
+from plait.errors import (
+    Conflict,
+    Error,
+    Invalid,
+    OutcomeUnknown,
+    PartlyAppended,
+    StaleProducer,
+    TooLarge,
+    Unavailable,
+)
+from plait.wire import messages as m
+from plait.wire.records import RECORD_OVERHEAD_BYTES
+
+MAX_TRANSACTION_BYTES = 256 << 20
+# Readers wait this long for a client that dies while it commits.
+TIMEOUT_SECONDS = 10.0
+SLOWEST_BYTES_PER_SECOND = 2 << 20
+ABORT_SECONDS = 2.0
+LAST_EPOCH = (1 << 15) - 1
+
+
+class _Run(NamedTuple):
+    """Plain records for one topic, and the number of each in the transaction."""
+
+    topic: str
+    partition: int | None
+    values: Column
+    keys: Column
+    numbers: list[int]
+
+
+class _Lone(NamedTuple):
+    piece: Slice
+    delivery: Delivery
+    number: int
+
+
+class Verdict(NamedTuple):
+    """A machine decides the transaction: `decide` gives it the command, and raises unless it commits."""
+
+    judge: Machine
+    decide: Callable[[m.TransactionId], Awaitable[object]]
+
+
+class Appends:
+    """What a transaction has gathered. Once it has committed, `positions` has one for each record."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._parts: list[_Run | _Lone] = []
+        self._runs: dict[str, _Run] = {}  # by topic: its last part, if that may grow
+        self._count = self._size = 0
+        self.ended = False
+        self.positions: list[int] = []
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(
+        self,
+        topic: str,
+        value: Data | None,
+        key: Data | None,
+        headers: HeadersLike | None,
+        partition: int | None,
+        expect_offset: int | None,
+        timestamp: int | None,
+    ) -> None:
+        if not headers and expect_offset is None and timestamp is None:
+            self._extend(topic, partition, [as_bytes(value)], [as_bytes(key)])
+            return
+        piece, delivery = self._session.outbox.inbox.lone_slice(
+            topic, value, key, headers, partition, expect_offset, timestamp, False
+        )
+        self._admit(piece.size)
+        self._runs.pop(piece.topic, None)
+        self._parts.append(_Lone(piece, delivery, self._count))
+        self._count += 1
+
+    def add_many(
+        self,
+        topic: str,
+        values: Iterable[Data | None],
+        keys: Iterable[Data | None] | None,
+        partition: int | None,
+    ) -> None:
+        self._extend(topic, partition, *columns(values, keys, MAX_TRANSACTION_BYTES))
+
+    async def commit(self, verdict: Verdict | None = None) -> None:
+        """Any error but OutcomeUnknown means that none of the records counts."""
+        self._check_open()
+        self.ended = True
+        if not self._parts:
+            return
+        session, call = self._session, self._session.servers.any.call
+        writer, transaction = await self._begin(verdict)
+        try:
+            positions = await self._send(writer)
+            if verdict:
+                await verdict.decide(transaction)
+            elif not await call(m.End(transaction, commit=True), changes=True):
+                raise Unavailable("the transaction took too long, and was aborted", "replicas")
+        except BaseException:
+            with suppress(Error, TimeoutError):  # or else its timeout ends it
+                async with asyncio.timeout(ABORT_SECONDS):
+                    await (
+                        verdict.judge.abort(transaction)
+                        if verdict
+                        else call(m.End(transaction, commit=False))
+                    )
+            raise
+        finally:
+            writer.done = True
+        if writer.epoch < LAST_EPOCH:
+            session.writers.append(Writer(writer.producer, writer.epoch + 1))
+        self.positions = positions
+
+    def _check_open(self) -> None:
+        if self.ended:
+            raise Invalid("the transaction has ended; begin another")
+
+    def _admit(self, size: int) -> None:
+        self._check_open()
+        if self._size + size > MAX_TRANSACTION_BYTES:
+            raise TooLarge(f"a transaction may have at most {MAX_TRANSACTION_BYTES} bytes")
+        self._size += size
+
+    def _extend(self, topic: str, partition: int | None, values: Column, keys: Column) -> None:
+        run = self._runs.get(topic) if type(topic) is str else None
+        if new := run is None or run.partition != partition:
+            partition = partition if partition is None else as_natural("partition", partition)
+            run = _Run(as_topic(topic), partition, [], [], [])
+        assert run
+        size = sum(sizes(values)) + sum(sizes(keys))
+        if (
+            size > MAX_RECORD_BYTES
+            and (largest := max(map(int.__add__, sizes(values), sizes(keys)))) > MAX_RECORD_BYTES
+        ):
+            raise too_large(largest)
+        self._admit(size + RECORD_OVERHEAD_BYTES * len(values))
+        if new and values:
+            self._runs[run.topic] = run
+            self._parts.append(run)
+        run.values.extend(values)
+        run.keys.extend(keys)
+        run.numbers.extend(range(self._count, self._count + len(values)))
+        self._count += len(values)
+
+    async def _begin(self, verdict: Verdict | None) -> tuple[Writer, m.TransactionId]:
+        """Producers are used again, each time under a new epoch, so that partitions remember only a few."""
+        session = self._session
+        timeout_ms = round(1000 * (TIMEOUT_SECONDS + self._size / SLOWEST_BYTES_PER_SECOND))
+        earlier = session.outbox.flush()  # records sent before it keep their place ahead of it
+        while True:
+            writer = session.writers.pop() if session.writers else Writer(session.random.getrandbits(63), 0)
+            with suppress(Conflict):  # with a late copy of the producer's last Begin
+                begin = m.Begin(
+                    writer.producer, writer.epoch, timeout_ms, verdict.judge.name if verdict else None
+                )
+                try:
+                    transaction = await session.servers.any.call(begin)
+                except OutcomeUnknown as error:
+                    raise Unavailable(f"the transaction could not begin: {error}", "sequencer") from None
+                await earlier.wait()
+                return writer, transaction
+
+    async def _send(self, writer: Writer) -> list[int]:
+        inbox, positions = self._session.outbox.inbox, [0] * self._count
+        bulks: list[tuple[_Run, Bulk]] = []
+        for part in self._parts:
+            if isinstance(part, _Run):
+                bulks.append((part, bulk := Bulk(part.topic, part.partition, writer)))
+                keyed = part.keys.count(None) < len(part.keys)
+                for room in bulk.feed(inbox, part.values, part.keys if keyed else None):
+                    await room.wait()
+            else:
+                part.piece.writer = writer
+                inbox.put(part.piece)
+                if full := inbox.room:
+                    await full.wait()
+        try:
+            for run, bulk in bulks:
+                await bulk.wait()
+                for number, position in zip(run.numbers, bulk.result(), strict=True):
+                    positions[number] = position
+            for part in self._parts:
+                if isinstance(part, _Lone):
+                    positions[part.number] = await part.delivery
+        except (OutcomeUnknown, StaleProducer) as error:
+            cause = error.__cause__ if isinstance(error, PartlyAppended) else error
+            if isinstance(cause, OutcomeUnknown | StaleProducer) or cause is None:
+                raise Unavailable(f"the transaction was aborted: {cause}", "replicas") from None
+            raise cause from None
+        return positions
+
+
+class _Face:
+    def __init__(self, appends: Appends) -> None:
+        self._appends = appends
+
+    @property
+    def positions(self) -> list[int]:
+        """Once it has committed: each record's, in the order in which they were given."""
+        return self._appends.positions
+
+    def append(
+        self,
+        topic: str,
+        value: Data | None,
+        *,
+        key: Data | None = None,
+        headers: HeadersLike | None = None,
+        partition: int | None = None,
+        expect_offset: int | None = None,
+        timestamp: int | None = None,
+    ) -> "Done":
+        """With asyncio it may be awaited, like every other append, but it never has to wait."""
+        self._appends.add(topic, value, key, headers, partition, expect_offset, timestamp)
+        return _DONE
+
+    def append_many(
+        self,
+        topic: str,
+        values: Iterable[Data | None],
+        keys: Iterable[Data | None] | None = None,
+        *,
+        partition: int | None = None,
+    ) -> "Done":
+        self._appends.add_many(topic, values, keys, partition)
+        return _DONE
+
+
+class Transaction(_Face):
+    """Leaving the `with` block commits. If the block raises, nothing is sent at all."""
+
+    def __init__(self, appends: Appends, run: Run) -> None:
+        super().__init__(appends)
+        self._run = run
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            self._run(self._appends.commit)
+        self._appends.ended = True
+
+
+class AsyncTransaction(_Face):
+    """`Transaction` for `async with`."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            await self._appends.commit()
+        self._appends.ended = True
+
+
+class Done:
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
+_DONE = Done()

@@ -1,0 +1,101 @@
+"""Transactions as the order sees them: each begins in one cut and ends in another, so all servers agree.
+
+A transaction leaves no marker in its partitions. A batch belongs to the transaction that its producer has
+open when the batch is ordered, and counts unless that one is still open or is listed as aborted.
+"""
+
+from bisect import bisect_right
+from operator import attrgetter
+
+from plait.errors import Conflict, OutcomeUnknown, TooLarge
+from plait.log.state import Aborted, Partition, State, Transaction
+from plait.ordering.changes import BeginTransaction, EndTransaction, Progress
+from plait.wire.batch import TRANSACTIONAL, BatchHeader
+from plait.wire.messages import TransactionId
+
+MAX_OPEN_TRANSACTIONS = 100_000
+
+_since = attrgetter("since")
+
+
+def begin(state: State, change: BeginTransaction) -> Transaction:
+    if found := state.transactions.get(change.producer):
+        if (found.id.epoch, found.judge) != (change.epoch, change.judge):
+            raise Conflict("the producer has another transaction open")
+        return found
+    if len(state.transactions) >= MAX_OPEN_TRANSACTIONS:
+        raise TooLarge(f"there are already {MAX_OPEN_TRANSACTIONS} open transactions, which is the limit")
+    opened = state.transactions[change.producer] = Transaction(
+        TransactionId(change.producer, change.epoch, state.head.cut),
+        state.head.tail,
+        change.timeout_ms,
+        change.judge,
+    )
+    return opened
+
+
+def end(state: State, change: EndTransaction) -> bool:
+    """Returns whether it is committed, by this change or by an earlier one."""
+    producer, _, cut = change.id
+    if found := find(state, change.id):
+        del state.transactions[producer]
+        state.last_decision_cut = state.head.cut
+        if not change.commit:
+            state.aborted.setdefault(producer, []).append(Aborted(found.since, state.head.tail, cut))
+        return change.commit
+    return outcome(state, change.id)
+
+
+def outcome(state: State, transaction: TransactionId) -> bool:
+    """Whether one that has ended is committed."""
+    producer, _, cut = transaction
+    if any(aborted.cut == cut for aborted in reversed(state.aborted.get(producer, ()))):
+        return False
+    if not state.aborts_known_from <= cut <= state.head.cut:
+        raise OutcomeUnknown("the transaction ended too long ago to tell how")
+    return True
+
+
+def find(state: State, transaction: TransactionId) -> Transaction | None:
+    """It, if it is still open."""
+    found = state.transactions.get(transaction.producer)
+    return found if found and found.id == transaction else None
+
+
+def enlist(state: State, end: Progress, header: BatchHeader, position: int) -> bool:
+    """Note a transactional batch as it is ordered. Returns False if it came too late for its transaction."""
+    found = state.transactions.get(header.producer)
+    if found is None or found.id.epoch != header.producer_epoch:
+        return False
+    if end.undecided.get(header.producer, (0, -1))[1] < found.since:
+        end.undecided[header.producer] = (end.offset, position)
+    return True
+
+
+def forget_decided(state: State, end: Progress) -> None:
+    end.undecided = {
+        producer: first
+        for producer, first in end.undecided.items()
+        if (found := state.transactions.get(producer)) and found.since <= first[1]
+    }
+
+
+def stable_offset(state: State, partition: Partition) -> int:
+    """Every record below it is committed or aborted. Only the partition's replicas know."""
+    end = partition.end
+    if not end.undecided:
+        return end.offset
+    forget_decided(state, end)
+    return max(partition.start_offset, min(end.undecided.values(), default=(end.offset,))[0])
+
+
+def is_undecided(state: State, header: BatchHeader, position: int) -> bool:
+    found = state.transactions.get(header.producer) if header.attributes & TRANSACTIONAL else None
+    return found is not None and found.since <= position
+
+
+def is_aborted(state: State, header: BatchHeader, position: int) -> bool:
+    if not (header.attributes & TRANSACTIONAL and (listed := state.aborted.get(header.producer))):
+        return False
+    before = bisect_right(listed, position, key=_since)
+    return before > 0 and position < listed[before - 1].until
