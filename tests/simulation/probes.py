@@ -30,7 +30,7 @@ CALLS = [
         lambda intake, partition, *_: partition.end.producers_known_from,
     ),
     ("index evicted", IndexCache, "_evict", lambda *_: True),
-    ("paging", OrderedReader, "page", lambda reader, names, cursor: cursor.end and cursor.position),
+    ("paging", OrderedReader, "page", lambda reader, names, cursor, *_: cursor.end and cursor.position),
     (
         "takeover",
         Sequencing,
