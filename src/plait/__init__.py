@@ -20,7 +20,7 @@ from plait.errors import (
 )
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
 from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
-from plait.wire.topics import Pin
+from plait.wire.topics import Compaction, Pin
 
 __version__ = "0.1.0"
 
@@ -28,6 +28,7 @@ __all__ = [
     "AsyncLog",
     "AsyncTransaction",
     "Batch",
+    "Compaction",
     "Conflict",
     "Corrupt",
     "Delivery",

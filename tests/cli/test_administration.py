@@ -13,9 +13,18 @@ def test_a_topics_life(cli, log):
     assert b"7d or 512MiB a partition" in cli("topic", "describe", "t")
     cli("topic", "configure", "t", "--retention", "forever")
     (topic,) = json.loads(cli("topic", "list", "--json"))
-    assert (topic["records"], topic["retention"]) == (2, {"ms": None, "bytes": 512 << 20})
+    assert (topic["records"], topic["retention"]) == (2, {"ms": None, "bytes": 512 << 20, "compaction": None})
     cli("topic", "delete", "t")
     assert "'t'" in cli.fails("topic", "delete", "t")
+
+
+def test_a_topic_is_compacted_and_grown(cli, log):
+    cli("topic", "create", "t", "--compact")
+    assert b"tombstones stay 1d" in cli("topic", "describe", "t")
+    cli("topic", "configure", "t", "--no-compact", "--partitions", 3)
+    topic = log.describe_topic("t")
+    assert (len(topic.partitions), topic.retention.compaction) == (3, None)
+    assert "cannot shrink" in cli.fails("topic", "configure", "t", "--partitions", 2)
 
 
 def test_a_person_is_asked_before_a_delete(cli, log):

@@ -32,6 +32,10 @@ RetentionBytes = Annotated[
     str | None,
     Parameter(metavar="SIZE", help="Keep about this much of each partition: 10GB, 512MiB, forever."),
 ]
+Compact = Annotated[
+    bool | None,
+    Parameter(negative="--no-compact", help="Keep only each key's latest record.", show_default=False),
+]
 PinZone = Annotated[str | None, Parameter(metavar="NAME", help="Write it only on primaries in this zone.")]
 PinServer = Annotated[
     list[str] | None, Parameter(metavar="ID[,...]", help="Write it only on these primaries.")
@@ -47,6 +51,7 @@ def create(
     partitions: int = 1,
     retention: Retention = None,
     retention_bytes: RetentionBytes = None,
+    compact: Compact = None,
     pin_zone: PinZone = None,
     pin_server: PinServer = None,
     unpin: Unpin = False,
@@ -59,7 +64,10 @@ def create(
     size = None if retention_bytes is None else parse_size(retention_bytes)
     pin = _parse_pin(pin_zone, pin_server, unpin)
     with connect(server, name) as log:
-        _report(log.create_topic(name, partitions, retention=age, retention_bytes=size, pin=pin), json)
+        topic = log.create_topic(
+            name, partitions, retention=age, retention_bytes=size, compact=bool(compact), pin=pin
+        )
+    _report(topic, json)
 
 
 @app.command(name="list", sort_key=1)
@@ -86,6 +94,8 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
         return
     size = show_size(_bytes(topic))
     fields = {"topic": name, "records": _records(topic), "size": size, "retention": _retention(topic)}
+    if compaction := topic.retention.compaction:
+        fields["compaction"] = _compaction(compaction)
     print_fields(fields | ({"pinned to": pin} if (pin := _pin(topic)) else {}))
     print()
     print_table(
@@ -109,8 +119,10 @@ def configure(
     name: str,
     /,
     *,
+    partitions: Annotated[int | None, Parameter(help="Grow to this many. Most keys then move.")] = None,
     retention: Retention = None,
     retention_bytes: RetentionBytes = None,
+    compact: Compact = None,
     pin_zone: PinZone = None,
     pin_server: PinServer = None,
     unpin: Unpin = False,
@@ -119,15 +131,19 @@ def configure(
 ) -> None:
     """Change what is given, and leave the rest. A new pin replaces the old one."""
     pin = _parse_pin(pin_zone, pin_server, unpin)
-    if retention is None and retention_bytes is None and pin is None:
+    check_range("--partitions", partitions, 1, MAX_TOPIC_PARTITIONS)
+    if all(given is None for given in (partitions, retention, retention_bytes, compact, pin)):
         raise Misuse(
-            "there is nothing to change; give --retention, --retention-bytes, --pin-zone, --pin-server"
-            " or --unpin"
+            "there is nothing to change; give --partitions, --retention, --retention-bytes, --compact,"
+            " --no-compact, --pin-zone, --pin-server or --unpin"
         )
     age = Unchanged.UNCHANGED if retention is None else parse_duration(retention)
     size = Unchanged.UNCHANGED if retention_bytes is None else parse_size(retention_bytes)
     with connect(server, name) as log:
-        _report(log.configure_topic(name, retention=age, retention_bytes=size, pin=pin), json)
+        topic = log.configure_topic(
+            name, retention=age, retention_bytes=size, compact=compact, partitions=partitions, pin=pin
+        )
+    _report(topic, json)
 
 
 @app.command(sort_key=4)
@@ -241,10 +257,18 @@ def _bytes(topic: plait.TopicInfo) -> int:
     return sum(partition.bytes for partition in topic.partitions)
 
 
+def _compaction(compaction: plait.Compaction) -> str:
+    when = f"when {compaction.dirty_ratio:.0%} is new"
+    if compaction.max_lag_ms is not None:
+        when += f" or after {show_duration(compaction.max_lag_ms)}"
+    spared = f"; spares the last {show_duration(compaction.min_lag_ms)}" if compaction.min_lag_ms else ""
+    return f"{when}{spared}; tombstones stay {show_duration(compaction.tombstone_ms)}"
+
+
 def _retention(topic: plait.TopicInfo) -> str:
     limits = []
     if topic.retention.ms is not None:
         limits.append(show_duration(topic.retention.ms))
     if topic.retention.bytes is not None:
         limits.append(f"{show_limit(topic.retention.bytes)} a partition")
-    return " or ".join(limits) or "forever"
+    return (" or ".join(limits) or "forever") + (", compacted" if topic.retention.compaction else "")

@@ -31,7 +31,7 @@ from plait.transport.channel import Channel, Closed
 from plait.wire import groups as g
 from plait.wire import messages as m
 from plait.wire.kafka.codes import Code
-from plait.wire.topics import Pin, Retention, check_topic_name
+from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
 
 # How long leaving a block through Ctrl-C or cancellation waits for the records already sent.
 INTERRUPTED_FLUSH_SECONDS = 2.0
@@ -204,16 +204,19 @@ class AsyncLog:
         *,
         retention: timedelta | None = None,
         retention_bytes: int | None = None,
+        compact: bool | Compaction = False,
         pin: Pin | None = None,
         exist_ok: bool = True,
     ) -> m.TopicInfo:
         """Make a topic. By default it keeps its records for ever; `retention_bytes` is for each partition.
 
+        With `compact`, a record is removed some time after a later one has its key.
         In a cluster, `pin` keeps its partitions' primaries on some servers, or in one zone.
         If there is one of that name, it raises Conflict, unless `exist_ok` and it is set up just so.
         """
         check_topic_name(name)
-        policy = Retention(_as_ms(retention), _as_bytes(retention_bytes))
+        compaction = Compaction() if compact is True else _as_compaction(compact) or None
+        policy = Retention(_as_ms(retention), _as_bytes(retention_bytes), compaction)
         request = m.CreateTopic(
             name, self._token(), as_natural("partitions", partitions), policy, pin or Pin()
         )
@@ -239,9 +242,16 @@ class AsyncLog:
         *,
         retention: timedelta | Unchanged | None = Unchanged.UNCHANGED,
         retention_bytes: int | Unchanged | None = Unchanged.UNCHANGED,
+        compact: bool | Compaction | None = None,
+        partitions: int | None = None,
         pin: Pin | None = None,
     ) -> m.TopicInfo:
-        """Set what is given. None lifts a limit of retention, and `Pin()` lifts a pin."""
+        """Set what is given. None lifts a limit of retention, and `Pin()` lifts a pin.
+
+        `partitions` can only grow. Records stay where they are, and most keys get another partition.
+        """
+        compaction = compact if compact is None or compact is True else _as_compaction(compact)
+        count = None if partitions is None else as_natural("partitions", partitions)
         limits: dict[Literal["ms", "bytes"], int | None] = {}
         if not isinstance(retention, Unchanged):
             limits["ms"] = _as_ms(retention)
@@ -251,7 +261,10 @@ class AsyncLog:
         while True:
             try:
                 layout = (await call(m.DescribeTopics(name))).layout
-                return await call(m.ConfigureTopic(name, limits, layout, pin), changes=True)
+                request = m.ConfigureTopic(name, limits, layout, pin, compaction, count)
+                topic = await call(request, changes=True)
+                self._live().outbox.producer.topic_has(name, len(topic.partitions))
+                return topic
             except Conflict:  # with someone else, or with an earlier copy of this very request
                 sent = True
             except Unavailable as error:
@@ -441,6 +454,14 @@ def _as_ms(duration: timedelta | None) -> int | None:
     if not isinstance(duration, timedelta):
         raise WrongType(f"retention is a datetime.timedelta, not {type(duration).__name__}")
     return duration // timedelta(milliseconds=1)
+
+
+def _as_compaction(compact: Literal[False] | Compaction) -> Literal[False] | Compaction:
+    if isinstance(compact, Compaction):
+        check_compaction(compact)
+    elif compact is not False:
+        raise WrongType(f"compact is a bool or a plait.Compaction, not {type(compact).__name__}")
+    return compact
 
 
 def _as_bytes(size: int | None) -> int | None:

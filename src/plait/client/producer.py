@@ -66,6 +66,13 @@ class Producer:
                 self._fail([item], error)
             else:
                 route.waiting.append(item)
+                if item.partition:
+                    route.expect(item.partition + 1)
+
+    def topic_has(self, name: str, partitions: int) -> None:
+        """This only raises a flag, so it need not be called by the thread that drives."""
+        if route := self._routes.get(name):
+            route.expect(partitions)
 
     def unsettled(self) -> list[Slice]:
         items = [item for lane in self._active for item in lane.items()]
@@ -201,6 +208,7 @@ class Producer:
                 continue  # the lane has begun again since
             if isinstance(result, m.Stored) and lane.unanswered[0] is batch:
                 lane.answered()
+                self._routes[lane.topic].expect(result.partitions)
                 number = 0
                 for item in batch.items:
                     item.owner.succeed(item, lane.partition, result, number)

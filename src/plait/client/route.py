@@ -39,6 +39,7 @@ class Route:
                 return
             self._lanes = {}
             self._sticky = self._random.randrange(len(topic.partitions))
+        self.expect(len(topic.partitions))
         self._topic, self.layout = topic, found.layout
         self.cause = Unavailable(found.homeless.message, found.homeless.layer) if found.homeless else None
         self.known |= self.is_drained()
@@ -47,6 +48,11 @@ class Route:
                 del self._lanes[name]
             else:
                 lane.move(topic.partitions[lane.partition].server)
+
+    def expect(self, partitions: int) -> None:
+        """If the topic has grown, its keys move. Their earlier records must be stored first."""
+        if self._topic and partitions > len(self._topic.partitions):
+            self.known = False
 
     def abandon(self) -> None:
         """The topic is gone. Any server will say so to its lanes, which then give their items back."""

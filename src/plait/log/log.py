@@ -5,20 +5,30 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
+from msgspec import UNSET, UnsetType
+
 from plait.errors import Conflict, Denied, Error, Invalid, TooLarge
 from plait.log import retention, views
 from plait.log.archive import Archive
+from plait.log.catalog import MAX_PARTITIONS
 from plait.log.intake import Offer
 from plait.log.local import Local
 from plait.log.order import Done, Order
 from plait.log.ordered_reads import OrderedReader
-from plait.log.queries import Inspect, Inspection, Query
+from plait.log.queries import Bounds, Inspect, Inspection, Query
 from plait.log.state import Partition, Server, Shard, Topic, Transaction
 from plait.log.upkeep import Upkeep
 from plait.ordering import changes
 from plait.wire.messages import OutgoingBatch, Problem, Reply, TransactionId
 from plait.wire.records import check_batch, expansion_limit
-from plait.wire.topics import Pin, Retention, check_partition_count, check_retention, check_topic_name
+from plait.wire.topics import (
+    Compaction,
+    Pin,
+    Retention,
+    check_partition_count,
+    check_retention,
+    check_topic_name,
+)
 
 MAX_EXPANDED_REQUEST_BYTES = 64 << 20
 
@@ -81,13 +91,14 @@ class Log:
         policy: Retention,
         topic_id: int | None = None,
         pin: Pin | None = None,
+        settings: dict[str, str] | None = None,
     ) -> Topic:
         check_topic_name(name)
         check_partition_count(partitions)
         check_retention(policy)
         topic_id = self._new_id() if topic_id is None else topic_id
         return await self._change(
-            changes.CreateTopic(name, topic_id, partitions, policy, pin or Pin()), Topic
+            changes.CreateTopic(name, topic_id, partitions, policy, pin or Pin(), settings or {}), Topic
         )
 
     async def ensure_topic(self, name: str) -> Topic:
@@ -99,15 +110,33 @@ class Log:
 
     async def configure_topic(
         self,
-        name: str,
+        topic: Topic,
         limits: dict[Literal["ms", "bytes"], int | None],
         as_of: int | None = None,
         pin: Pin | None = None,
+        *,
+        compaction: Compaction | UnsetType | None = UNSET,
+        settings: dict[str, str] | None = None,
     ) -> Topic:
-        check_retention(Retention(limits.get("ms"), limits.get("bytes")))
-        return await self._change(
-            changes.ConfigureTopic(self.state.topic(name).id, limits, as_of, pin), Topic
-        )
+        check_retention(Retention(limits.get("ms"), limits.get("bytes"), compaction or None))
+        change = changes.ConfigureTopic(topic.id, limits, as_of, pin, compaction, settings)
+        return await self._change(change, Topic)
+
+    def check_room(self, partitions: int) -> None:
+        """Says beforehand what the cut would say of this many new partitions."""
+        if partitions and len(self.state.partitions) + partitions > MAX_PARTITIONS:
+            raise TooLarge(f"the log may have at most {MAX_PARTITIONS} partitions in all")
+
+    def check_growth(self, topic: Topic, partitions: int) -> None:
+        if partitions < (count := len(topic.partitions)):
+            raise Invalid(f"topic {topic.name!r} has {count} partition(s), and cannot shrink to {partitions}")
+        check_partition_count(partitions)
+        self.check_room(partitions - count)
+
+    async def grow_topic(self, topic: Topic, partitions: int) -> Topic:
+        """Give it this many partitions in all, unless it has as many already."""
+        check_partition_count(partitions)
+        return await self._change(changes.GrowTopic(topic.id, partitions), Topic)
 
     async def delete_topic(self, topic_id: int) -> None:
         await self._change(changes.DeleteTopic(topic_id), Topic)
@@ -118,6 +147,15 @@ class Log:
         trim = await retention.trim_before(self.archive, self.state.topic(name), before)
         if trim.starts:
             await self._change(trim, Topic)
+
+    async def trim_to_offsets(self, topic: Topic, offsets: dict[int, int]) -> None:
+        """Remove the records below an offset in each of these partitions. None may lie past its end."""
+        starts = [
+            await self.archive.new_start(topic.partition(index), Bounds(offset=offset))
+            for index, offset in offsets.items()
+        ]
+        if any(starts):
+            await self._change(changes.TrimTopic(topic.id, list(filter(None, starts))), Topic)
 
     async def begin(self, producer: int, epoch: int, timeout_ms: int, judge: Topic | None) -> TransactionId:
         change = changes.BeginTransaction(producer, epoch, timeout_ms, judge.number if judge else None)

@@ -5,19 +5,21 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
 from plait.errors import Corrupt, Error, Invalid, NotNow
 from plait.log import transactions
 from plait.log.append import Outcome
 from plait.log.log import Log
 from plait.log.ordered_reads import REPLACED
-from plait.log.state import NO_SERVER, Partition
+from plait.log.state import NO_SERVER, Partition, Topic
 from plait.log.watchers import DECISIONS, EVERYTHING, LAYOUT
 from plait.machines.hosts import Hosts
 from plait.server.connection import Connection
 from plait.server.reports import Reports
 from plait.wire import messages as m
 from plait.wire import native
-from plait.wire.topics import check_topic_name
+from plait.wire.topics import Compaction, check_topic_name
 
 MAX_WAIT_MS = 60_000
 FIND_WAIT_SECONDS = 0.25
@@ -50,10 +52,13 @@ class NativeFront:
         results: list[m.Stored | m.Failure] = [
             m.Failure.of(outcome)
             if isinstance(outcome, Error)
-            else m.Stored(outcome.position, outcome.offset, outcome.shard)
+            else m.Stored(outcome.position, outcome.offset, outcome.shard, self._width(outcome.key))
             for outcome in outcomes
         ]
         return m.Appended(results, self._state.head.tail, self._state.layout)
+
+    def _width(self, key: int) -> int:
+        return len(self._state.topic_of(key).partitions) if key in self._state.partitions else 0
 
     async def _serve(
         self, connection: Connection, request: m.Call[Any], reply: Callable[[object], None]
@@ -166,10 +171,7 @@ class NativeFront:
                     )
                 )
             case m.ConfigureTopic():
-                topic = await log.configure_topic(
-                    request.name, request.retention, request.layout, request.pin
-                )
-                return (await reports.topics([topic]))[0]
+                return (await reports.topics([await self._configure(request)]))[0]
             case m.DeleteTopic():
                 await log.delete_topic(request.id)
             case m.Trim():
@@ -185,6 +187,20 @@ class NativeFront:
             case _:
                 raise Invalid(f"this server does not serve {type(request).__name__}")
         return None
+
+    async def _configure(self, request: m.ConfigureTopic) -> Topic:
+        log, topic = self._log, self._state.topic(request.name)
+        if request.partitions is not None:
+            log.check_growth(topic, request.partitions)
+        compaction: Compaction | UnsetType | None = UNSET
+        if request.compaction is True:
+            compaction = topic.retention.compaction or Compaction()
+        elif request.compaction is not None:
+            compaction = request.compaction or None
+        topic = await log.configure_topic(
+            topic, request.retention, request.layout, request.pin, compaction=compaction
+        )
+        return topic if request.partitions is None else await log.grow_topic(topic, request.partitions)
 
     async def _find_topic(self, request: m.FindTopic) -> m.Topics:
         """The waits here are what keeps a writer that is turned away from asking again at once."""

@@ -1,7 +1,10 @@
 """One port, one framing: sends each request to the front that serves it."""
 
+import asyncio
 import struct
-from functools import cached_property
+import sys
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from plait.cluster.member import Member
@@ -9,6 +12,7 @@ from plait.errors import Corrupt
 from plait.log.log import Log
 from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
+from plait.runtime.workers import Workers
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
 from plait.server.peer import FAMILIES, PeerFront
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
     from plait.server.kafka.front import KafkaFront
 
 _HEADER = struct.Struct(">hhi")  # key, version, correlation id
+# Kafka's message classes take longer to import than the rest of the server takes to start.
+_KAFKA_FRONT = "plait.server.kafka.front"
 
 
 class Router:
@@ -32,6 +38,8 @@ class Router:
         self.address = settings.listen  # its port is known once the server listens
         self._native = NativeFront(log, hosts, lambda: str(settings.advertise or self.address))
         self._peers = member and PeerFront(log, member)
+        self._kafka: KafkaFront | None = None
+        self._importing: asyncio.Future[object] | None = None
 
     def handle(self, connection: Connection, frame: memoryview) -> None:
         if len(frame) < _HEADER.size:
@@ -41,12 +49,22 @@ class Router:
             self._native.handle(connection, version, correlation, frame)
         elif key in FAMILIES and self._peers:
             self._peers.handle(connection, key, version, correlation, frame)
-        else:
+        elif self._kafka:
             self._kafka.handle(connection, key, version, correlation, frame)
+        else:  # the frame is weighed when it is handled again
+            connection.call(frame[:0], partial(self._load_kafka, connection, frame), exclusive=True)
 
-    @cached_property
-    def _kafka(self) -> "KafkaFront":
-        # Kafka's message classes take longer to import than the rest of the server takes to start.
+    async def _load_kafka(self, connection: Connection, frame: memoryview) -> None:
+        """The import runs on a thread, so that the other clients are served meanwhile."""
+        if self._importing is None and _KAFKA_FRONT not in sys.modules:
+            importer = Workers(1, "plait-import")
+            self._importing = importer.run(partial(import_module, _KAFKA_FRONT))
+            self._importing.add_done_callback(lambda _: importer.close())
+        if self._importing:
+            await asyncio.shield(self._importing)
         from plait.server.kafka.front import KafkaFront
 
-        return KafkaFront(self._log, self._hosts, self._runtime, self._settings.advertise)
+        self._kafka = self._kafka or KafkaFront(
+            self._log, self._hosts, self._runtime, self._settings.advertise
+        )
+        self.handle(connection, frame)

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
 from msgspec import Meta, Raw, Struct
 
 from plait import errors
-from plait.wire.topics import Pin, Retention
+from plait.wire.topics import Compaction, Pin, Retention
 
 MAX_BATCHES_PER_APPEND = 10_000
 MAX_TOPICS_PER_READ = 10_000
@@ -158,11 +158,12 @@ class OutgoingBatch(Struct, array_like=True, gc=False):
 
 
 class Stored(Struct, array_like=True, tag=True, gc=False):
-    """Where a batch's first record went."""
+    """Where a batch's first record went, and how many partitions its topic has now."""
 
     position: int
     offset: int
     shard: int
+    partitions: int = 0
 
 
 class Appended(Struct, array_like=True, gc=False):
@@ -333,7 +334,7 @@ class CreateTopic(Request[TopicInfo]):
 
 
 class ConfigureTopic(Request[TopicInfo]):
-    """Sets the limits that it names, and leaves the others.
+    """Sets the limits that it names and whatever is not None, and leaves the rest.
 
     It is a Conflict if the topic was configured after `layout`, so a late copy cannot undo a newer change.
     """
@@ -342,6 +343,8 @@ class ConfigureTopic(Request[TopicInfo]):
     retention: dict[Literal["ms", "bytes"], int | None]
     layout: Natural | None = None
     pin: Pin | None = None
+    compaction: Compaction | bool | None = None  # True keeps the one it has, if any
+    partitions: int | None = None
 
 
 class DeleteTopic(Request[None]):

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from plait.errors import Invalid, TooLarge
+from plait.errors import Invalid, TooLarge, WrongType
 
 MAX_TOPIC_PARTITIONS = 10_000
 INTERNAL_PREFIX = "__"  # of the topics that feed machines, which no client sees
@@ -64,3 +64,20 @@ def check_retention(retention: Retention) -> None:
     for unit, limit in (("ms", retention.ms), ("bytes", retention.bytes)):
         if limit is not None and not 0 <= limit < 1 << 63:
             raise Invalid(f"a retention of {limit} {unit} is out of range")
+    if retention.compaction is not None:
+        check_compaction(retention.compaction)
+
+
+def check_compaction(compaction: Compaction) -> None:
+    try:
+        msgspec.convert(msgspec.structs.asdict(compaction), Compaction)
+    except msgspec.ValidationError as error:
+        raise WrongType(f"a compaction has a field of the wrong type: {error}") from None
+    least, most = compaction.min_lag_ms, compaction.max_lag_ms
+    for name, ms in (("tombstone_ms", compaction.tombstone_ms), ("min_lag_ms", least), ("max_lag_ms", most)):
+        if ms is not None and not 0 <= ms < 1 << 63:
+            raise Invalid(f"a compaction's {name} of {ms} is out of range")
+    if most is not None and most < max(least, 1):
+        raise Invalid(f"a compaction's greatest lag must be at least {max(least, 1)} ms here, not {most}")
+    if not 0 <= compaction.dirty_ratio <= 1:
+        raise Invalid(f"a compaction's dirty_ratio is from 0 to 1, not {compaction.dirty_ratio}")
