@@ -23,7 +23,7 @@ def scatter(log, count=60):
 @pytest.mark.parametrize("driver", [Confluent, KafkaPython, Aiokafka])
 def test_a_consumer_reads_a_topic_or_everything_in_total_order(server, log, driver):
     scatter(log)
-    Confluent(server.address).write("a", [Message(b"k", b"x" * 500, [("h", b"v")], 1234)] * 3, "zstd")
+    Confluent(server.address).write("a", [Message(b"k", b"x" * 500, [("h", b"v")], 1234)] * 3, "gzip")
     client = driver(server.address)
     for view, records in [("a.ordered", list(log.read("a"))), ("__ordered", list(log.read()))]:
         label = lambda r: [("plait.topic", r.topic.encode())] * (view == "__ordered")  # noqa: E731, B023

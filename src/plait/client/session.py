@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from plait.client.machines import Machine
 from plait.client.outbox import Outbox
@@ -17,6 +17,8 @@ from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 DEFAULT_CONNECT_TIMEOUT_SECONDS = 5.0
+
+T = TypeVar("T")
 
 
 def parse_servers(servers: str | Sequence[str] | None) -> list[Address]:
@@ -49,13 +51,22 @@ class Session:
         self.random = options.runtime.random
         self.writers: list[Writer] = []  # that the next transactions may use
         self.farewells: dict[Callable[[], Awaitable[None]], None] = {}  # to be said before the session closes
-        self._runtime = options.runtime
-        self._machines: dict[str, Machine] = {}
+        self.options = options
+        self._parts: dict[tuple[object, str], Any] = {}
+
+    def part(self, make: Callable[["Session", str], T], name: str) -> T:
+        """What this process keeps for one name: made once, so that a forked child gets its own."""
+        part: T | None = self._parts.get((make, name))
+        if part is None:
+            part = self._parts[make, name] = make(self, name)
+        return part
 
     def machine(self, name: str) -> Machine:
-        if name not in self._machines:
-            self._machines[name] = Machine(self._runtime, self.servers, name)
-        return self._machines[name]
+        return self.part(_new_machine, name)
+
+
+def _new_machine(session: Session, name: str) -> Machine:
+    return Machine(session.options.runtime, session.servers, name)
 
 
 class Forkable(Protocol):

@@ -1,0 +1,1 @@
+"""Handles to shared objects. Making one sends nothing."""

@@ -1,0 +1,33 @@
+"""How a blocking handle is made from an asyncio one."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from plait.client.reading import Run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Handle = TypeVar("Handle")
+
+
+class Face(Generic[Handle]):
+    """Its calls are those of the asyncio handle, made on the client's thread. Any thread may use it."""
+
+    def __init__(self, handle: Handle, run: Run) -> None:
+        self._handle = handle
+        self._run = run
+
+    def __repr__(self) -> str:
+        return repr(self._handle).replace("Async", "", 1)
+
+
+def blocking(
+    method: Callable[Concatenate[Handle, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Face[Any], P], T]:
+    @wraps(method)
+    def call(self: Face[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._run(lambda: method(self._handle, *args, **kwargs))
+        return result
+
+    return call

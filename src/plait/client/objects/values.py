@@ -1,0 +1,100 @@
+"""Turns objects' keys and values into bytes and back. Equal ones get equal bytes, which servers compare."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from msgspec import DecodeError, EncodeError, ValidationError, msgpack
+
+from plait.errors import Invalid, TooLarge, WrongType
+
+MAX_VALUE_BYTES = 1_000_000
+MAX_KEY_BYTES = 4096
+MAX_NESTING_LEVELS = 100
+MAX_NAME_CHARACTERS = 500
+
+T = TypeVar("T")
+
+_encode = msgpack.Encoder(order="sorted").encode
+_encode_unsorted = msgpack.Encoder().encode
+_BEGINS_NO_CONTAINER = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
+_TOO_DEEP = f"the value is nested more than {MAX_NESTING_LEVELS} levels deep, or contains itself"
+
+
+class Codec(Generic[T]):
+    """With a `type`, what is written is checked against it too. `what` names the thing in messages."""
+
+    def __init__(self, type: Any = Any, max_bytes: int = MAX_VALUE_BYTES, what: str = "value") -> None:
+        self._typed = type is not Any
+        self._max_bytes = max_bytes
+        self._what = what
+        try:
+            self._decode = msgpack.Decoder(type).decode
+        except TypeError as error:
+            raise WrongType(f"a {what} cannot have that type: {error}") from None
+
+    def encode(self, value: T) -> bytes:
+        try:
+            data = _canonical(value)
+            if len(data) > self._max_bytes:
+                raise TooLarge(f"the {self._what} has {len(data)} bytes; the limit is {self._max_bytes}")
+            if len(data.translate(None, _BEGINS_NO_CONTAINER)) > MAX_NESTING_LEVELS:
+                _check_nesting(msgpack.decode(data))
+            return _canonical(self._decode(data)) if self._typed else data
+        except RecursionError:
+            raise TooLarge(_TOO_DEEP) from None
+        except (TypeError, ValidationError) as error:
+            raise WrongType(f"the {self._what} cannot be stored: {error}") from None
+        except (EncodeError, OverflowError, UnicodeError) as error:
+            raise Invalid(f"the {self._what} cannot be stored: {error}") from None
+
+    def decode(self, data: bytes) -> T:
+        try:
+            value: T = self._decode(data)
+        except (DecodeError, RecursionError, UnicodeError) as error:
+            raise WrongType(f"the stored {self._what} cannot be read as that type: {error}") from None
+        return value
+
+
+class KeyCodec(Codec[T]):
+    """For a map's keys and a set's members, which must be hashable when they are read."""
+
+    def __init__(self, type: Any = Any, what: str = "key") -> None:
+        super().__init__(type, MAX_KEY_BYTES, what)
+
+    def decode(self, data: bytes) -> T:
+        key: T = _frozen(super().decode(data))
+        return key
+
+
+def as_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise WrongType(f"an object's name is a str, not {type(name).__name__}")
+    if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()):
+        raise Invalid(f"an object's name has 1 to {MAX_NAME_CHARACTERS} printable characters: {name!r:.100}")
+    return str.__str__(name)
+
+
+def _canonical(value: object) -> bytes:
+    try:
+        return _encode(value)
+    except TypeError:  # it has keys or members that cannot be sorted, or cannot be encoded at all
+        return _encode_unsorted(value)
+
+
+def _check_nesting(value: object) -> None:
+    level: Iterable[object] = [value]
+    for _ in range(MAX_NESTING_LEVELS + 1):
+        inner = [
+            chain(item, item.values()) if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, list | tuple | dict)
+        ]
+        if not inner:
+            return
+        level = chain.from_iterable(inner)
+    raise TooLarge(_TOO_DEEP)
+
+
+def _frozen(key: Any) -> Any:
+    return tuple(map(_frozen, key)) if type(key) is list else key
