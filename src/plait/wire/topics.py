@@ -9,6 +9,7 @@ from plait.errors import Invalid, TooLarge, WrongType
 MAX_TOPIC_PARTITIONS = 10_000
 INTERNAL_PREFIX = "__"  # of the topics that feed machines, which no client sees
 ORDERED_SUFFIX = ".ordered"
+MAX_BATCH_SETTING = "max.message.bytes"  # binds Kafka's producers only, since Plait's own size their batches
 _NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
 
 
