@@ -22,6 +22,7 @@ from plait.ordering import changes
 from plait.wire.messages import OutgoingBatch, Problem, Reply, TransactionId
 from plait.wire.records import check_batch, expansion_limit
 from plait.wire.topics import (
+    MAX_BATCH_SETTING,
     Compaction,
     Pin,
     Retention,
@@ -72,7 +73,10 @@ class Log:
             try:
                 if isinstance(batch.topic, str) and views.is_view(batch.topic):
                     raise Denied(f"{batch.topic!r:.300} is a view, and can only be read")
-                partition = self.state.topic(batch.topic).partition(batch.partition)
+                topic = self.state.topic(batch.topic)
+                partition = topic.partition(batch.partition)
+                if topic.settings and isinstance(batch.topic, str):  # Kafka's producers name their topics
+                    _check_size(topic, len(batch.data))
                 if budget <= 0:
                     raise TooLarge(f"the request expands past {MAX_EXPANDED_REQUEST_BYTES} bytes")
                 worst = expansion_limit(batch.data)
@@ -189,6 +193,11 @@ class Log:
             raise result
         assert isinstance(result, kind)
         return result
+
+
+def _check_size(topic: Topic, size: int) -> None:
+    if size > int(limit := topic.settings.get(MAX_BATCH_SETTING, size)):
+        raise TooLarge(f"the batch has {size} bytes; the topic's {MAX_BATCH_SETTING} is {limit}")
 
 
 def end_of_epoch(partition: Partition, leader_epoch: int) -> int:
