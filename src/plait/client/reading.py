@@ -30,7 +30,7 @@ def as_records(batch: Batch) -> Iterable[Record]:
 
 
 def as_batches(batch: Batch) -> Iterable[Batch]:
-    return (batch,)
+    return (batch,) if batch else ()
 
 
 class Place(NamedTuple, Generic[T]):

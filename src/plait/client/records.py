@@ -1,13 +1,14 @@
 """What readers get: records one by one, or many as columns."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, count, islice, repeat
 
 from msgspec import Struct
 
 from plait.wire import records, uniform
-from plait.wire.batch import read_header
+from plait.wire.batch import is_dense, read_header
 from plait.wire.messages import Page, Span
 from plait.wire.records import RawRecord
 
@@ -32,14 +33,23 @@ class Record(Struct, gc=False):
         return dict(self.header_pairs)
 
 
+class _Part(Struct, gc=False):
+    """A span's records. `numbers` are their distances from the batch's first offset and position."""
+
+    span: Span
+    plain: memoryview
+    skipped: int  # stored records that come before them
+    numbers: Sequence[int]
+
+
 class Batch:
     """Records that follow each other in the total order. A column is decoded when it is first used."""
 
-    def __init__(self, parts: list[tuple[Span, memoryview]]) -> None:
+    def __init__(self, parts: list[_Part]) -> None:
         self._parts = parts
 
     def __len__(self) -> int:
-        return sum(span.stop - span.skip for span, _ in self._parts)
+        return sum(len(part.numbers) for part in self._parts)
 
     def __iter__(self) -> Iterator[Record]:
         return chain.from_iterable(map(_decode, self._parts))
@@ -48,7 +58,7 @@ class Batch:
     def values(self) -> list[bytes | None]:
         values: list[bytes | None] = []
         for part in self._parts:
-            values += _uniform_values(*part) or [record.value for record in _raw(part)]
+            values += _uniform_values(part) or [record.value for record in _raw(part)]
         return values
 
     @cached_property
@@ -65,56 +75,73 @@ class Batch:
 
     @cached_property
     def positions(self) -> list[int]:
-        return list(
-            chain.from_iterable(range(s.position + s.skip, s.position + s.stop) for s, _ in self._parts)
-        )
+        return list(chain.from_iterable(map(_positions, self._parts)))
 
     @cached_property
     def topics(self) -> list[str]:
-        return list(chain.from_iterable(repeat(s.topic, s.stop - s.skip) for s, _ in self._parts))
+        return list(chain.from_iterable(repeat(p.span.topic, len(p.numbers)) for p in self._parts))
 
     @cached_property
     def partitions(self) -> list[int]:
-        return list(chain.from_iterable(repeat(s.partition, s.stop - s.skip) for s, _ in self._parts))
+        return list(chain.from_iterable(repeat(p.span.partition, len(p.numbers)) for p in self._parts))
 
     def next_offsets(self) -> dict[tuple[str, int], int]:
         """By topic and partition, the offset that follows this batch's records."""
-        return {(s.topic, s.partition): read_header(plain).base_offset + s.stop for s, plain in self._parts}
+        return {
+            (p.span.topic, p.span.partition): read_header(p.plain).base_offset + p.span.stop
+            for p in self._parts
+        }
 
     def _raw(self) -> Iterator[RawRecord]:
         return chain.from_iterable(map(_raw, self._parts))
 
 
 def next_batch(page: Page) -> tuple[Batch, Page]:
-    """The first records of a page that has some, and the rest of it."""
-    parts: list[tuple[Span, memoryview]] = []
+    """The first records of a page, and the rest of it. Compaction may have left none in its spans."""
+    parts: list[_Part] = []
     at = size = 0
     for span in page.spans:
-        parts.append((span, records.uncompressed(page.data[at : at + span.size])))
+        parts.append(_part(span, records.uncompressed(page.data[at : at + span.size])))
         at += span.size
-        size += len(parts[-1][1])
+        size += len(parts[-1].plain)
         if size >= BATCH_EXPANDED_BYTES:
             break
     return Batch(parts), Page(page.spans[len(parts) :], page.data[at:], page.next)
 
 
-def _raw(part: tuple[Span, memoryview]) -> Iterator[RawRecord]:
-    span, plain = part
-    return islice(records.records(plain), span.skip, span.stop)
+def _part(span: Span, plain: memoryview) -> _Part:
+    if is_dense(plain):
+        return _Part(span, plain, span.skip, range(span.skip, span.stop))
+    base = read_header(plain).base_offset
+    numbers = [record.offset - base for record in records.records(plain)]
+    skipped = bisect_left(numbers, span.skip)
+    return _Part(span, plain, skipped, numbers[skipped : bisect_left(numbers, span.stop)])
 
 
-def _uniform_values(span: Span, plain: memoryview) -> list[bytes] | None:
-    if span.stop - span.skip < uniform.MIN_RECORDS:
+def _positions(part: _Part) -> Iterable[int]:
+    first, numbers = part.span.position, part.numbers
+    if isinstance(numbers, range):
+        return range(first + numbers.start, first + numbers.stop)
+    return map(first.__add__, numbers)
+
+
+def _raw(part: _Part) -> Iterator[RawRecord]:
+    return islice(records.records(part.plain), part.skipped, part.skipped + len(part.numbers))
+
+
+def _uniform_values(part: _Part) -> list[bytes] | None:
+    span, plain = part.span, part.plain
+    if len(part.numbers) < uniform.MIN_RECORDS:
         return None
     stored = read_header(plain).count
-    size = uniform.value_size(plain, stored)
+    size = uniform.value_size(plain, stored)  # None unless they are numbered from 0, without a gap
     return None if size is None else uniform.values(plain, stored, size)[span.skip : span.stop]
 
 
-def _decode(part: tuple[Span, memoryview]) -> Iterator[Record]:
-    span, plain = part
-    topic, partition, positions = span.topic, span.partition, count(span.position + span.skip)
-    if values := _uniform_values(span, plain):
+def _decode(part: _Part) -> Iterator[Record]:
+    span, plain = part.span, part.plain
+    topic, partition, positions = span.topic, span.partition, _positions(part)
+    if values := _uniform_values(part):
         header = read_header(plain)
         offsets, timestamp = count(header.base_offset + span.skip), next(_raw(part)).timestamp
         return map(

@@ -8,7 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from plait.errors import Conflict, Error, Invalid, NotFound, TooLarge
-from plait.log import membership, placement, shards, transactions
+from plait.log import membership, placement, shards, transactions, watermarks
 from plait.log.state import Partition, Removal, Server, Shard, State, Topic, Transaction
 from plait.ordering import changes
 from plait.storage.index import partition_key
@@ -28,7 +28,7 @@ _MAY_MOVE_HOMES = (
     changes.SetRole,
     changes.Recovered,
 )
-_KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver, *changes.TRANSACTION_CHANGES)
+_KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver, *changes.ROUTINE_CHANGES)
 
 
 def apply_changes(state: State, proposed: Iterable[changes.Change]) -> list[ChangeResult]:
@@ -56,6 +56,10 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             return transactions.begin(state, change)
         case changes.EndTransaction():
             return transactions.end(state, change)
+        case changes.Swept():
+            watermarks.declare(state, change)
+        case changes.Unswept():
+            watermarks.withdraw(state, membership.get(state, change.server))
         case changes.AddShard():
             return shards.add(state, change)
         case changes.FinalizeShard():
@@ -88,7 +92,9 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
         case changes.MarkUp():
             return membership.mark_up(state, membership.get(state, change.server))
         case changes.SetRole():
-            return membership.set_role(state, membership.get(state, change.server), change.role)
+            server = membership.set_role(state, membership.get(state, change.server), change.role)
+            watermarks.settle(state, state.topics.values())
+            return server
         case changes.TakeOver():
             membership.take_over(state, membership.get(state, change.server))
         case changes.Recovered():

@@ -12,7 +12,7 @@ from plait.log.local import Local
 from plait.log.order import Order
 from plait.log.queries import Selection
 from plait.log.state import Shard, State
-from plait.ordering.changes import AddCopy
+from plait.ordering.changes import AddCopy, Unswept
 from plait.storage.annex import Annex
 from plait.storage.journal import DiskFull, running_out_of_space
 from plait.storage.runs import RunWriter, write_run
@@ -44,6 +44,14 @@ class Copies:
         self._archive = archive
         self._order = order
         self._mend_at: dict[tuple[Store, Segment], tuple[float, float]] = {}  # when next, and after what wait
+        self._withdrawn = False  # and no sweep has begun since
+        self._copying = False
+
+    def allow_sweep(self) -> bool:
+        """Whether one may begin now. If so, the next copy or mending makes it void."""
+        if not self._copying:
+            self._withdrawn = False
+        return not self._copying
 
     async def copy_short_shards(self) -> None:
         state = self._state
@@ -91,12 +99,24 @@ class Copies:
             end = store.segments[store.segments.index(segment) + 1].start
             run = segment._replace(generation=segment.generation + 1)
             try:
+                await self._withdraw_sweeps()
                 await self._write(store, run, held, end, whole=True)
             except (Error, DiskFull):
                 continue
             await store.replace([segment], run)
             del self._mend_at[store, segment]
             logger.warning("mended %s", segment.name)
+
+    async def _withdraw_sweeps(self) -> None:
+        """Another server's batches may have records that a tombstone has yet to remove."""
+        state = self._state
+        if self._withdrawn or not state.servers:
+            return
+        await self._order.fresh()
+        if any(topic.retention.compaction or topic.sweeps for topic in state.topics.values()):
+            if isinstance(refusal := await self._order.propose(Unswept(state.me)), Error):
+                raise refusal
+            self._withdrawn = True
 
     def _should_copy(self, shard: Shard) -> bool:
         lost_before_ms = self._local.runtime.now_ms() - round(1000 * self._local.limits.copy_after_seconds)
@@ -107,7 +127,9 @@ class Copies:
         store = self._holdings.new_annex(shard.id, ())
         segments: list[Segment] = []
         start = shard.first_position
+        self._copying = True
         try:
+            await self._withdraw_sweeps()
             while start < shard.end_position:
                 if not self._should_copy(shard):
                     raise Conflict("its own server has come back")
@@ -119,6 +141,8 @@ class Copies:
         except (Error, DiskFull):
             await annex.run(annex.wipe)
             raise
+        finally:
+            self._copying = False
         self._holdings.annexes[shard.id] = self._holdings.new_annex(shard.id, segments)
         logger.info("copied shard %d", shard.id)
 

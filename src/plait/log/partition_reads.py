@@ -69,7 +69,7 @@ async def fetch(
 
 
 async def first_position(view: View, partition: Partition, stay: Stay) -> int | None:
-    entry = next(_within(stay, (await _from_offset(view, partition, stay.start))[1]), None)
+    entry = await _first_from(view, partition, stay, stay.start)
     return entry.position + max(0, stay.start - entry.offset) if entry else None
 
 
@@ -101,9 +101,8 @@ async def new_start(view: View, partition: Partition, stay: Stay, bounds: Bounds
     stint = next((stint for stint in partition.stints if stint.offset > start), None)
     if (stint or partition).shard != stay.shard:
         return None
-    ending = stint or partition.end
-    stay, end_position, end_bytes = replace(stay, end=ending.offset), ending.position, ending.bytes
-    offset = ending.offset
+    ending = stint or replace(partition.end)  # as of now
+    stay, offset = replace(stay, end=ending.offset), ending.offset
     _, entries = await _search(
         view, partition, lambda entry: entry.end_offset > start and bounds.passed_by(entry)
     )
@@ -113,15 +112,41 @@ async def new_start(view: View, partition: Partition, stay: Stay, bounds: Bounds
         offset = min(bounds.offset, ending.offset)
     if offset <= start:
         return None
-    last = next(_within(stay, (await _from_offset(view, partition, offset - 1))[1]), None)
-    if offset <= partition.start_offset:
+    last = await _first_from(view, partition, stay, offset - 1)
+    in_gap = last is None or last.offset >= offset
+    if in_gap and max(bounds.offset, bounds.position) < 0 and bounds.passed_in(ending):
+        # Retention stops short of it: the gap may be young, and a consumer may be within it.
+        last = await _last_before(view, partition, stay, start, offset)
+        offset, in_gap = last.end_offset if last else start, False
+    if offset <= max(start, partition.start_offset):
         return None
-    if last is None:  # a gap ends the stay
-        return NewStart(partition.index, offset, end_position, end_bytes)
-    if last.offset >= offset:  # a gap comes before it
-        return NewStart(partition.index, offset, last.position, last.bytes_before)
-    freed = last.size if offset == last.end_offset else 0
-    return NewStart(partition.index, offset, last.position + offset - last.offset, last.bytes_before + freed)
+    if last and not in_gap:
+        freed = last.size if offset == last.end_offset else 0
+        position, bytes_before = last.position + offset - last.offset, last.bytes_before + freed
+    else:
+        position, bytes_before = (
+            (last.position, last.bytes_before) if last else (ending.position, ending.bytes)
+        )
+    if bounds.position >= 0:
+        position = min(position, bounds.position)
+    return NewStart(partition.index, offset, position, bytes_before)
+
+
+async def _first_from(view: View, partition: Partition, stay: Stay, offset: int) -> Entry | None:
+    return next(_within(stay, (await _from_offset(view, partition, offset))[1]), None)
+
+
+async def _last_before(view: View, partition: Partition, stay: Stay, start: int, end: int) -> Entry | None:
+    """The last batch between two offsets, by bisection."""
+    last, low, middle, high = None, start, start, end
+    while low < high:
+        entry = await _first_from(view, partition, stay, middle)
+        if entry and entry.offset < end:
+            last, low = entry, entry.end_offset
+        else:
+            high = middle
+        middle = (low + high) // 2
+    return last
 
 
 def _within(stay: Stay, entries: Iterator[Entry]) -> Iterator[Entry]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from plait.log.state import Stint
-from plait.ordering.changes import NewStart
+from plait.ordering.changes import NewStart, Progress
 from plait.storage.index import Entry
 from plait.wire.messages import Call, Failure, Reply
 
@@ -28,7 +28,7 @@ class Bounds(Struct, array_like=True, frozen=True):
             and entry.peak_timestamp > self.timestamp
         )
 
-    def passed_in(self, stint: Stint) -> bool:
+    def passed_in(self, stint: Stint | Progress) -> bool:
         return (
             stint.offset > self.offset
             and stint.position > self.position

@@ -14,7 +14,7 @@ from plait.storage.blocks import BLOCK_HEADER_BYTES, TEMPORARY_SUFFIX, Block, Bl
 from plait.storage.index import OpenIndex
 from plait.storage.journal import MARK_NAME, DamagedJournal, Journal, Mark, create_segment, recover_blocks
 from plait.storage.limits import Limits
-from plait.storage.runs import index_run
+from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
 from plait.wire.batch import read_header
 
@@ -56,7 +56,7 @@ def replay_open_segment(disk: Disk, segment: Segment, mark: Mark | None) -> Repl
 def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, bytes]:
     """Check a whole closed segment, and build its index from it."""
     if segment.kind is Kind.RUN:
-        return index_run(disk, segment)
+        return check_run(disk, segment)[0]
     with closing(BlockFile.open(disk, segment.name, Kind.JOURNAL)) as file:
         replayed = replay(segment, file.blocks())
     if replayed.ledger.state.head.tail != end_position:

@@ -1,16 +1,21 @@
 """The background rewrite: turns closed segments into runs sorted by partition, without their dead batches."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
+from operator import itemgetter
+
+from msgspec.structs import replace
 
 from plait.errors import Corrupt
+from plait.log.queries import Bounds
 from plait.log.scribe import Scribe
 from plait.log.state import State
-from plait.runtime.seams import Runtime
+from plait.log.transactions import is_aborted
+from plait.runtime.seams import Runtime, T
 from plait.storage.batches import read_batches
 from plait.storage.blocks import Kind
 from plait.storage.index import Entry, Index
@@ -19,6 +24,7 @@ from plait.storage.limits import Limits
 from plait.storage.runs import RunWriter, write_run
 from plait.storage.segments import Segment
 from plait.storage.store import Store, View
+from plait.wire.batch import read_header
 
 # Batches this large are read as well where they lie.
 WELL_PLACED_BATCH_BYTES = 256 << 10
@@ -30,6 +36,10 @@ REST_WHEN_FREEING = 1
 MAX_REST_SECONDS = 1.0
 
 
+# What is to be kept of a batch: itself, a thinner one, or nothing.
+Sift = Callable[[Entry, memoryview], Awaitable[memoryview | None]]
+
+
 @dataclass(slots=True)
 class Census:
     """What a segment holds. Times are by the loop's clock."""
@@ -38,7 +48,8 @@ class Census:
     dead_bytes: int
     batches: int
     scattered: bool
-    since: float  # when it was first seen closed, or with dead data
+    since: float  # when it was first seen scattered
+    dead_since: float | None  # when it was first seen with dead data of a client's
     settled: bool = False  # no more has died since the last look
 
 
@@ -72,9 +83,30 @@ class Rewriter:
                         break
                     await self._rewrite(self._with_small_neighbours(segment), REST_WHEN_SORTING)
                     return True
+            if crumbs := self._crumbs():
+                await self._rewrite(crumbs, REST_WHEN_SORTING)
+                return True
         except DiskFull:
             pass
+        except Corrupt:  # the store has reported it, and the next census leaves the file out
+            return True
         return False
+
+    async def sift(self, segment: Segment, sift: Sift) -> tuple[int, int]:
+        """Rewrite a segment now, and return the bytes that were copied and freed."""
+        if segment == self._store.segments[-1]:
+            await self._scribe.roll()
+        await self._take_census()
+        if segment == self._open:
+            raise DiskFull
+        if segment not in self._census:
+            raise Corrupt(f"{segment.name} is damaged")
+        sources = self._with_small_neighbours(segment)
+        before = sum(self._census[source].live_bytes + self._census[source].dead_bytes for source in sources)
+        run = await self._rewrite(sources, REST_WHEN_FREEING, sift)
+        await self._take_census()
+        after = self._census[run].live_bytes if run in self._census else before
+        return after, before - after
 
     def _is_wasteful(self, segment: Segment, census: Census, now: float) -> bool:
         if not census.dead_bytes:
@@ -82,8 +114,16 @@ class Rewriter:
         return (
             not census.live_bytes
             or (census.settled and census.dead_bytes * 8 >= census.live_bytes + census.dead_bytes)
-            or now - census.since >= self._limits.dead_data_seconds
+            or (census.dead_since is not None and now - census.dead_since >= self._limits.dead_data_seconds)
         )
+
+    def _crumbs(self) -> Sequence[Segment]:
+        """Neighbouring runs of which little is left."""
+        small = {s for s, c in self._census.items() if s.generation and c.live_bytes <= SMALL_RUN_BYTES}
+        for pair in pairwise(self._store.segments):
+            if small.issuperset(pair) and len(found := self._with_small_neighbours(pair[0])) > 1:
+                return found
+        return ()
 
     async def _take_census(self) -> None:
         """Count the segments that are new, and again those that a removal since the last look may touch."""
@@ -110,23 +150,33 @@ class Rewriter:
                 del self._census[segment]
 
     async def _count(self, view: View, place: int, before: Census | None) -> Census:
-        directory = await view.directory(place)
+        state, directory = self._state, await view.directory(place)
         keys = directory.keys
         live = dead = batches = 0
+        lingering = False
         for number, key in enumerate(keys):
-            share, partition = directory.share(key), self._state.partitions.get(key)
+            share, partition = directory.share(key), state.partitions.get(key)
             assert share
-            end_bytes = share.last.bytes_before + share.last.size
-            kept = max(0, min(share.bytes, end_bytes - partition.start_bytes)) if partition else 0
+            # Machines trim their logs all the time, and nobody waits for those bytes to go.
+            internal = partition is not None and state.topic_of(key).internal
+            kept = share.bytes if partition else 0
+            if partition and share.first_offset < partition.start_offset:
+                kept = await view.bytes_from(place, share, Bounds(offset=partition.start_offset).passed_by)
             live += kept
             dead += share.bytes - kept
+            lingering |= kept < share.bytes and not internal
             batches += share.stop - share.start if kept else 0
             if not number % BLOCK_BATCHES:
                 await asyncio.sleep(0)
         journal = place < view.open and view.segments[place].kind is Kind.JOURNAL
         scattered = journal and len(keys) > 1 and live < batches * WELL_PLACED_BATCH_BYTES
-        since = before.since if before and before.dead_bytes else asyncio.get_running_loop().time()
-        return Census(live, dead, batches, scattered, since, bool(before and before.dead_bytes == dead))
+        now = asyncio.get_running_loop().time()
+        census = Census(live, dead, batches, scattered, now, now if lingering else None)
+        if before:
+            census.settled = before.dead_bytes == dead
+            census.since = before.since if before.scattered else now
+            census.dead_since = census.dead_since if before.dead_since is None else before.dead_since
+        return census
 
     def _with_small_neighbours(self, segment: Segment) -> Sequence[Segment]:
         """A neighbour joins if it is not much larger, so a batch is copied only a few times in its life."""
@@ -156,15 +206,17 @@ class Rewriter:
             await self._store.disk.run(partial(self._store.remove_files, emptied))
             await self._rewrite([segment], REST_WHEN_FREEING)
 
-    async def _rewrite(self, sources: Sequence[Segment], rest: int) -> None:
+    async def _rewrite(self, sources: Sequence[Segment], rest: int, sift: Sift | None = None) -> Segment:
         generation = max(source.generation for source in sources) + 1
         run = Segment(sources[0].first, sources[-1].last, sources[0].start, generation)
         salt = self._runtime.random.getrandbits(64)
-        with suppress(Corrupt):  # the store has reported it, and the next census leaves the file out
-            await write_run(self._store, run, salt, partial(self._copy, sources, rest))
-            await self._store.replace(sources, run)
+        await write_run(self._store, run, salt, partial(self._copy, sources, rest, sift))
+        await self._store.replace(sources, run)
+        return run
 
-    async def _copy(self, sources: Sequence[Segment], rest: int, writer: RunWriter) -> None:
+    async def _copy(
+        self, sources: Sequence[Segment], rest: int, sift: Sift | None, writer: RunWriter
+    ) -> None:
         store, loop = self._store, asyncio.get_running_loop()
         indexes: list[tuple[Segment, Index]] = []
         keys: set[int] = set()
@@ -175,43 +227,52 @@ class Rewriter:
                     indexes.append((source, await view.index(place)))
                     keys.update((await view.directory(place)).keys)
 
-        def copy(block: list[tuple[Segment, Entry]]) -> tuple[Segment, Corrupt] | None:
-            batches: dict[int, memoryview] = {}
-            for source, pairs in groupby(sorted(block, key=lambda pair: pair[0]), key=lambda pair: pair[0]):
-                entries = [entry for _, entry in pairs]
-                for entry, read in zip(
-                    entries, read_batches(store.disk, source, [[e] for e in entries]), strict=True
-                ):
-                    if isinstance(read, Corrupt):
-                        return source, read
-                    batches[entry.position] = read[0]
-            writer.add([entry for _, entry in block], [batches[entry.position] for _, entry in block])
-            return None
-
-        for block in self._blocks(sorted(keys), indexes):
+        for block in in_blocks(self._kept(sorted(keys), indexes), lambda pair: pair[1].size, self._limits):
             began, activity = loop.time(), (self._state.head.cut, store.reads)
-            if damaged := await store.disk.run(partial(copy, block)):
-                store.report(*damaged)
-                raise damaged[1]
+            kept: list[tuple[Entry, memoryview]] = []
+            for (_, entry), batch in zip(block, await self._read(block), strict=True):
+                if self._state.aborted and is_aborted(self._state, read_header(batch), entry.position):
+                    continue
+                left = await sift(entry, batch) if sift else batch
+                if left is batch:
+                    kept.append((entry, batch))
+                elif left is not None:
+                    kept.append((replace(entry, size=len(left), crc=read_header(left).crc), left))
+            if kept:
+                await store.disk.run(partial(writer.add, *zip(*kept, strict=True)))
             if activity != (self._state.head.cut, store.reads):
                 await asyncio.sleep(min(rest * (loop.time() - began), MAX_REST_SECONDS))
 
-    def _blocks(
-        self, keys: list[int], indexes: list[tuple[Segment, Index]]
-    ) -> Iterator[list[tuple[Segment, Entry]]]:
-        """The kept batches by partition and offset, a block's worth at a time."""
-        block: list[tuple[Segment, Entry]] = []
-        size = 0
-        for key in keys:
-            if (partition := self._state.partitions.get(key)) is None:
-                continue
+    async def _read(self, block: list[tuple[Segment, Entry]]) -> list[memoryview]:
+        store = self._store
+        batches: dict[int, memoryview] = {}
+        for source, pairs in groupby(sorted(block, key=itemgetter(0)), key=itemgetter(0)):
+            entries = [entry for _, entry in pairs]
+            outcomes = await store.disk.run(partial(read_batches, store.disk, source, [[e] for e in entries]))
+            for entry, read in zip(entries, outcomes, strict=True):
+                if isinstance(read, Corrupt):
+                    store.report(source, read)
+                    raise read
+                batches[entry.position] = read[0]
+        return [batches[entry.position] for _, entry in block]
+
+    def _kept(self, keys: list[int], indexes: list[tuple[Segment, Index]]) -> Iterator[tuple[Segment, Entry]]:
+        """The batches that no trim or deletion has removed, by partition and offset."""
+        for partition in filter(None, map(self._state.partitions.get, keys)):
             for source, index in indexes:
-                for entry in index.partition_entries(key):
+                for entry in index.partition_entries(partition.key):
                     if entry.end_offset > partition.start_offset:
-                        block.append((source, entry))
-                        size += entry.size
-                    if size >= self._limits.block_bytes or len(block) >= BLOCK_BATCHES:
-                        yield block
-                        block, size = [], 0
-        if block:
+                        yield source, entry
+
+
+def in_blocks(batches: Iterable[T], size_of: Callable[[T], int], limits: Limits) -> Iterator[list[T]]:
+    block: list[T] = []
+    size = 0
+    for batch in batches:
+        block.append(batch)
+        size += size_of(batch)
+        if size >= limits.block_bytes or len(block) >= BLOCK_BATCHES:
             yield block
+            block, size = [], 0
+    if block:
+        yield block

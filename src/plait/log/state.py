@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from plait.errors import NotFound
-from plait.ordering.changes import Progress, Role
+from plait.ordering.changes import Progress, Role, Sweep
 from plait.ordering.cut import Cut, Head
 from plait.storage.index import PARTITION_BITS
 from plait.wire.messages import TransactionId
@@ -66,6 +66,13 @@ class Partition(Struct, array_like=True, eq=False):
         return self.epoch != self.leader_epoch
 
 
+class Watermark(Struct, array_like=True, frozen=True, gc=False):
+    """By this time, every server had compacted a topic up to this position."""
+
+    position: int
+    time_ms: int
+
+
 class Topic(Struct, eq=False):
     name: str
     id: int  # random, and what clients name it by
@@ -78,6 +85,8 @@ class Topic(Struct, eq=False):
     end_position: int = 0  # just past its newest record
     removal: Removal = Removal()  # spans those of its partitions
     settings: dict[str, str] = {}  # Kafka's, as they were given
+    sweeps: dict[int, Sweep] = {}  # by server
+    watermarks: list[Watermark] = []  # a few, oldest first
 
     @property
     def internal(self) -> bool:
@@ -114,6 +123,7 @@ class Server(Struct, eq=False):
     # While it is down, the box keeps these cuts for it: they may order records that it holds.
     kept_after: int = 0
     down_cut: int = 0
+    unswept_cut: int = 0  # when it last withdrew its sweeps
 
 
 class Transaction(Struct, array_like=True, frozen=True, gc=False):
@@ -131,6 +141,7 @@ class Aborted(Struct, array_like=True, frozen=True, gc=False):
     since: int
     until: int
     cut: int  # that began it
+    number: int  # of aborts before it
 
 
 class State(Struct, dict=True, eq=False):
@@ -150,6 +161,9 @@ class State(Struct, dict=True, eq=False):
     transactions: dict[int, Transaction] = {}  # by producer
     aborted: dict[int, list[Aborted]] = {}  # by producer, oldest first, while any file may hold their batches
     aborts_known_from: int = 0  # every aborted transaction that began at or after this cut is listed
+    aborts: int = 0  # ever
+    aborts_swept: dict[int, int] = {}  # by server: of how many of the first it holds no batch
+    aborts_forgotten: int = 0
     last_decision_cut: int = 0
 
     # A single server has none of these.

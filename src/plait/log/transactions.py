@@ -4,7 +4,7 @@ A transaction leaves no marker in its partitions. A batch belongs to the transac
 open when the batch is ordered, and counts unless that one is still open or is listed as aborted.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from operator import attrgetter
 
 from plait.errors import Conflict, OutcomeUnknown, TooLarge
@@ -41,7 +41,9 @@ def end(state: State, change: EndTransaction) -> bool:
         del state.transactions[producer]
         state.last_decision_cut = state.head.cut
         if not change.commit:
-            state.aborted.setdefault(producer, []).append(Aborted(found.since, state.head.tail, cut))
+            aborted = Aborted(found.since, state.head.tail, cut, state.aborts)
+            state.aborted.setdefault(producer, []).append(aborted)
+            state.aborts += 1
         return change.commit
     return outcome(state, change.id)
 
@@ -54,6 +56,19 @@ def outcome(state: State, transaction: TransactionId) -> bool:
     if not state.aborts_known_from <= cut <= state.head.cut:
         raise OutcomeUnknown("the transaction ended too long ago to tell how")
     return True
+
+
+def forget_aborts(state: State, count: int) -> None:
+    """No file holds a batch of the first so many any more."""
+    if count <= state.aborts_forgotten:
+        return
+    state.aborts_forgotten = count
+    for producer, listed in list(state.aborted.items()):
+        if spent := bisect_left(listed, count, key=attrgetter("number")):
+            state.aborts_known_from = max(state.aborts_known_from, listed[spent - 1].cut + 1)
+            del listed[:spent]
+            if not listed:
+                del state.aborted[producer]
 
 
 def find(state: State, transaction: TransactionId) -> Transaction | None:

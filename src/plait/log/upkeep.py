@@ -14,6 +14,7 @@ from plait.log.order import Order
 from plait.log.rewrite import Rewriter
 from plait.log.scrub import scrub
 from plait.log.state import NO_SERVER
+from plait.log.sweeper import Sweeper
 from plait.log.timeouts import Timeouts
 from plait.ordering.changes import Change, EndTransaction
 from plait.storage.store import Store
@@ -33,6 +34,7 @@ class Upkeep:
         self._order = order
         self._copies = Copies(local, archive, order)
         self._rewriters: dict[Store, Rewriter] = {}
+        self._sweeper = Sweeper(local, archive, order, self._copies, self._rewriter)
         self._checked: dict[int, tuple[Retention, int]] = {}  # by topic: its policy, and which check was last
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
@@ -78,22 +80,28 @@ class Upkeep:
 
     async def _tend_files(self) -> None:
         """One task does all that replaces or removes files, so none of it can cross."""
-        local, busy = self._local, True
+        busy = True
         while busy:
-            await self._copies.drop_spent_annexes()
-            stores: dict[Store, int | None] = {
-                store: shard for shard, store in local.holdings.annexes.items()
-            }
-            stores[local.holdings.main] = None
-            self._rewriters = {
-                store: self._rewriters.get(store)
-                or Rewriter(local.runtime, self._state, store, local.scribe, local.limits)
-                for store in stores
-            }
-            busy = False
-            for store, annexed in stores.items():
-                await self._copies.mend(store, annexed)
-                busy |= await self._rewriters[store].step()
+            busy = await self._tend_stores()
+            await self._sweeper.sweep(self._tend_stores)
+
+    async def _tend_stores(self) -> bool:
+        """Returns whether there may be more to do."""
+        holdings, busy = self._local.holdings, False
+        await self._copies.drop_spent_annexes()
+        stores: dict[Store, int | None] = {store: shard for shard, store in holdings.annexes.items()}
+        stores[holdings.main] = None
+        self._rewriters = {store: self._rewriter(store) for store in stores}
+        for store, annexed in stores.items():
+            await self._copies.mend(store, annexed)
+            busy |= await self._rewriters[store].step()
+        return busy
+
+    def _rewriter(self, store: Store) -> Rewriter:
+        if store not in self._rewriters:
+            local = self._local
+            self._rewriters[store] = Rewriter(local.runtime, self._state, store, local.scribe, local.limits)
+        return self._rewriters[store]
 
     async def _scrub(self) -> None:
         loop, took = asyncio.get_running_loop(), 0.0

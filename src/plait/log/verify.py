@@ -14,6 +14,7 @@ from plait.storage.blocks import BlockFile, Kind
 from plait.storage.incarnations import MEMBER_NAME, read_incarnations
 from plait.storage.index import ROW, Directory, read_index, unpack_rows
 from plait.storage.journal import MARK_NAME, Mark
+from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
 
 _Check = tuple[Disk, str, Callable[[], object]]  # where a file is, its name, and what raises if it is bad
@@ -114,7 +115,11 @@ def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report
 
 
 def _verify_closed(disk: Disk, segment: Segment, end_position: int, report: Report) -> None:
-    built = reindex(disk, segment, end_position)
+    if segment.kind is Kind.RUN:
+        built, vacant = check_run(disk, segment)
+        report.records -= vacant
+    else:
+        built = reindex(disk, segment, end_position)
     directory = _count(built, report)
     try:
         stored = read_index(disk, segment, parts=2)

@@ -143,7 +143,33 @@ class EndTransaction(_Change, frozen=True):
     commit: bool
 
 
-TRANSACTION_CHANGES = (BeginTransaction, EndTransaction)
+# Sweeps
+
+
+class Sweep(Struct, array_like=True, frozen=True):
+    """How far one server has compacted its files of one topic, in positions."""
+
+    below: int = 0  # no record is left that a key's latest record supersedes, if that lies below this
+    cleared: int = 0  # no tombstone is left below this
+
+
+class Swept(_Change, frozen=True):
+    """What a server's files no longer hold, by a sweep that began at cut `as_of`."""
+
+    server: int
+    as_of: int
+    topics: dict[int, Sweep]  # by number
+    aborts: int  # no batch is left of the first so many aborted transactions
+
+
+class Unswept(_Change, frozen=True):
+    """A server is about to take batches from others, which may have compacted less."""
+
+    server: int
+
+
+# These leave topics, shards and servers as they are.
+ROUTINE_CHANGES = (BeginTransaction, EndTransaction, Swept, Unswept)
 
 # Servers
 
@@ -190,6 +216,6 @@ class Prune(_Change, frozen=True):
 Change = (
     AddShard | FinalizeShard | AddCopy
     | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HandOver
-    | BeginTransaction | EndTransaction
+    | BeginTransaction | EndTransaction | Swept | Unswept
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

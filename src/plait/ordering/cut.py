@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from plait.ordering.changes import TRANSACTION_CHANGES, Change
+from plait.ordering.changes import ROUTINE_CHANGES, Change
 
 
 class Proposal(Struct, array_like=True, frozen=True):
@@ -35,7 +35,7 @@ class Cut(Struct, array_like=True, tag=0, frozen=True, gc=False):
 
     @property
     def reconfigures(self) -> bool:
-        return not all(isinstance(proposal.change, TRANSACTION_CHANGES) for proposal in self.proposals)
+        return not all(isinstance(proposal.change, ROUTINE_CHANGES) for proposal in self.proposals)
 
     def shares(self) -> Iterator[tuple[int, int, int]]:
         """For each shard that advanced: its id, and the positions from and up to which its records go."""

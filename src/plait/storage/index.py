@@ -26,7 +26,7 @@ PARTITION_BITS = 20
 
 
 class Entry(Struct, gc=False):
-    """One stored batch."""
+    """One stored batch. Compaction changes only its location, size and CRC."""
 
     position: int
     key: int  # the topic's number and the partition's index: see `partition_key`
@@ -34,10 +34,10 @@ class Entry(Struct, gc=False):
     timestamp: int  # the latest of its records' own times
     peak_timestamp: int  # the same over all the partition's batches up to this one
     appended_ms: int
-    bytes_before: int  # the size of all the partition's earlier batches
+    bytes_before: int  # the size of all the partition's earlier batches, as they were appended
     location: int
     size: int
-    count: int
+    count: int  # of its offsets, and so of its positions
     shard: int
     leader_epoch: int
     crc: int
@@ -51,6 +51,7 @@ Test = Callable[[Entry], bool]
 
 ROW = struct.Struct("<7q6I")
 _WORDS_PER_ROW = ROW.size // 8
+_SIZE_COLUMN = 15  # in 32-bit numbers
 # A partition's key; its place in the list of row numbers; its bytes; its first offset; its last row.
 _SHARE = struct.Struct("<qIIqq" + ROW.format[1:])
 _WORDS_PER_SHARE = _SHARE.size // 8
@@ -59,6 +60,11 @@ _SUMMARY = struct.Struct("<qq")  # the data file's size, and its number of batch
 
 def partition_key(topic: int, partition: int) -> int:
     return topic << PARTITION_BITS | partition
+
+
+def keys_of_topic(keys: Sequence[int], topic: int) -> Sequence[int]:
+    """Among sorted keys."""
+    return keys[bisect_left(keys, partition_key(topic, 0)) : bisect_left(keys, partition_key(topic + 1, 0))]
 
 
 def pack_row(entry: Entry) -> bytes:
@@ -97,8 +103,7 @@ class Directory:
         return Share(start, stop, size, first_offset, Entry(*last))
 
     def has_topic(self, topic: int) -> bool:
-        place = bisect_left(self.keys, partition_key(topic, 0))
-        return place < len(self.keys) and self.keys[place] >> PARTITION_BITS == topic
+        return len(keys_of_topic(self.keys, topic)) > 0
 
 
 class Index:
@@ -176,14 +181,14 @@ class OpenIndex(Index):
         """The directory, and the rows followed by each partition's row numbers."""
         directory = [_SUMMARY.pack(file_bytes, len(self))]
         keys = self.keys
+        sizes = array("I", self._rows)[_SIZE_COLUMN :: ROW.size // 4]
         start = 0
         for key in keys:
             share = self.share(key)
             assert share
             stop = start + share.stop
-            directory.append(
-                _SHARE.pack(key, start, stop, share.bytes, share.first_offset, *astuple(share.last))
-            )
+            size = sum(map(sizes.__getitem__, self._partitions[key]))  # a run may have gaps
+            directory.append(_SHARE.pack(key, start, stop, size, share.first_offset, *astuple(share.last)))
             start = stop
         return b"".join(directory), b"".join(
             chain([self._rows], (self._partitions[key].tobytes() for key in keys))

@@ -14,6 +14,7 @@ from plait.storage.index import ROW, Entry, OpenIndex, pack_row, unpack_rows
 from plait.storage.journal import DiskFull, running_out_of_space
 from plait.storage.segments import Segment
 from plait.storage.store import Store
+from plait.wire.batch import read_header
 
 # Unsynced pages of a run would otherwise pile up and hold back the journal's syncs.
 FLUSH_BYTES = 8 << 20
@@ -65,16 +66,18 @@ async def write_run(
     await disk.run(partial(store.save_index, run, index))
 
 
-def index_run(disk: Disk, segment: Segment) -> tuple[bytes, bytes]:
-    """Check a whole run, and build its index from it."""
+def check_run(disk: Disk, segment: Segment) -> tuple[tuple[bytes, bytes], int]:
+    """Check a whole run. Returns its index, and how many records its batches have lost to compaction."""
     rows = bytearray()
-    end = 0
+    end = vacant = 0
     with closing(BlockFile.open(disk, segment.name, Kind.RUN)) as file:
         for block in file.blocks():
             if not block.trailer:
-                return _index(rows).encode(block.end)
+                return _index(rows).encode(block.end), vacant
             rows += block.trailer
-            end = block.end
+            end, body_at = block.end, block.at + BLOCK_HEADER_BYTES
+            for entry in unpack_rows(block.trailer):
+                vacant += entry.count - read_header(block.body, entry.location - body_at).count
     raise Corrupt(f"{segment.name} is damaged or cut short after byte {end}")
 
 

@@ -14,7 +14,17 @@ from plait.runtime.seams import Disk, is_out_of_space
 from plait.storage.batches import read_batches
 from plait.storage.blocks import unreadable
 from plait.storage.cache import IndexCache
-from plait.storage.index import ClosedIndex, Directory, Entry, Index, OpenIndex, read_index, write_index
+from plait.storage.index import (
+    ClosedIndex,
+    Directory,
+    Entry,
+    Index,
+    OpenIndex,
+    Share,
+    Test,
+    read_index,
+    write_index,
+)
 from plait.storage.segments import Segment
 
 # A read this small from the open segment, whose pages are cached, is quicker than a trip to a thread.
@@ -160,6 +170,15 @@ class View:
         if place == self.open:
             return self._open_index
         return await self._store._load(self.segments[place], self.segments[place + 1].start, ClosedIndex)
+
+    async def bytes_from(self, place: int, share: Share, test: Test) -> int:
+        """The size of a share from its first batch that passes. Any gaps count as spread evenly."""
+        if not test(share.last):
+            return 0
+        index, key = await self.index(place), share.last.key
+        first, passing = next(index.partition_entries(key)), next(index.partition_entries(key, test))
+        end = share.last.bytes_before + share.last.size
+        return max(1, share.bytes * (end - passing.bytes_before) // (end - first.bytes_before))
 
     async def read(self, place: int, entries: Sequence[Entry]) -> list[memoryview]:
         """The entries' batches up to the first damaged one. Raises Corrupt if that comes first."""

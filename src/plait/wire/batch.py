@@ -27,6 +27,7 @@ _PREFIX = struct.Struct(">qiibI")
 _STAMP = struct.Struct(">qii")
 STAMP_BYTES = _STAMP.size
 BYTES_BEFORE_LENGTH_ENDS = 12
+_EXTENT = struct.Struct(">23xi30xi")
 _MAGIC_AT = 16
 _CRC = struct.Struct(">I")
 _CRC_AT = 17
@@ -59,6 +60,12 @@ class BatchHeader(msgspec.Struct, gc=False):
 
 def read_header(data: bytes | bytearray | memoryview, at: int = 0) -> BatchHeader:
     return BatchHeader(*_HEADER.unpack_from(data, at))
+
+
+def is_dense(batch: memoryview) -> bool:
+    """Whether it has a record for each of its offsets."""
+    last_offset_delta, count = _EXTENT.unpack_from(batch)
+    return bool(count > last_offset_delta)
 
 
 def write_header(batch: bytearray, header: BatchHeader) -> None:

@@ -23,6 +23,19 @@ def shrink(data: bytes) -> bytes:
     return bytes(_cramjam.zstd.compress(data, level=1))
 
 
+def compress(codec: int, data: bytes) -> bytes:
+    """In a form that every Kafka client reads."""
+    if codec == GZIP:
+        return bytes(_cramjam.gzip.compress(data))
+    if codec == SNAPPY:
+        return bytes(_cramjam.snappy.compress_raw(data))
+    if codec == LZ4:  # Java refuses blocks that depend on each other
+        compressor = _cramjam.lz4.Compressor(content_checksum=False, block_linked=False)
+        compressor.compress(data)
+        return bytes(compressor.finish())
+    return shrink(data)
+
+
 def expand(codec: int, data: memoryview, limit: int) -> bytes:
     name = _NAMES.get(codec)
     if name is None:

@@ -1,6 +1,6 @@
 """The records inside a batch. This is the one adapter to aiokafka's compiled builder and parser."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from operator import attrgetter, ne
 from typing import Any
@@ -15,6 +15,7 @@ from aiokafka.record._crecords.default_records import (
 from plait.errors import Corrupt, Invalid
 from plait.wire import compression, uniform
 from plait.wire.batch import (
+    BYTES_BEFORE_LENGTH_ENDS,
     CODEC_MASK,
     HEADER_BYTES,
     MAGIC,
@@ -39,6 +40,7 @@ _ATTRIBUTES_LOW_BYTE = 22
 _SLACK = bytes(32)
 _parse: Any = DefaultRecordBatch  # takes any buffer, though its stub says bytes
 _offset = attrgetter("offset")
+_key = attrgetter("key")
 
 
 def new_builder(
@@ -70,8 +72,8 @@ def records(plain: memoryview) -> Iterator[RawRecord]:
     return parsed
 
 
-def check_batch(batch: memoryview) -> tuple[BatchHeader, memoryview, int]:
-    """Refuse any batch that a reader could not take apart.
+def check_batch(batch: memoryview, *, keyed: bool = False) -> tuple[BatchHeader, memoryview, int]:
+    """Refuse any batch that a reader could not take apart, or if `keyed` that has a record without a key.
 
     Returns its header, the batch to store, and its size without compression.
     """
@@ -79,6 +81,8 @@ def check_batch(batch: memoryview) -> tuple[BatchHeader, memoryview, int]:
     plain = uncompressed(batch)
     if uniform.value_size(plain, header.count) is None:
         _check_records(header, memoryview(b"".join((plain, _SLACK)))[: len(plain)])
+    if keyed and None in map(_key, records(plain)):
+        raise Invalid("the topic is compacted, so every record needs a key")
     if header.max_timestamp < header.first_timestamp:
         batch = _with_max_timestamp(batch, plain)
         header = read_header(batch)
@@ -102,6 +106,30 @@ def _with_max_timestamp(batch: memoryview, plain: memoryview) -> memoryview:
     mended = bytearray(batch)
     write_header(mended, header)
     return memoryview(mended)
+
+
+def thinned(batch: memoryview, plain: memoryview, kept: Sequence[bool]) -> memoryview:
+    """The batch with only some of its records, each to the byte as it was. It spans the same offsets."""
+    data, pieces = bytes(plain), []
+    at = HEADER_BYTES
+    for keep in kept:
+        start, zigzag, shift = at, 0, 0
+        while (byte := data[at]) & 0x80:  # a record begins with its length
+            zigzag, shift, at = zigzag | (byte & 0x7F) << shift, shift + 7, at + 1
+        at += 1 + ((zigzag | byte << shift) >> 1)
+        if keep:
+            pieces.append(data[start:at])
+    header, body = read_header(batch), b"".join(pieces)
+    if codec := header.attributes & CODEC_MASK:
+        compressed = compression.compress(codec, body)
+        if len(compressed) < len(body):
+            body = compressed
+        else:
+            header.attributes &= ~CODEC_MASK
+    header.count, header.length = len(pieces), HEADER_BYTES + len(body) - BYTES_BEFORE_LENGTH_ENDS
+    result = bytearray(HEADER_BYTES) + body
+    write_header(result, header)
+    return memoryview(result)
 
 
 def timestamp_of(record: RawRecord) -> int:
