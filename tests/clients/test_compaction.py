@@ -10,7 +10,7 @@ from plait import Compaction
 from plait.runtime.disk import LocalDisk
 from plait.storage.blocks import BlockFile, Kind
 from plait.wire.batch import CODEC_MASK, read_header
-from tests.clients.drivers import Confluent, KafkaPython, Message, gather
+from tests.clients.drivers import Aiokafka, Confluent, KafkaPython, Message, gather
 from tests.servers import Server, plait_with_limits, wait_until
 
 EAGER = Compaction(tombstone_ms=0, dirty_ratio=0)
@@ -25,36 +25,45 @@ def server(tmp_path):
         assert "Traceback" not in running.output()
 
 
-def test_thinned_batches_of_every_codec_are_read_after_a_kill(server, log):
+@pytest.mark.parametrize(
+    ("reader", "codecs"),
+    [(Aiokafka, CODECS), (KafkaPython, CODECS[:2])],  # kafka-python needs further packages for the others
+)
+def test_thinned_batches_of_every_codec_are_read_after_a_kill(server, log, reader, codecs):
     log.create_topic("t")
     kept = []
-    for codec in CODECS:
+    for codec in codecs:
         keys = [f"{codec} {number % 90 if number % 3 else number}".encode() for number in range(300)]
         messages = [Message(key, key * 200, [("n", b"%d" % n)], 1000 + n) for n, key in enumerate(keys)]
         messages += [Message(b"gone", b"x", [], 5), Message(b"gone", None, [], 6)]
         Confluent(server.address).write("t", messages, codec)
         kept += [m for n, m in enumerate(messages[:-2]) if m.key not in keys[n + 1 :]]
-    log.append("t", None, key=b"gone")
     log.configure_topic("t", compact=EAGER)
     wait_until(lambda: len(list(log.read("t"))) == len(kept))
     server.kill()
-    assert {header.attributes & CODEC_MASK for header in headers_in_runs(server)} == set(range(len(CODECS)))
+    assert {header.attributes & CODEC_MASK for header in headers_in_runs(server)} == set(range(len(codecs)))
     server.start()
     assert [(r.key, r.value, list(r.header_pairs), r.timestamp) for r in log.read("t")] == kept
 
-    end = log.describe_topic("t").partitions[0].end_offset
     for topic in ("t", "t.ordered"):
-        assert KafkaPython(server.address).read(topic, len(kept)) == kept
+        assert reader(server.address).read(topic, len(kept)) == kept
         assert Confluent(server.address).read(topic, len(kept)) == kept
     assert [m.key for m in Confluent(server.address).read("__ordered", len(kept))] == [m.key for m in kept]
+
+
+def test_a_consumer_passes_a_gap_at_the_end_of_a_batch_and_of_the_log(server, log):
+    log.create_topic("t", compact=EAGER)
+    log.append_many("t", [b"kept", b"x", b"x", None], [b"a", b"b", b"b", b"b"])
+    end = log.append("t", None, key=b"c").offset + 1
+    wait_until(lambda: len(list(log.read("t"))) == 1)
     with Confluent(server.address).consumer(enable_partition_eof=True) as consumer:
-        consumer.assign([TopicPartition("t", 0, end - 3)])  # within a batch, past its last record
+        consumer.assign([TopicPartition("t", 0, 1)])
         [eof] = gather(1, lambda: consumer.consume(1, 0.05))
         assert (eof.error().name(), eof.offset()) == ("_PARTITION_EOF", end)
     log.append("t", b"last", key=b"last")
     with KafkaPython(server.address).consumer() as consumer:
         consumer.assign([partition := kafka.TopicPartition("t", 0)])
-        consumer.seek(partition, end - 3)
+        consumer.seek(partition, 1)
         assert KafkaPython.take(consumer, 1)[0].value == b"last"
 
 

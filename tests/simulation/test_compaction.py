@@ -24,6 +24,7 @@ class Table:
 
     def __init__(self, world, cluster, client):
         self.world, self.cluster, self.log = world, cluster, client.log
+        client._random.seed(world.seed)  # or it would draw the ids of the stage's own topics again
         self.model = {}
         self._values = 0
 
