@@ -3,6 +3,8 @@
 from plait.client.aio import AsyncLog, aconnect
 from plait.client.blocking import Log, connect, open
 from plait.client.delivery import Delivery, Position
+from plait.client.objects.claim import Held
+from plait.client.objects.watching import Change
 from plait.client.records import Batch, Record
 from plait.client.transaction import AsyncTransaction, Transaction
 from plait.errors import (
@@ -11,6 +13,7 @@ from plait.errors import (
     Denied,
     Error,
     Invalid,
+    LockLost,
     NotFound,
     OutcomeUnknown,
     PartlyAppended,
@@ -20,6 +23,7 @@ from plait.errors import (
 )
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
 from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
+from plait.wire.objects import ObjectInfo
 from plait.wire.topics import Compaction, Pin
 
 __version__ = "0.1.0"
@@ -28,6 +32,7 @@ __all__ = [
     "AsyncLog",
     "AsyncTransaction",
     "Batch",
+    "Change",
     "Compaction",
     "Conflict",
     "Corrupt",
@@ -35,10 +40,13 @@ __all__ = [
     "Denied",
     "Error",
     "GroupInfo",
+    "Held",
     "Invalid",
+    "LockLost",
     "Log",
     "MemberInfo",
     "NotFound",
+    "ObjectInfo",
     "OffsetInfo",
     "OutcomeUnknown",
     "PartitionInfo",

@@ -89,6 +89,10 @@ class Denied(Error):
     """The call is not permitted."""
 
 
+class LockLost(Error):
+    """A lock, permit or queue's item has passed on. A write that it fenced has changed nothing."""
+
+
 class Corrupt(Error):
     """Bytes do not match their checksum or their format."""
 

@@ -22,6 +22,8 @@ COMMANDS = {
     "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
     "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),
     "group": ("group:app", "List, describe, reset and delete consumer groups."),
+    "lock": ("lock:lock", "Run a command while holding a lock."),
+    "object": ("objects:app", "List, describe and delete shared objects: who holds a lock, and who waits."),
     "shard": ("shard:app", "List, add and finalize shards."),
     "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),

@@ -1,13 +1,15 @@
 """What the commands that talk to a server share."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import plait
 from plait.cli.failures import Misuse
-from plait.client.session import parse_servers
+from plait.client.session import DEFAULT_LEASE_SECONDS, parse_servers
 from plait.wire.topics import check_topic_name
 
 # Enough for a server that was started a moment ago, and short enough for a person who mistyped a port.
@@ -19,18 +21,30 @@ Server = Annotated[
     Parameter(metavar="HOST:PORT[,...]", help="Where Plait is; by default, $PLAIT_SERVER or 127.0.0.1:9092."),
 ]
 Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
+Namespace = Annotated[str, Parameter(metavar="NAME", help="The objects' namespace.")]
 Flag = Annotated[bool, Parameter(show_default=False)]
 
 
-def connect(server: str | None, *topics: str, timeout: float = COMMAND_TIMEOUT_SECONDS) -> plait.Log:
+def connect(
+    server: str | None,
+    *topics: str,
+    timeout: float = COMMAND_TIMEOUT_SECONDS,
+    lease: float = DEFAULT_LEASE_SECONDS,
+) -> plait.Log:
     """The address and the names of the `topics` are checked first, since a bad one is misuse."""
-    try:
+    with misuse_if_invalid():
         parse_servers(server)
         for topic in topics:
             check_topic_name(topic)
+    return plait.connect(server, timeout=timeout, connect_timeout=CONNECT_TIMEOUT_SECONDS, lease=lease)
+
+
+@contextmanager
+def misuse_if_invalid() -> Iterator[None]:
+    try:
+        yield
     except plait.Invalid as error:
         raise Misuse(str(error)) from None
-    return plait.connect(server, timeout=timeout, connect_timeout=CONNECT_TIMEOUT_SECONDS)
 
 
 def check_range(name: str, number: int | None, least: int = 0, most: int = (1 << 62) - 1) -> None:

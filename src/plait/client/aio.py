@@ -6,30 +6,35 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, cast, overload
 
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.group_reading import AsyncGroupReader, GroupReading
 from plait.client.machines import Machine
+from plait.client.objects.claim import Held
+from plait.client.objects.handle import Fence, Spaces
+from plait.client.objects.namespace import DEFAULT_NAMESPACE, AsyncNamespace
 from plait.client.reading import AsyncReader, Reading, Start, as_batches, as_records
 from plait.client.records import Batch, Record, next_batch
 from plait.client.route import Placement
 from plait.client.session import (
     DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    DEFAULT_LEASE_SECONDS,
     DEFAULT_TIMEOUT_SECONDS,
     Options,
     Session,
     clients,
     parse_servers,
 )
-from plait.client.transaction import Appends, AsyncTransaction
+from plait.client.transaction import Appends, AsyncTransaction, Commit
 from plait.client.values import Data, HeadersLike, as_natural, as_place
 from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Rejected, Trimmed, Unavailable, WrongType
 from plait.runtime.system import SystemRuntime, keep_freed_memory
 from plait.transport.channel import Channel, Closed
 from plait.wire import groups as g
 from plait.wire import messages as m
+from plait.wire import objects as o
 from plait.wire.kafka.codes import Code
 from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
 
@@ -51,16 +56,21 @@ def aconnect(
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
     placement: Placement | None = None,
+    lease: float = DEFAULT_LEASE_SECONDS,
 ) -> "AsyncLog":
     """`connect` for asyncio. Use it with `async with`, or await it and close it yourself."""
     keep_freed_memory()
-    return AsyncLog(Options(SystemRuntime(), parse_servers(servers), timeout, connect_timeout, placement))
+    addresses = parse_servers(servers)
+    return AsyncLog(
+        Options(SystemRuntime(), addresses, timeout, connect_timeout, placement, lease=lease, may_block=True)
+    )
 
 
-class AsyncLog:
+class AsyncLog(AsyncNamespace):
     """The log, for tasks on one event loop. A cancelled append may still be stored."""
 
     def __init__(self, options: Options) -> None:
+        super().__init__(self._live, DEFAULT_NAMESPACE)
         self._options = options
         self._session: Session | None = None
         self._closed = False
@@ -78,11 +88,18 @@ class AsyncLog:
         partition: int | None = None,
         expect_offset: int | None = None,
         timestamp: int | None = None,
+        fence: Fence | None = None,
     ) -> Position:
         """Store one record, and return its position once it is durable and ordered.
 
         With `expect_offset`, it raises Conflict unless the record would get exactly that offset.
+        With `fence`, it raises LockLost unless that lock is still held.
         """
+        if fence is not None:
+            appends, commit = self._transaction(self._live(), fence)
+            appends.add(topic, value, key, headers, partition, expect_offset, timestamp, alone=True)
+            await commit()
+            return cast(Position, appends.positions[0])
         inbox = (self._session or self._live()).outbox.inbox
         delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, False)
         await delivery._settled()
@@ -113,11 +130,16 @@ class AsyncLog:
         keys: Iterable[Data | None] | None = None,
         *,
         partition: int | None = None,
+        fence: Fence | None = None,
     ) -> list[int]:
         """Store many records, and return their positions in the order of the input.
 
-        It is not atomic: if it fails part of the way, it raises PartlyAppended.
+        It is not atomic: if it fails part of the way, it raises PartlyAppended. With `fence` it is.
         """
+        if fence is not None:
+            async with self.transaction(fence=fence) as transaction:
+                transaction.append_many(topic, values, keys, partition=partition)
+            return transaction.positions
         inbox = self._live().outbox.inbox
         bulk = Bulk(topic, partition)
         for room in bulk.feed(inbox, values, keys):
@@ -125,9 +147,9 @@ class AsyncLog:
         await bulk.wait()
         return bulk.result()
 
-    def transaction(self) -> AsyncTransaction:
+    def transaction(self, *, fence: Fence | None = None) -> AsyncTransaction:
         """For `async with`: its appends, to any topics, are stored all or not at all when the block ends."""
-        return AsyncTransaction(Appends(self._live()))
+        return AsyncTransaction(*self._transaction(self._live(), fence))
 
     async def flush(self) -> None:
         """Wait for everything sent so far. Raises the first failure that nobody has been told of."""
@@ -284,6 +306,15 @@ class AsyncLog:
         with suppress(NotFound):  # by an earlier attempt of this call, or by someone else
             await self._channel().call(m.DeleteTopic(topic.id), changes=True)
 
+    # Objects: those of the namespace "default" are this client's own
+
+    def namespace(self, name: str) -> AsyncNamespace:
+        return AsyncNamespace(self._live, name)
+
+    async def namespaces(self) -> list[str]:
+        machines = (name.partition(".") for name in await self._channel().call(m.ListMachines()))
+        return [name for kind, _, name in machines if kind == o.OBJECTS]
+
     # Consumer groups
 
     async def groups(self) -> list[g.GroupInfo]:
@@ -412,6 +443,14 @@ class AsyncLog:
         if group is None:
             return self._reading(topics, start, True, skip_removed, unpack)
         return GroupReading(self._live, group, topics, start, skip_removed=skip_removed, unpack=unpack)
+
+    def _transaction(self, session: Session, fence: Fence | None) -> tuple[Appends, Commit]:
+        appends = Appends(session)
+        if fence is None:
+            return appends, appends.commit
+        spaces = Spaces(self._live, fence.namespace if isinstance(fence, Held) else DEFAULT_NAMESPACE)
+        check = o.Commit([], [o.Check(spaces.fence(fence) or 0)])
+        return appends, lambda: spaces.get().commit(check, appends)
 
     def _coordinator(self) -> Machine:
         return self._live().machine(g.COORDINATOR)

@@ -9,24 +9,27 @@ from contextlib import ExitStack
 from functools import wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 
 from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
 from plait.client.group_reading import GroupReader, GroupReading
+from plait.client.objects.handle import Fence
+from plait.client.objects.namespace import Namespace
 from plait.client.reading import Reader, Reading, Start, as_batches, as_records
 from plait.client.records import Batch, Record
 from plait.client.route import Placement
 from plait.client.session import (
     DEFAULT_CONNECT_TIMEOUT_SECONDS,
+    DEFAULT_LEASE_SECONDS,
     DEFAULT_TIMEOUT_SECONDS,
     Options,
     clients,
     parse_servers,
 )
-from plait.client.transaction import Appends, Transaction
+from plait.client.transaction import Transaction
 from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
 from plait.transport.channel import Closed
@@ -42,15 +45,25 @@ def connect(
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
     placement: Placement | None = None,
+    lease: float = DEFAULT_LEASE_SECONDS,
 ) -> "Log":
     """Connect to Plait at HOST:PORT[,...]; by default, at $PLAIT_SERVER or 127.0.0.1:9092.
 
     Raises Unavailable if no server answers within `connect_timeout` seconds. After that the client
     reconnects by itself, and a call fails once it has had no answer for `timeout` seconds.
-    `placement(topic, key)` may choose each record's partition.
+    `placement(topic, key)` may choose each record's partition. If the client dies, what it
+    holds passes on after `lease` seconds.
     """
     return Log(
-        Options(SystemRuntime(), parse_servers(servers), timeout, connect_timeout, placement, threaded=True)
+        Options(
+            SystemRuntime(),
+            parse_servers(servers),
+            timeout,
+            connect_timeout,
+            placement,
+            threaded=True,
+            lease=lease,
+        )
     )
 
 
@@ -61,6 +74,7 @@ def open(
     listen: str | None = None,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     placement: Placement | None = None,
+    lease: float = DEFAULT_LEASE_SECONDS,
 ) -> "Log":
     """Run a server on a data directory inside this process, until the returned client is closed.
 
@@ -79,7 +93,9 @@ def open(
             address = Address.parse(listen)
         server = ServerThread(Path(data), Settings(listen=address, shards=shards))
         resources.callback(server.close)
-        options = Options(SystemRuntime(), [server.address], timeout, placement=placement, threaded=True)
+        options = Options(
+            SystemRuntime(), [server.address], timeout, placement=placement, threaded=True, lease=lease
+        )
         return Log(options, resources.pop_all())
 
 
@@ -93,12 +109,13 @@ def _blocking(
     return call
 
 
-class Log:
+class Log(Namespace):
     """The log, for any number of threads. Its calls are those of `AsyncLog`, which documents them."""
 
     def __init__(self, options: Options, resources: ExitStack | None = None) -> None:
         self.address = ",".join(map(str, options.addresses))
         self._log = AsyncLog(options)
+        super().__init__(self._log, self._run)
         self._engine: Engine | None = None
         self._closed = False
         self._starting = threading.RLock()
@@ -120,8 +137,14 @@ class Log:
         partition: int | None = None,
         expect_offset: int | None = None,
         timestamp: int | None = None,
+        fence: Fence | None = None,
     ) -> Position:
         """Store one record, and return its position once it is durable and ordered."""
+        if fence is not None:
+            appends, commit = self._log._transaction(self._live().session, fence)
+            appends.add(topic, value, key, headers, partition, expect_offset, timestamp, alone=True)
+            self._run(commit)
+            return cast(Position, appends.positions[0])
         engine = self._engine or self._live()
         engine.check_thread()
         inbox = engine.inbox
@@ -157,8 +180,13 @@ class Log:
         keys: Iterable[Data | None] | None = None,
         *,
         partition: int | None = None,
+        fence: Fence | None = None,
     ) -> list[int]:
         """Store many records, and return their positions in the order of the input."""
+        if fence is not None:
+            with self.transaction(fence=fence) as transaction:
+                transaction.append_many(topic, values, keys, partition=partition)
+            return transaction.positions
         engine = self._live()
         engine.check_thread()
         bulk = Bulk(topic, partition)
@@ -201,9 +229,12 @@ class Log:
         """`subscribe` in bulk."""
         return self._reader(self._log._subscription(topics, group, start, skip_removed, as_batches))
 
-    def transaction(self) -> Transaction:
+    def transaction(self, *, fence: Fence | None = None) -> Transaction:
         """For `with`: its appends, to any topics, are stored all or not at all when the block ends."""
-        return Transaction(Appends(self._live().session), self._run)
+        return Transaction(*self._log._transaction(self._live().session, fence), self._run)
+
+    def namespace(self, name: str) -> Namespace:
+        return Namespace(self._log.namespace(name), self._run)
 
     flush = _blocking(AsyncLog.flush)
     record_at = _blocking(AsyncLog.record_at)
@@ -214,6 +245,7 @@ class Log:
     configure_topic = _blocking(AsyncLog.configure_topic)
     trim = _blocking(AsyncLog.trim)
     delete_topic = _blocking(AsyncLog.delete_topic)
+    namespaces = _blocking(AsyncLog.namespaces)
     groups = _blocking(AsyncLog.groups)
     describe_group = _blocking(AsyncLog.describe_group)
     reset_group = _blocking(AsyncLog.reset_group)

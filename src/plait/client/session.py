@@ -14,9 +14,11 @@ from plait.client.slices import Writer
 from plait.errors import Invalid
 from plait.runtime.seams import Runtime
 from plait.wire.address import DEFAULT_ADDRESS, Address
+from plait.wire.objects import MAX_LEASE_MS, MIN_LEASE_MS
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 DEFAULT_CONNECT_TIMEOUT_SECONDS = 5.0
+DEFAULT_LEASE_SECONDS = 10.0
 
 T = TypeVar("T")
 
@@ -36,10 +38,14 @@ class Options:
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS
     placement: Placement | None = None
     threaded: bool = False  # whether callers are on other threads than the loop
+    lease: float = DEFAULT_LEASE_SECONDS
+    may_block: bool = False  # whether the loop is the user's, whose code may hold it up
 
     def __post_init__(self) -> None:
         if not (self.timeout > 0 and self.connect_timeout > 0):
             raise Invalid("timeouts are positive numbers of seconds")
+        if not MIN_LEASE_MS <= self.lease * 1000 <= MAX_LEASE_MS:
+            raise Invalid(f"a lease lasts from {MIN_LEASE_MS / 1000} to {MAX_LEASE_MS // 1000} seconds")
 
 
 class Session:

@@ -1,7 +1,7 @@
 """Appends that are stored all or not at all. They wait in the client until their block ends."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -31,6 +31,9 @@ TIMEOUT_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 2 << 20
 ABORT_SECONDS = 2.0
 LAST_EPOCH = (1 << 15) - 1
+
+
+Commit = Callable[[], Coroutine[Any, Any, object]]
 
 
 class _Run(NamedTuple):
@@ -79,8 +82,11 @@ class Appends:
         partition: int | None,
         expect_offset: int | None,
         timestamp: int | None,
+        *,
+        alone: bool = False,
     ) -> None:
-        if not headers and expect_offset is None and timestamp is None:
+        """A record that goes `alone` gets a position that knows its partition and offset."""
+        if not (headers or alone) and expect_offset is None and timestamp is None:
             self._extend(topic, partition, [as_bytes(value)], [as_bytes(key)])
             return
         piece, delivery = self._session.outbox.inbox.lone_slice(
@@ -208,7 +214,7 @@ class Appends:
         return positions
 
 
-class _Face:
+class Appending:
     def __init__(self, appends: Appends) -> None:
         self._appends = appends
 
@@ -244,11 +250,12 @@ class _Face:
         return _DONE
 
 
-class Transaction(_Face):
+class Transaction(Appending):
     """Leaving the `with` block commits. If the block raises, nothing is sent at all."""
 
-    def __init__(self, appends: Appends, run: Run) -> None:
+    def __init__(self, appends: Appends, commit: Commit, run: Run) -> None:
         super().__init__(appends)
+        self._commit = commit
         self._run = run
 
     def __enter__(self) -> Self:
@@ -256,19 +263,23 @@ class Transaction(_Face):
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if kind is None:
-            self._run(self._appends.commit)
+            self._run(self._commit)
         self._appends.ended = True
 
 
-class AsyncTransaction(_Face):
+class AsyncTransaction(Appending):
     """`Transaction` for `async with`."""
+
+    def __init__(self, appends: Appends, commit: Commit) -> None:
+        super().__init__(appends)
+        self._commit = commit
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if kind is None:
-            await self._appends.commit()
+            await self._commit()
         self._appends.ended = True
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 # Kills process $1 once its input ends, which happens however the parent dies.
@@ -9,23 +10,24 @@ _GUARD = 'read -r _; kill -9 "$1"'
 
 
 class Child:
-    """It appends to `output`, and has a session of its own, so that the parent decides what Ctrl-C stops."""
+    """With `output`, it appends to that and has a session of its own, so that the parent decides what Ctrl-C
+    stops. Without, it shares the parent's terminal and streams."""
 
-    def __init__(self, command: Sequence[str], output: Path, environment: Mapping[str, str]) -> None:
-        with output.open("ab") as file:
+    def __init__(self, command: Sequence[str], output: Path | None, environment: Mapping[str, str]) -> None:
+        with output.open("ab") if output else nullcontext() as file:
             self.process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL if output else None,
                 stdout=file,
                 stderr=file,
                 env=environment,
-                start_new_session=True,
+                start_new_session=output is not None,
             )
             self._guard = subprocess.Popen(
                 ["/bin/sh", "-c", _GUARD, "guard", str(self.process.pid)],
                 stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
+                stdout=file or subprocess.DEVNULL,
+                stderr=file or subprocess.DEVNULL,
                 start_new_session=True,
             )
 

@@ -19,7 +19,7 @@ from plait.server.connection import Connection
 from plait.server.reports import Reports
 from plait.wire import messages as m
 from plait.wire import native
-from plait.wire.topics import Compaction, check_topic_name
+from plait.wire.topics import INTERNAL_PREFIX, Compaction, check_topic_name
 
 MAX_WAIT_MS = 60_000
 FIND_WAIT_SECONDS = 0.25
@@ -79,7 +79,11 @@ class NativeFront:
                     call = native.decode_call(request.call, service.CALLS)
                     if request.once and request.once.since > self._state.head.tail:
                         await self._check_reached(request.once.since)
-                    reply(await service.answer(call, request.once))
+                    answer = await service.answer(call, request.once)
+                    async with connection.room_to_reply(
+                        PAGE_ROOM_BYTES
+                    ):  # it takes memory only as it is encoded
+                        reply(answer)
                 case m.RecordAt():
                     await self._log.order.fresh()
                     deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS
@@ -157,6 +161,10 @@ class NativeFront:
         match request:
             case m.Seek():
                 return await self._seek(request)
+            case m.ListMachines():
+                return sorted(
+                    t.name.removeprefix(INTERNAL_PREFIX) for t in state.topics.values() if t.internal
+                )
             case m.Tail():
                 return state.head.tail
             case m.DescribeTopics():

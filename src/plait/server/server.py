@@ -12,6 +12,7 @@ from plait.log.local import Local
 from plait.log.log import Log
 from plait.machines.coordinator.service import CoordinatorService
 from plait.machines.hosts import Hosts, Kinds
+from plait.machines.objects.service import ObjectService
 from plait.runtime.seams import Disk, Listener, Runtime
 from plait.server.connection import Connections
 from plait.server.router import Router
@@ -20,8 +21,9 @@ from plait.storage.incarnations import read_incarnations
 from plait.storage.journal import DamagedJournal
 from plait.wire.address import Address
 from plait.wire.groups import COORDINATOR
+from plait.wire.objects import OBJECTS
 
-MACHINES: Kinds = {COORDINATOR: CoordinatorService}
+MACHINES: Kinds = {COORDINATOR: CoordinatorService, OBJECTS: ObjectService}
 
 Ready = Callable[[Address, Log], None]
 

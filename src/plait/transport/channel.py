@@ -66,6 +66,9 @@ class Channel:
         for address in addresses:
             self._trouble.setdefault(address, "it does not answer")
 
+    def addresses(self) -> list[Address]:
+        return list(self._trouble)
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run a task that ends, at the latest, with the channel."""
         task = self._loop.create_task(work)

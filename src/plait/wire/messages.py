@@ -278,6 +278,10 @@ class FindMachine(Request[Home]):
     name: str
 
 
+class ListMachines(Request[list[str]]):
+    pass
+
+
 class Once(Struct, array_like=True, frozen=True, gc=False):
     """Makes a command take effect once. The client has done with its commands below `floor`.
 

@@ -7,6 +7,7 @@ import msgspec
 from plait.errors import Invalid, TooLarge, WrongType
 
 MAX_TOPIC_PARTITIONS = 10_000
+MAX_NAMESPACE_CHARACTERS = 200
 INTERNAL_PREFIX = "__"  # of the topics that feed machines, which no client sees
 ORDERED_SUFFIX = ".ordered"
 MAX_BATCH_SETTING = "max.message.bytes"  # binds Kafka's producers only, since Plait's own size their batches
@@ -52,6 +53,14 @@ def check_topic_name(name: str) -> None:
 def check_machine_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         raise Invalid(f"{name!r:.300} is not a name; use 1 to 249 ASCII letters, digits, '.', '_' and '-'")
+
+
+def check_namespace(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or len(name) > MAX_NAMESPACE_CHARACTERS:
+        raise Invalid(
+            f"{name!r:.300} is not a namespace's name;"
+            f" use 1 to {MAX_NAMESPACE_CHARACTERS} ASCII letters, digits, '.', '_' and '-'"
+        )
 
 
 def check_partition_count(partitions: int) -> None:

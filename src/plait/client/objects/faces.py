@@ -1,10 +1,12 @@
 """How a blocking handle is made from an asyncio one."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from plait.client.reading import Run
+
+STEP_ITEMS = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,3 +33,18 @@ def blocking(
         return result
 
     return call
+
+
+def in_steps(items: AsyncIterator[T], run: Run) -> Iterator[T]:
+    """Many items for each trip to the client's thread."""
+
+    async def step() -> list[T]:
+        some = []
+        async for item in items:
+            some.append(item)
+            if len(some) == STEP_ITEMS:
+                break
+        return some
+
+    while some := run(step):
+        yield from some

@@ -7,11 +7,9 @@ from typing import Any, Generic, TypeVar
 from msgspec import DecodeError, EncodeError, ValidationError, msgpack
 
 from plait.errors import Invalid, TooLarge, WrongType
+from plait.wire.objects import MAX_KEY_BYTES, MAX_NAME_CHARACTERS, MAX_VALUE_BYTES
 
-MAX_VALUE_BYTES = 1_000_000
-MAX_KEY_BYTES = 4096
 MAX_NESTING_LEVELS = 100
-MAX_NAME_CHARACTERS = 500
 
 T = TypeVar("T")
 

@@ -1,0 +1,75 @@
+"""`plait lock`."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from datetime import timedelta
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import plait
+from plait.cli.failures import Misuse
+from plait.cli.options import Namespace, Server, connect, misuse_if_invalid
+from plait.cli.units import parse_duration
+from plait.runtime.child import Child
+
+LOOK_SECONDS = 0.05
+KILL_AFTER_SECONDS = 2.0
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
+
+
+def lock(
+    name: str,
+    /,
+    *command: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    timeout: Annotated[str | None, Parameter(metavar="DURATION")] = None,
+    lease: Annotated[str, Parameter(metavar="DURATION")] = "10s",
+    namespace: Namespace = "default",
+    server: Server = None,
+) -> int:
+    """Run a command while holding a lock, and exit as it does: plait lock NAME -- COMMAND...
+
+    The command finds the lock's fence in PLAIT_FENCE. If the lock is lost, the command is ended.
+
+    Args:
+        timeout: Give up, and exit with 1, unless the lock is had within this time: 0s, 30s, 5m.
+        lease: How long the lock stays held after this process has died or been cut off.
+    """
+    if not command:
+        raise Misuse("give the command to run, as in: plait lock NAME -- COMMAND...")
+    patience = None if timeout is None else parse_duration(timeout)
+    with connect(server, lease=(parse_duration(lease) or timedelta.max).total_seconds()) as log:
+        with misuse_if_invalid():
+            hold = (
+                log.namespace(namespace)
+                .lock(name)
+                .hold(None if patience is None else patience.total_seconds())
+            )
+        with hold as held:
+            environment = os.environ | {"PLAIT_FENCE": str(held.fence), "PLAIT_NAMESPACE": namespace}
+            child = Child(command, None, environment)
+            try:
+                status = _outlast(child.process, held)
+            finally:
+                child.kill()
+            if held.lost.is_set():
+                raise plait.LockLost(f"lock {name!r} was lost while the command ran, so another may have it")
+    return status if status >= 0 else 128 - status
+
+
+def _outlast(child: subprocess.Popen[bytes], held: plait.Held[Any]) -> int:
+    """The lock must not be released while the command runs, so signals go to the command."""
+    for number in _PASSED_ON:
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    at_a_terminal = any(map(os.isatty, (0, 1, 2)))  # which sends Ctrl-C to the command itself
+    signal.signal(signal.SIGINT, lambda number, _: None if at_a_terminal else child.send_signal(number))
+    while not held.lost.is_set():
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(LOOK_SECONDS)
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        return child.wait(KILL_AFTER_SECONDS)
+    child.kill()
+    return child.wait()

@@ -1,0 +1,133 @@
+"""One attempt to hold something, from the asking to the release. No cancellation can leave it held."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from plait.client.objects.lease import Lease, ignored
+from plait.client.objects.space import Space
+from plait.errors import Error, Invalid, LockLost, OutcomeUnknown, Unavailable, WrongType
+from plait.wire import objects as o
+
+ANSWER_SECONDS = 2.0  # the least that the first answer is given, however short the timeout
+
+Event = TypeVar("Event", asyncio.Event, threading.Event)
+# Makes the op from a ticket, and whether it should wait in line.
+Ask = Callable[[o.Ticket, bool], o.Acquire | o.Take]
+
+
+def as_timeout(timeout: float | None) -> float | None:
+    if not isinstance(timeout, int | float | None):
+        raise WrongType(f"a timeout is a number of seconds or None, not {type(timeout).__name__}")
+    if timeout is not None and not timeout >= 0:
+        raise Invalid(f"a timeout cannot be {timeout}")
+    return timeout
+
+
+class Held(Generic[Event]):
+    """A lock or permit in hand. Give it to a write as `fence=`, which is refused once it has passed on."""
+
+    def __init__(self, namespace: str, lost: Event) -> None:
+        self.namespace = namespace
+        self.fence = 0  # higher than that of every earlier holder
+        self._lost: Event = lost
+        self._told = False
+
+    @property
+    def lost(self) -> Event:
+        """Set as soon as another may be the holder."""
+        self._told = True
+        return self._lost
+
+
+class Claim:
+    def __init__(self, space: Space, ask: Ask, what: str, on_loss: Callable[[], object]) -> None:
+        self.space = space
+        self._ask = ask
+        self._what = what
+        self._on_loss = on_loss
+        self._place: tuple[Lease, o.Ticket] | None = None
+        self._grant: o.Grant | None = None
+        self._news = asyncio.Event()
+        self._in_hand = False
+        self.loss: str | None = None
+
+    def granted(self, grant: o.Grant) -> None:
+        self._grant = grant
+        self._news.set()
+
+    def lose(self, reason: str) -> None:
+        self.loss, self._place = reason, None
+        self._news.set()
+        if self._in_hand:
+            self._on_loss()
+
+    async def get(self, timeout: float | None) -> o.Grant:
+        """Raises TimeoutError if it is not granted in time."""
+        now = asyncio.get_running_loop().time()
+        deadline = None if timeout is None else now + timeout
+        answer_by = None if timeout is None else now + max(timeout, ANSWER_SECONDS)
+        try:
+            async with asyncio.timeout_at(answer_by) as limit:
+                while not (grant := await self._try(timeout != 0, limit, deadline)):
+                    pass  # its lease ended while it waited, so it joins the line again under a new one
+        except BaseException as error:
+            self.end("unused")
+            if isinstance(error, TimeoutError):
+                raise TimeoutError(f"{self._what} was not to be had within {timeout} s") from None
+            raise
+        self._in_hand = True
+        return grant
+
+    def end(self, ending: o.Ending) -> asyncio.Future[Any] | None:
+        """The release is on its way when this returns, whatever then becomes of the caller."""
+        place, self._place = self._place, None
+        if place is None:
+            return None
+        lease, ticket = place
+        lease.claims.pop(ticket.number, None)
+        lease.waiting.discard(ticket.number)
+
+        def give_up_lease(release: asyncio.Future[Any]) -> None:
+            if error := release.exception():
+                lease.end(str(error))
+
+        with suppress(Error):  # the client is closed
+            release = self.space.write(o.Release(ticket, ending))
+            release.add_done_callback(give_up_lease)
+            return ignored(asyncio.shield(release))
+        return None
+
+    async def finish(self, ending: o.Ending) -> None:
+        """Raises LockLost if it had passed on."""
+        if self._place:
+            self._place[0].is_valid()
+        if release := self.end(ending):
+            try:
+                await release
+            except LockLost as error:
+                self.loss = str(error)
+                self._on_loss()
+        if self.loss:
+            raise LockLost(f"{self._what} was lost while it was held: {self.loss}")
+
+    async def _try(self, wait: bool, limit: asyncio.Timeout, deadline: float | None) -> o.Grant | None:
+        lease = self.space.lease()
+        ticket = lease.ticket(self)
+        self._place, self._grant, self.loss = (lease, ticket), None, None
+        self._news.clear()
+        try:
+            if not await self.space.write(self._ask(ticket, wait)):
+                raise TimeoutError
+        except LockLost as error:
+            lease.end(str(error))
+        except OutcomeUnknown as error:  # whatever it got is given back
+            raise Unavailable(f"{self._what} could not be asked for: {error}") from None
+        if not self._news.is_set():
+            lease.listen(ticket.number)
+            if wait:
+                limit.reschedule(deadline)
+            await self._news.wait()
+        return self._grant if lease.is_valid() else None

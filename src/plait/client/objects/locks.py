@@ -1,0 +1,203 @@
+"""Locks, semaphores, elections and latches. Cut off from the majority, their calls fail and holders lose."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from plait.client.objects.claim import Claim, Event, Held, as_timeout
+from plait.client.objects.faces import Face, blocking
+from plait.client.objects.handle import Handle, Spaces, as_count
+from plait.client.objects.lease import this_process
+from plait.client.objects.values import KeyCodec
+from plait.client.reading import Run
+from plait.errors import Invalid, LockLost, OutcomeUnknown, Unavailable
+from plait.transport.channel import Closed
+from plait.wire import objects as o
+
+T = TypeVar("T")
+
+
+class _Hold(Generic[Event]):
+    """What both kinds of `with` block do."""
+
+    def __init__(
+        self, permits: "AsyncPermits", count: int, value: bytes, timeout: float | None, lost: Event
+    ) -> None:
+        self._permits = permits
+        self._count = as_count("permits", count)
+        self._value = value
+        self._timeout = as_timeout(timeout)
+        self._held: Held[Event] = Held(permits.spaces.name, lost)
+        self._claim: Claim | None = None
+        self._owner: tuple[str, object] | None = None
+
+    async def _enter(self, owner: object) -> Held[Event]:
+        permits, held, space = self._permits, self._held, self._permits.spaces.get()
+        what = f"{permits.KIND} {permits.name!r}"
+        if self._claim:
+            raise Invalid(f"call hold() anew for each block of {what}")
+        mine = space.holdings[permits.name, owner]
+        if mine and mine + self._count > permits.capacity:
+            raise Invalid(f"this thread or task already holds {what}, and would wait for itself for ever")
+
+        def ask(ticket: o.Ticket, wait: bool) -> o.Acquire:
+            return o.Acquire(
+                permits.name, permits.KIND, ticket, wait, permits.capacity, self._count, self._value
+            )
+
+        self._claim = Claim(space, ask, what, held._lost.set)
+        held.fence = (await self._claim.get(self._timeout)).fence
+        self._owner = (permits.name, owner)
+        space.holdings[self._owner] += self._count
+        return held
+
+    async def _exit(self, *, quietly: bool) -> None:
+        """A loss that the holder has not been told of is raised here."""
+        claim, owner, self._owner = self._claim, self._owner, None
+        if claim is None or not claim.space.is_ours:  # a forked child leaves it to its parent
+            return
+        if owner:
+            claim.space.holdings[owner] -= self._count
+            if not claim.space.holdings[owner]:
+                del claim.space.holdings[owner]
+        try:
+            with suppress(Unavailable, OutcomeUnknown):  # the lease is given up, which releases it too
+                await claim.finish("done")
+        except LockLost:
+            if not (quietly or self._held._told):
+                raise
+
+
+class AsyncHold(_Hold[asyncio.Event]):
+    async def __aenter__(self) -> Held[asyncio.Event]:
+        return await self._enter(asyncio.current_task())
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self._exit(quietly=kind is not None)
+
+
+class Hold(_Hold[threading.Event]):
+    _run: Run
+
+    def __enter__(self) -> Held[threading.Event]:
+        thread = threading.current_thread()
+        try:
+            held: Held[threading.Event] = self._run(lambda: self._enter(thread))
+        except KeyboardInterrupt as interrupt:  # it may have been granted just then
+            self.__exit__(KeyboardInterrupt, interrupt, None)
+            raise
+        return held
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        with suppress(Closed):
+            self._run(lambda: self._exit(quietly=kind is not None))
+
+
+class AsyncPermits(Handle):
+    KIND: o.PermitsKind
+    capacity = 1
+
+
+class _Permits(Face[T]):
+    def _hold(self, count: int, value: bytes, timeout: float | None) -> Hold:
+        assert isinstance(self._handle, AsyncPermits)
+        hold = Hold(self._handle, count, value, timeout, threading.Event())
+        hold._run = self._run
+        return hold
+
+
+class AsyncLock(AsyncPermits):
+    """One holder at a time, in the order of asking. A holder that is cut off or paused loses it."""
+
+    KIND = "lock"
+
+    def hold(self, timeout: float | None = None) -> AsyncHold:
+        """For `async with`. Entering raises TimeoutError if the lock is not had in time."""
+        return AsyncHold(self, 1, b"", timeout, asyncio.Event())
+
+
+class Lock(_Permits[AsyncLock]):
+    __doc__ = AsyncLock.__doc__
+
+    def hold(self, timeout: float | None = None) -> Hold:
+        """For `with`. Entering raises TimeoutError if the lock is not had in time."""
+        return self._hold(1, b"", timeout)
+
+
+class AsyncSemaphore(AsyncPermits):
+    """A lock with several permits. A holder that is cut off or paused loses its own."""
+
+    KIND = "semaphore"
+
+    def __init__(self, spaces: Spaces, name: str, permits: int) -> None:
+        super().__init__(spaces, name)
+        self.capacity = as_count("permits", permits)
+
+    def hold(self, timeout: float | None = None, *, permits: int = 1) -> AsyncHold:
+        return AsyncHold(self, permits, b"", timeout, asyncio.Event())
+
+
+class Semaphore(_Permits[AsyncSemaphore]):
+    __doc__ = AsyncSemaphore.__doc__
+
+    def hold(self, timeout: float | None = None, *, permits: int = 1) -> Hold:
+        return self._hold(permits, b"", timeout)
+
+
+class AsyncElection(AsyncPermits):
+    """A lock whose holder is known to all. Only the majority's side of a partition can have a leader."""
+
+    KIND = "election"
+
+    def __init__(self, spaces: Spaces, name: str, type: Any) -> None:
+        super().__init__(spaces, name)
+        self.codec: KeyCodec[Any] = KeyCodec(type, "candidate")
+
+    def hold(self, timeout: float | None = None, *, candidate: Any = None) -> AsyncHold:
+        """Wait to be the leader, and be it for the block. By default the candidate is "HOST:PID"."""
+        return AsyncHold(self, 1, self.stand(candidate), timeout, asyncio.Event())
+
+    async def leader(self) -> Any:
+        """The candidate that leads now, or None."""
+        value = await self.spaces.get().read(o.Leader(self.name))
+        return None if value is None else self.codec.decode(value)
+
+    def stand(self, candidate: Any) -> bytes:
+        return self.codec.encode(this_process() if candidate is None else candidate)
+
+
+class Election(_Permits[AsyncElection]):
+    __doc__ = AsyncElection.__doc__
+
+    def hold(self, timeout: float | None = None, *, candidate: Any = None) -> Hold:
+        return self._hold(1, self._handle.stand(candidate), timeout)
+
+    leader = blocking(AsyncElection.leader)
+
+
+class AsyncLatch(Handle):
+    """Opens for good once it has been counted down to zero. Cut off from the majority, calls fail."""
+
+    def __init__(self, spaces: Spaces, name: str, count: int) -> None:
+        super().__init__(spaces, name)
+        self._count = as_count("count", count)
+
+    async def count_down(self) -> int:
+        """Returns what is left."""
+        return int(await self.spaces.get().write(o.CountDown(self.name, self._count)))
+
+    async def get(self) -> int:
+        return int(await self.spaces.get().read(o.Remaining(self.name, self._count)))
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Raises TimeoutError if it does not open in time."""
+        if await self.get():
+            await self.spaces.get().until(o.Await(self.name, "latch"), as_timeout(timeout), "did not open")
+
+
+class Latch(Face[AsyncLatch]):
+    __doc__ = AsyncLatch.__doc__
+    count_down = blocking(AsyncLatch.count_down)
+    get = blocking(AsyncLatch.get)
+    wait = blocking(AsyncLatch.wait)

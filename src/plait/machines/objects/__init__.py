@@ -1,0 +1,1 @@
+"""The machine of one namespace of consistent objects."""

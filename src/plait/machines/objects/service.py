@@ -1,0 +1,144 @@
+"""A namespace's calls. Renewals of leases are not logged: a timer only decides when to log an expiry."""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from plait.errors import Error, Invalid, LockLost, NotFound, Trimmed
+from plait.log.log import Log
+from plait.log.state import Topic
+from plait.log.watchers import Watchers
+from plait.machines.objects.machine import GRANT_BYTES, Command, Expire, Objects
+from plait.machines.service import Service
+from plait.runtime.seams import Runtime
+from plait.wire import objects as o
+from plait.wire.messages import Failure, Once
+
+TICK_SECONDS = 0.1
+WAIT_SECONDS = 1.0  # of a call that waits; its client then asks again, and so learns of any move
+REPLY_BYTES = 2 << 20
+OBJECTS_PER_PAGE = 5000
+
+T = TypeVar("T")
+
+
+class ObjectService(Service):
+    CALLS = o.ObjectCall
+
+    def __init__(self, log: Log, runtime: Runtime, topic: Topic) -> None:
+        self.machine = Objects()
+        super().__init__(log, runtime, topic, self.machine, Command)
+        self._space = self.machine.space
+        self._watchers = Watchers()
+        self._ticks = 0  # counted, so that a pause of this server is not blamed on its clients
+        self._renewed: dict[int, int] = {}  # by lease, at which tick
+        self._expiring: set[int] = set()
+        self.host.applied = self._applied
+
+    async def answer(self, call: o.ObjectCall[Any], once: Once | None) -> object:
+        space, host = self._space, self.host
+        if isinstance(call, o.Submit):
+            await self._expire_keys()
+            if call.transaction is None:
+                return await host.submit(call, once)
+            await host.log.order.reach(call.transaction.cut)
+            results = await host.submit(call, once, call.transaction)
+            await self.judge.settle(call.transaction)
+            return results
+        await host.fresh()
+        await self._expire_keys()
+        match call:
+            case o.Query():
+                return self._read(call.ops)
+            case o.Renew():
+                space.leases.get(call.lease)
+                if call.lease in self._expiring:
+                    raise LockLost("the client's lease has expired")
+                self._renewed[call.lease] = self._ticks
+                return None
+            case o.Listen():
+                return await self._wait(
+                    call.lease, lambda: space.leases.get(call.lease).grants(call.after, GRANT_BYTES)
+                )
+            case o.Await():
+                return await self._wait(call.name, lambda: self._is_open(call))
+            case o.Watch():
+                changes = await self._wait(call.name, lambda: self._changes(call))
+                more = bool(changes) and changes[-1] is not space.find(call.name, call.kind).changes[-1]
+                return o.Changes(changes, changes[-1][0] + 1 if more else space.tables.position, more)
+            case o.Inspect():
+                if call.name is not None and call.name not in space.objects:
+                    raise NotFound(f"there is no object {call.name!r}")
+                later = (name for name in space.objects if name > call.after)
+                names = [call.name] if call.name else heapq.nsmallest(OBJECTS_PER_PAGE, later)
+                return [space.describe(space.objects[name]) for name in names]
+        raise Invalid(f"this server does not serve {type(call).__name__}")
+
+    async def keep_time(self) -> None:
+        leases = self._space.leases.all
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if self.host.loaded:
+                self._ticks += 1
+                self._renewed = {lease: self._renewed.get(lease, self._ticks) for lease in leases}
+                # The first tick may come at once, so it does not count.
+                self._expiring = {
+                    lease
+                    for lease, tick in self._renewed.items()
+                    if (self._ticks - tick - 1) * TICK_SECONDS * 1000 >= leases[lease].ms
+                }
+                if self._expiring or self._space.tables.has_due(self.host.runtime.now_ms()):
+                    self.host.tell(Expire(sorted(self._expiring)))
+
+    async def _expire_keys(self) -> None:
+        """Time reaches the machine only as a command, so that a key which one read misses stays gone."""
+        now_ms = self.host.runtime.now_ms()
+        while self._space.tables.has_due(now_ms):
+            await self.host.submit(Expire([]))
+            now_ms = min(now_ms, self.host.runtime.now_ms())
+
+    def _read(self, ops: list[o.Read | o.ReadIf]) -> o.Results:
+        reply, room = o.Results([], {}, []), REPLY_BYTES
+        for op in ops:
+            try:
+                result = self._space.read(op)
+            except Error as refusal:
+                result, reply.failures[len(reply.results)] = None, Failure.of(refusal)
+            reply.results.append(result)
+            if (room := room - _size(result)) <= 0:
+                break
+        return reply
+
+    def _is_open(self, call: o.Await) -> bool:
+        found = self._space.find(call.name, call.kind)
+        if call.kind == "latch":
+            return found is not None and not found.remaining
+        return found is None or found.capacity is None or found.size < found.capacity
+
+    def _changes(self, call: o.Watch) -> list[tuple[int, bytes, bytes | None]]:
+        table, position = self._space.find(call.name, call.kind), self._space.tables.position
+        if call.start > position:
+            raise Invalid(f"position {call.start} has not been given yet; the next is {position}")
+        if call.start < (kept := table.changes_from if table else self._space.deleted_before):
+            raise Trimmed(f"the changes of {call.name!r} before position {kept} are no longer kept", kept)
+        return table.changes_since(call.start) if table else []
+
+    async def _wait(self, subject: str | int, outcome: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + WAIT_SECONDS
+        while not (found := outcome()) and (seconds := deadline - loop.time()) > 0:
+            await self._watchers.wait((subject,), seconds)
+        return found
+
+    def _applied(self) -> None:
+        machine, tables = self.machine, self._space.tables
+        if machine.news or tables.changed:
+            self._watchers.wake([*machine.news, *tables.changed])
+            machine.news, tables.changed = {}, {}
+
+
+def _size(result: object) -> int:
+    if isinstance(result, list | tuple):
+        return sum(map(_size, result))
+    return len(result) + 5 if isinstance(result, bytes) else 9

@@ -1,0 +1,103 @@
+"""`atomically`."""
+
+import asyncio
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import plait
+
+
+def test_transfers_keep_the_total_and_each_is_logged_once(plait_log, other):
+    plait_log.map("accounts").put_many(dict.fromkeys("abc", 100))
+    totals = set()
+
+    def transfer(seed):
+        source, target = random.Random(seed).sample("abc", 2)
+
+        def pay(tx):
+            accounts = tx.map("accounts")
+            totals.add(sum(map(accounts.get, "abc")))
+            accounts.put(source, accounts.get(source) - seed)
+            accounts.put(target, accounts.get(target) + seed)
+            tx.append("transfers", f"{source} {target} {seed}")
+            return tx.counter("transfers").add(1)
+
+        return (plait_log if seed % 2 else other).atomically(pay)
+
+    with ThreadPoolExecutor(6) as pool:
+        numbers = list(pool.map(transfer, range(40)))
+    logged = [record.value.decode().split() for record in plait_log.read("transfers")]
+    assert [int(seed) for *_, seed in logged] == sorted(range(40), key=numbers.__getitem__)
+    balances = dict.fromkeys("abc", 100)
+    for source, target, amount in logged:
+        balances[source] -= int(amount)
+        balances[target] += int(amount)
+    assert (totals, dict(plait_log.map("accounts").items())) == ({300}, balances)
+
+
+def test_it_reads_its_own_writes(plait_log):
+    def work(tx):
+        things = tx.map("things")
+        things.put("a", 1)
+        assert things.delete("old") and things.compare_and_set("a", 1, 2) and not things.put_if_absent("a", 3)
+        assert tx.set("s").add("x") and "x" in tx.set("s")
+        tx.reference("r").set(things.get_many(["a", "old", "kept"]))
+        tx.queue("q").put("job")
+
+    plait_log.map("things").put_many({"old": 0, "kept": 0})
+    plait_log.atomically(work)
+    assert plait_log.reference("r").get() == dict(plait_log.map("things").items()) == {"a": 2, "kept": 0}
+    assert plait_log.queue("q").size() == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "last"),
+    [
+        (ZeroDivisionError, lambda tx: 1 / 0),
+        (plait.Invalid, lambda tx: tx.map("full").put("k", 1)),
+        (plait.Invalid, lambda tx: tx.reference("things").set(1)),
+        (plait.Conflict, lambda tx: tx.queue("full").put(1)),
+        (plait.NotFound, lambda tx: tx.append("t", b"x", partition=5)),
+        (plait.TooLarge, lambda tx: tx.map("things").put_many({n: bytes(900_000) for n in range(2)})),
+    ],
+)
+def test_one_failure_leaves_nothing_behind(plait_log, error, last):
+    def work(tx):
+        tx.map("things").put("k", 1)
+        tx.append("t", b"x")
+        last(tx)
+
+    plait_log.queue("full", capacity=1).put(0)
+    with pytest.raises(error):
+        plait_log.atomically(work)
+    assert ([found.name for found in plait_log.objects()], list(plait_log.read())) == (["full"], [])
+
+
+@pytest.mark.parametrize("read", [lambda things: things.get("new"), lambda things: things.size()])
+def test_a_key_that_appears_meanwhile_runs_it_again(plait_log, other, read):
+    seen = []
+
+    def work(tx):
+        seen.append(read(tx.map("things")))
+        other.map("things").put("new", 1)
+        tx.append("t", str(seen[-1]))
+
+    plait_log.atomically(work)
+    assert (len(seen), [record.value for record in plait_log.read()]) == (2, [b"1"])
+
+
+def test_many_tasks_on_one_key_all_finish(plait_log):
+    async def main():
+        runs = []
+
+        async def bump(tx):
+            runs.append(1)
+            await tx.reference("r").set((await tx.reference("r").get() or 0) + 1)
+
+        async with plait.aconnect(plait_log.address) as log:
+            await asyncio.gather(*[log.atomically(bump) for _ in range(100)])
+            assert await log.reference("r").get() == 100 and len(runs) <= 200
+
+    asyncio.run(main())
