@@ -5,12 +5,12 @@ import struct
 
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
-from kafka.protocol import admin, consumer, metadata, producer
+from kafka.protocol import admin, consumer, metadata, producer, sasl
 
 from plait.wire.address import Address
 from plait.wire.batch import HEADER_BYTES, read_header, write_header
 
-CLASSES = vars(admin) | vars(consumer) | vars(metadata) | vars(producer)
+CLASSES = vars(admin) | vars(consumer) | vars(metadata) | vars(producer) | vars(sasl)
 FOR_EVER_MS = 600_000  # a fetch that waits this out fails its test
 
 
@@ -83,26 +83,6 @@ def epoch_request(topic, epoch, current=-1, version=4):
 def create_request(name, partitions=1, replicas=1, assignments=(), settings=None, version=4, **fields):
     topic = (name, partitions, replicas, list(assignments), list((settings or {}).items()))
     return admin.CreateTopicsRequest(version=version, topics=[topic], **fields)
-
-
-def sample_request(name, version):
-    """A valid request about topic "t"."""
-    make = {
-        "Produce": lambda: produce_request("t", batch(b"a"), version=version),
-        "Fetch": lambda: fetch_request("t", 0, version=version),
-        "ListOffsets": lambda: offsets_request("t", 0, version=version),
-        "Metadata": lambda: metadata_request("t", version=version),
-        "CreateTopics": lambda: create_request(
-            f"t{version}", settings={"retention.ms": "-1"}, version=version
-        ),
-        "DeleteTopics": lambda: admin.DeleteTopicsRequest(version=version, topic_names=[f"d{version}"]),
-        "OffsetForLeaderEpoch": lambda: epoch_request("t", 0, version=version),
-        "OffsetFetch": lambda: consumer.OffsetFetchRequest(
-            version=version, group_id="g", topics=[("t", [0])]
-        ),
-        "InitProducerId": lambda: producer.InitProducerIdRequest(version=version, transactional_id=None),
-    }
-    return make.get(name, lambda: CLASSES[f"{name}Request"](version=version))()
 
 
 def encode(request, correlation=0):

@@ -7,7 +7,7 @@ from datetime import timedelta
 import kafka
 import kafka.codec
 import pytest
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from plait.wire.batch import CODEC_MASK, HEADER_BYTES, read_header
@@ -209,35 +209,3 @@ def test_kafka_pythons_admin_client(server, log):
     admin.delete_topics(["t"])
     assert log.topics() == []
     admin.close()
-
-
-def test_confluent_is_told_at_once_that_there_are_no_groups_or_transactions(server, log):
-    log.append("t", b"a")
-    confluent = Confluent(server.address)
-    # With this timeout, a close that waited for a coordinator would outlast the test.
-    with confluent.consumer(session_timeout_ms=300_000) as consumer:
-        consumer.assign([TopicPartition("t", 0)])
-        assert values(confluent.take(consumer, 1)) == [b"a"]
-        with pytest.raises(KafkaException, match="not supported by broker"):
-            consumer.commit(asynchronous=False)
-    with confluent.consumer() as consumer:
-        consumer.subscribe(["t"])
-        assert consumer.poll(PATIENCE_SECONDS).error().code() == KafkaError._UNSUPPORTED_FEATURE
-    with pytest.raises(KafkaException, match="Plait does not support transactions yet"):
-        confluent.producer(transactional_id="x").init_transactions(PATIENCE_SECONDS)
-
-
-def test_kafka_python_is_told_at_once_that_there_are_no_groups_or_transactions(server, log):
-    log.append("t", b"a")
-    client = KafkaPython(server.address)
-    with client.consumer(group_id="g") as consumer:
-        consumer.assign([kafka.TopicPartition("t", 0)])
-        assert values(client.take(consumer, 1)) == [b"a"]
-    with client.consumer(group_id="g") as consumer, pytest.raises(kafka.errors.IncompatibleBrokerVersion):
-        consumer.subscribe(["t"])
-        client.take(consumer, 1)
-    with (
-        client.producer(transactional_id="x") as producer,
-        pytest.raises(kafka.errors.KafkaError, match="Authoriz"),
-    ):
-        producer.init_transactions()

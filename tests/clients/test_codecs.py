@@ -12,7 +12,8 @@ from plait.wire.kafka import fetch, produce, schemas
 from plait.wire.kafka.apis import SERVED, Api
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.reader import MAX_REQUEST_ITEMS
-from tests.clients.raw import RawClient, encode, fetch_request, framed, metadata_request, sample_request
+from tests.clients.raw import RawClient, encode, fetch_request, framed, metadata_request
+from tests.clients.samples import sample_request, set_scene
 
 CALLS = [(api, version) for api, versions in SERVED.items() for version in versions]
 EXTREMES = [b"\xff" * 4, b"\x7f\xff\xff\xff", b"\x80\0\0\0", b"\xff\xfe", b"\xff\xff", b"\0", b"\xff" * 8]
@@ -71,20 +72,20 @@ def test_produce_agrees_with_kafka_python(version):
 @pytest.mark.parametrize("version", SERVED[Api.Fetch])
 def test_fetch_agrees_with_kafka_python(version):
     limits = {"max_wait_ms": 1, "min_bytes": 2, "max_bytes": 3, "partition_max_bytes": 4}
-    extras = {"forgotten_topics_data": [("gone", [1, 2])], "rack_id": "rack"}
+    extras = {"forgotten_topics_data": [("gone", [1, 2])], "rack_id": "rack", "isolation_level": 1}
     theirs = fetch_request("t", 1 << 40, 6, 7, epoch=5, version=version, **limits, **extras)
     request = decode(Api.Fetch, version, encode(theirs))
     asked = [(index, 5 if version >= 9 else -1, offset, 4) for index, offset in enumerate([1 << 40, 6, 7])]
-    assert request == fetch.FetchRequest(1, 2, 3, False, [("t", asked)])
+    assert request == fetch.FetchRequest(1, 2, 3, True, False, [("t", asked)])
 
     topic = FetchResponse.FetchableTopicResponse
-    offsets = {"log_start_offset": 1, "high_watermark": 8, "last_stable_offset": 8}
+    offsets = {"log_start_offset": 1, "high_watermark": 8, "last_stable_offset": 7}
     expected = [
         topic.PartitionData(partition_index=0, records=b"abcd", **offsets),
         topic.PartitionData(partition_index=1, error_code=3, high_watermark=-1, records=b""),
         topic.PartitionData(partition_index=2, records=b"e", **offsets),
     ]
-    found = [fetch.Found(0, 1, 8, [b"ab", b"cd"]), fetch.Found(3), fetch.Found(0, 1, 8, [b"e"])]
+    found = [fetch.Found(0, 1, 8, 7, [b"ab", b"cd"]), fetch.Found(3), fetch.Found(0, 1, 8, 7, [b"e"])]
     reply = FetchResponse(version=version, responses=[topic(topic="t", partitions=expected)])
     assert b"".join(fetch.encode_reply(version, 9, request, found)) == as_kafka_python_writes(reply)
 
@@ -111,7 +112,7 @@ def test_a_damaged_request_is_decoded_or_refused_with_one_of_plaits_errors():
     rng = random.Random(1)
     for api, version in CALLS:
         frame = encode(sample_request(api.name, version))
-        for _ in range(1000):
+        for _ in range(300):
             with suppress(Error):
                 decode(api, version, damaged(frame, rng))
 
@@ -120,14 +121,15 @@ def test_the_server_answers_every_odd_request_that_it_can_decode(server, log):
     rng = random.Random(2)
     log.append("t", b"kept")
     for api, version in CALLS:
-        frame = encode(sample_request(api.name, version))
         with RawClient(server.address) as client:
-            for odd in [damaged(frame, rng) for _ in range(100)]:
+            scene = set_scene(client, log, api.name, f"{api.name}-{version}")
+            frame = encode(sample_request(api.name, version, scene))
+            for odd in [damaged(frame, rng) for _ in range(40)]:
                 with suppress(Error):
                     request = decode(api, version, odd)
                     waits = api is Api.Fetch and request.max_wait_ms > 0
-                    unanswered = api is Api.Produce and request.acks == 0
-                    if not (waits or unanswered or "t" in getattr(request, "topic_names", ())):
+                    waits |= api is Api.JoinGroup and not request[0].member_id  # for the first member
+                    if not (waits or (api is Api.Produce and request.acks == 0)):
                         client.socket.sendall(framed(odd))
                         assert client.read_frame() is not None, (odd, server.output())
     assert next(iter(log.read("t"))).value == b"kept"

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import uuid
 
 from kafka.protocol.metadata import ApiVersionsRequest, ApiVersionsResponse
 
@@ -10,14 +11,15 @@ from plait.wire.kafka.apis import SERVED, Api
 from plait.wire.kafka.codes import Code
 from plait.wire.messages import MAX_BATCHES_PER_APPEND
 from tests.clients.raw import (
+    CLASSES,
     RawClient,
     batch,
     encode,
     framed,
     metadata_request,
     produce_request,
-    sample_request,
 )
+from tests.clients.samples import build, sample_request, set_scene
 
 
 def header(key, version):
@@ -30,7 +32,8 @@ def offered(reply):
 
 def error_codes(value):
     if isinstance(value, dict):
-        return [value.get("error_code", 0), *error_codes(list(value.values()))]
+        own = [code for name, code in value.items() if name.endswith("error_code")]
+        return own + error_codes(list(value.values()))
     return [code for item in value for code in error_codes(item)] if isinstance(value, list) else []
 
 
@@ -50,9 +53,40 @@ def test_the_versions_that_librdkafka_looks_for_are_offered(raw):
 def test_every_version_that_is_offered_works(log, raw):
     for key, versions in offered(raw.call(ApiVersionsRequest(version=0))).items():
         for version in versions[3:] if key == Api.Produce else versions:
-            log.create_topic(f"d{version}")
-            reply = raw.call(sample_request(Api(key).name, version))
-            assert not any(error_codes(reply.to_dict(json=False))), reply
+            kind = Api(key).name
+            reply = raw.call(sample_request(kind, version, set_scene(raw, log, kind, f"{kind}-{version}")))
+            expected = Code.SECURITY_DISABLED if key == Api.DescribeAcls else Code.NONE
+            assert set(error_codes(reply.to_dict(json=False))) <= {expected}, reply
+
+
+def test_what_is_not_served_is_refused_in_its_own_schema(log, raw):
+    for kind, version in [("Produce", 2), ("Produce", 9), ("Fetch", 3), ("Fetch", 12), ("OffsetFetch", 8)]:
+        reply = raw.call(sample_request(kind, version))
+        assert error_codes(reply.to_dict(json=False)) == [Code.UNSUPPORTED_VERSION], reply
+    [topic] = raw.call(produce_request("t", batch(b"a"), batch(b"b"), version=12)).responses
+    assert (topic.name, [part.index for part in topic.partition_responses]) == ("t", [0, 1])
+    assert "Produce v12; Plait serves v3 to v8" in topic.partition_responses[0].error_message
+    assert raw.call(build("SaslHandshake", 1, mechanism="PLAIN")).error_code == Code.UNSUPPORTED_VERSION
+    assert not list(log.read("t"))
+
+
+def with_one_of_everything(kind, version):
+    def item(field):
+        if field.is_struct_array():
+            return with_one_of_everything(field.data_class, version)
+        return {"string": "t", "uuid": uuid.UUID(int=1)}.get(field.array_of.type_str, 0)
+
+    arrays = [f for f in kind.fields.values() if f.is_array() and f.for_version_q(version) and f.tag is None]
+    acks = {"acks": 1} if "acks" in kind.fields else {}
+    return kind(version=version, **acks, **{field.name: [item(field)] for field in arrays})
+
+
+def test_no_request_that_is_not_served_seems_to_succeed(raw):
+    for kind in (k for name, k in CLASSES.items() if name.endswith("Request") and hasattr(k, "API_KEY")):
+        for version in range(kind.min_version, kind.max_version + 1):
+            if version not in SERVED.get(kind.API_KEY, ()):
+                reply = raw.call(with_one_of_everything(kind, version))
+                assert set(error_codes(reply.to_dict(json=False))) == {Code.UNSUPPORTED_VERSION}, reply
 
 
 def test_an_unknown_version_of_api_versions_is_answered_in_version_0(raw):
@@ -67,7 +101,9 @@ def test_a_bad_frame_closes_its_connection_with_a_reason_and_harms_no_other(serv
     produce = encode(produce_request("t", batch(b"bad")))
     cases = [
         (framed(b"abc"), "too short"),
-        (framed(header(11, 0)), "API key 11"),
+        (framed(header(999, 0)), "API key 999"),
+        (framed(header(Api.Metadata, 99)), "Metadata v99"),
+        (framed(encode(produce_request("t", batch(b"bad"), acks=0, version=9))), "Produce v9"),
         (framed(header(Api.Produce, 2)), "Produce v2; Plait serves v3 to v8"),
         (framed(header(Api.Fetch, 12)), "Fetch v12"),
         (framed(produce[:-1]), "and none for"),

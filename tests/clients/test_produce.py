@@ -61,11 +61,9 @@ def test_sequences_and_epochs(log, raw):
     assert len(stored(log)) == 3
 
 
-def test_producer_ids_differ_and_a_transactional_id_gets_none(raw):
+def test_producer_ids_differ(raw):
     replies = [raw.call(InitProducerIdRequest(version=4, transactional_id=None)) for _ in range(20)]
     assert len({reply.producer_id for reply in replies if reply.producer_id >= 0}) == 20
-    refused = raw.call(InitProducerIdRequest(version=4, transactional_id="x"))
-    assert (refused.error_code, refused.producer_id) == (Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, -1)
 
 
 def test_acks_0_gets_no_reply_and_an_error_closes_the_connection(server, raw):
@@ -113,7 +111,7 @@ def test_a_bad_batch_is_refused_with_its_reason_and_harms_nothing_else(log, raw)
         (altered(good, count=1, last_offset_delta=0), Code.CORRUPT_MESSAGE, "1 records"),
         (altered(good, count=3), Code.INVALID_RECORD, "last offset"),
         (altered(good, magic=1), Code.INVALID_RECORD, "format v1"),
-        (altered(good, attributes=TRANSACTIONAL), Code.INVALID_RECORD, "transactional"),
+        (altered(good, attributes=TRANSACTIONAL), Code.INVALID_RECORD, "negative producer id"),
         (altered(good, attributes=1), Code.CORRUPT_MESSAGE, "gzip"),
         (altered(good, gzip.compress(bytes(20 << 20), 1), attributes=1), Code.MESSAGE_TOO_LARGE, "expands"),
         (batch(bytes(MAX_BATCH_BYTES)), Code.MESSAGE_TOO_LARGE, "limit"),

@@ -10,7 +10,7 @@ from plait.wire.topics import Retention
 from tests.clients.raw import RawClient, create_request, metadata_request
 from tests.servers import Server
 
-BAD_NAMES = ["", "..", "../t", "a b", "é", "x" * 250, "__consumer_offsets", "t.ordered"]
+BAD_NAMES = ["", "..", "../t", "a b", "é", "x" * 250, "__consumer_offsets"]
 
 
 def names(log):
@@ -21,6 +21,7 @@ def test_metadata_creates_a_topic_only_if_it_may(log, raw):
     assert raw.describe("new").error_code == Code.UNKNOWN_TOPIC_OR_PARTITION
     for name in BAD_NAMES:
         assert raw.describe(name, create=True).error_code == Code.INVALID_TOPIC
+    assert raw.describe("new.ordered", create=True).error_code == Code.UNKNOWN_TOPIC_OR_PARTITION
     assert names(log) == ["t"]
     assert len(raw.describe("new", create=True).partitions) == 1
     assert names(log) == ["new", "t"]
@@ -68,13 +69,29 @@ def test_create_topics_honours_retention_and_can_only_validate(log, raw):
 
 def test_create_topics_refuses_what_it_cannot_honour(log, raw):
     cases = [
-        *(({"name": name}, Code.INVALID_TOPIC, "name") for name in BAD_NAMES),
+        *(({"name": name}, Code.INVALID_TOPIC, "name") for name in [*BAD_NAMES, "t.ordered"]),
         ({"name": "t"}, Code.TOPIC_ALREADY_EXISTS, "already exists"),
         ({"partitions": 0}, Code.INVALID_PARTITIONS, "at least 1"),
         ({"partitions": 1 << 30}, Code.INVALID_PARTITIONS, "at most"),
         ({"replicas": 3}, Code.INVALID_REPLICATION_FACTOR, "cannot be 3"),
         ({"assignments": [(0, [0])]}, Code.INVALID_REPLICA_ASSIGNMENT, "by itself"),
-        ({"settings": {"cleanup.policy": "compact"}}, Code.INVALID_CONFIG, "only cleanup.policy=delete"),
+        *(
+            ({"settings": settings}, Code.INVALID_CONFIG, reason)
+            for settings, reason in [
+                ({"cleanup.policy": "compact,shred"}, "only cleanup.policy=compact or delete"),
+                (
+                    {"cleanup.policy": "compact", "min.compaction.lag.ms": "9", "max.compaction.lag.ms": "8"},
+                    "lag",
+                ),
+                ({"min.cleanable.dirty.ratio": "nan"}, "from 0 to 1"),
+                ({"message.timestamp.type": "LogAppendTime"}, "only message.timestamp.type=CreateTime"),
+                ({"message.timestamp.after.max.ms": "1000"}, "only"),
+                ({"max.message.bytes": "10000000"}, "to 8388608"),
+                ({"min.insync.replicas": "2"}, "cannot be 2"),
+                ({"preallocate": "perhaps"}, "true or false"),
+                ({"message.format.version": "9" * 201}, "at most 200"),
+            ]
+        ),
         ({"settings": {"retention.ms": "soon"}}, Code.INVALID_CONFIG, "whole number"),
         ({"settings": {"retention.ms": "9" * 19}}, Code.INVALID_CONFIG, "whole number"),
         ({"settings": {"retention.ms": None}}, Code.INVALID_CONFIG, "no value"),
@@ -98,4 +115,9 @@ def test_delete_topics(log, raw):
         ("t", 0),
         ("missing", Code.UNKNOWN_TOPIC_OR_PARTITION),
     ]
+    [made] = raw.call(create_request("new", 2, version=7)).topics
+    assert (made.topic_id, made.num_partitions) == (raw.describe("new").topic_id, 2)
+    for expected in ("new", 0), (None, Code.UNKNOWN_TOPIC_ID):
+        [result] = raw.call(DeleteTopicsRequest(version=6, topics=[(None, made.topic_id)])).responses
+        assert (result.name, result.error_code) == expected
     assert names(log) == []

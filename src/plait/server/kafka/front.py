@@ -1,8 +1,9 @@
 """The front for Kafka's calls: decodes each, and hands it to the part that answers it."""
 
+from contextlib import suppress
 from functools import partial
 
-from plait.errors import Invalid
+from plait.errors import Error, Invalid
 from plait.log.log import Log
 from plait.log.state import NO_SERVER
 from plait.machines.hosts import Hosts
@@ -11,24 +12,38 @@ from plait.server.connection import Connection
 from plait.server.kafka import producing
 from plait.server.kafka.brokers import Brokers, is_fresh
 from plait.server.kafka.calls import Caller, Handlers
+from plait.server.kafka.configs import Configs
 from plait.server.kafka.fetching import Fetcher
 from plait.server.kafka.groups import Groups
+from plait.server.kafka.inspection import Inspection
 from plait.server.kafka.membership import Membership
 from plait.server.kafka.offsets import Offsets
 from plait.server.kafka.topics import Topics
 from plait.server.kafka.transactions import Transactions
+from plait.server.kafka.trimming import Trimming
 from plait.wire.address import Address
-from plait.wire.kafka import fetch, schemas
+from plait.wire.kafka import fetch, schemas, unsupported
 from plait.wire.kafka import messages as m
 from plait.wire.kafka.apis import ADVERTISED, SERVED, Api
 from plait.wire.kafka.codes import Code
 
-# Roughly what a reply takes: for each byte of its request, and in Metadata for each partition of the log.
+# Roughly what a reply takes: for each byte of its request, and in a listing for each partition of the log.
 REPLY_BYTES_PER_REQUEST_BYTE = 4
-METADATA_PARTITION_BYTES = 64
+SETTINGS_BYTES_PER_REQUEST_BYTE = 40
+LISTED_PARTITION_BYTES = 64
 
 # While etcd is away these go on from what the server knows, if it knows the cluster at all.
-_SEE_THE_CATALOG = (Api.Metadata, Api.CreateTopics, Api.DeleteTopics)
+_SEE_THE_CATALOG = (
+    Api.Metadata,
+    Api.CreateTopics,
+    Api.CreatePartitions,
+    Api.DeleteTopics,
+    Api.DescribeConfigs,
+    Api.AlterConfigs,
+    Api.IncrementalAlterConfigs,
+    Api.DescribeCluster,
+    Api.DescribeLogDirs,
+)
 _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
 
 
@@ -41,6 +56,9 @@ class KafkaFront:
         self._handlers: Handlers = {
             Api.ApiVersions: _list_versions,
             **Topics(log, brokers).handlers,
+            **Configs(log).handlers,
+            **Trimming(log, brokers).handlers,
+            **Inspection(log, hosts, brokers).handlers,
             **Offsets(log, brokers).handlers,
             **Membership(hosts, brokers, runtime.random).handlers,
             **Groups(log.state, hosts).handlers,
@@ -51,9 +69,7 @@ class KafkaFront:
         self, connection: Connection, key: int, version: int, correlation: int, frame: memoryview
     ) -> None:
         if version not in SERVED.get(key, ()):
-            if key != Api.ApiVersions:
-                raise Invalid(_not_served(key, version))
-            run = partial(_offer_versions, connection, correlation)
+            run = partial(_refuse, connection, key, version, correlation, frame)
         elif key == Api.Produce:
             producing.serve(self._state, connection, version, correlation, frame)
             return
@@ -70,8 +86,10 @@ class KafkaFront:
         self, connection: Connection, api: Api, version: int, correlation: int, frame: memoryview
     ) -> None:
         room = REPLY_BYTES_PER_REQUEST_BYTE * len(frame)
-        if api is Api.Metadata:
-            room += METADATA_PARTITION_BYTES * len(self._state.partitions)
+        if api in (Api.Metadata, Api.DescribeLogDirs):
+            room += LISTED_PARTITION_BYTES * len(self._state.partitions)
+        elif api in (Api.DescribeConfigs, Api.CreateTopics):
+            room += SETTINGS_BYTES_PER_REQUEST_BYTE * len(frame)
         if api in _SEE_THE_CATALOG and not await is_fresh(self._log) and self._state.sequencer == NO_SERVER:
             raise Invalid("this server has not joined its cluster yet")
         async with connection.room_to_reply(room):
@@ -84,13 +102,21 @@ async def _list_versions(request: m.ApiVersionsRequest, _: Caller) -> m.ApiVersi
     return m.ApiVersionsReply(Code.NONE, _RANGES)
 
 
-async def _offer_versions(connection: Connection, correlation: int) -> None:
-    """A client that is newer than the server is told in version 0, which all can read, what to use."""
-    reply = m.ApiVersionsReply(Code.UNSUPPORTED_VERSION, _RANGES)
-    connection.send((schemas.encode_reply(Api.ApiVersions, 0, correlation, reply),))
-
-
-def _not_served(key: int, version: int) -> str:
+async def _refuse(
+    connection: Connection, key: int, version: int, correlation: int, frame: memoryview
+) -> None:
+    """Where no reply can say so, the connection is closed, which is all that Kafka ever does."""
+    if key == Api.ApiVersions:  # a newer client is told in version 0, which all can read, what to use
+        offer = m.ApiVersionsReply(Code.UNSUPPORTED_VERSION, _RANGES)
+        connection.send((schemas.encode_reply(Api.ApiVersions, 0, correlation, offer),))
+        return
     if versions := SERVED.get(key):
-        return f"it sent {Api(key).name} v{version}; Plait serves v{versions[0]} to v{versions[-1]}"
-    return f"it sent a Kafka request with API key {key}, which Plait does not serve"
+        what = f"{Api(key).name} v{version}; Plait serves v{versions[0]} to v{versions[-1]}"
+    else:
+        what = f"a Kafka request with API key {key}, which Plait does not serve"
+    async with connection.room_to_reply(REPLY_BYTES_PER_REQUEST_BYTE * len(frame)):
+        with suppress(Error):
+            if reply := unsupported.refusal(key, version, correlation, frame, f"the client sent {what}"):
+                connection.send((reply,))
+                return
+    raise Invalid(f"it sent {what}")

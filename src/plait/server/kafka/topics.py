@@ -1,24 +1,27 @@
-"""Metadata, CreateTopics and DeleteTopics."""
+"""Metadata, CreateTopics, CreatePartitions and DeleteTopics."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
-from plait.errors import Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
+from plait.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from plait.log import views
-from plait.log.catalog import MAX_PARTITIONS
 from plait.log.log import Log
 from plait.log.state import Topic
 from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers
-from plait.server.kafka.topic_settings import retention_of
+from plait.server.kafka.configs import changeable, described
+from plait.server.kafka.topic_settings import checked, retention_of
 from plait.wire.kafka import messages as m
 from plait.wire.kafka.apis import Api
-from plait.wire.kafka.codes import Code, Refusal, code_of, message_of
+from plait.wire.kafka.codes import Code, Refusal, code_of, invalid_as, noting_failure
 from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.topics import check_partition_count, check_topic_name
 
 _DEFAULT = -1  # for a number of partitions or replicas
+
+_Asked = TypeVar("_Asked", m.NewTopic, m.Growth)
 
 
 class Topics:
@@ -29,6 +32,7 @@ class Topics:
         self.handlers: Handlers = {
             Api.Metadata: self._metadata_reply,
             Api.CreateTopics: self._create_topics,
+            Api.CreatePartitions: self._create_partitions,
             Api.DeleteTopics: self._delete_topics,
         }
 
@@ -53,20 +57,27 @@ class Topics:
         ]
 
     async def _create_topics(self, request: m.CreateTopicsRequest, _: Caller) -> m.CreateTopicsReply:
-        mentions = Counter(new.name for new in request.topics)
-        reply = m.CreateTopicsReply([])
-        for name, new in {new.name: new for new in request.topics}.items():
-            with _result_for(name, reply.topics):
-                if mentions[name] > 1:
-                    raise Refusal(Code.INVALID_REQUEST, "the request names this topic more than once")
-                await self._create(new, validate_only=request.validate_only)
-        return reply
+        create = partial(self._create, validate_only=request.validate_only)
+        return m.CreateTopicsReply(await _for_each(request.topics, create))
+
+    async def _create_partitions(
+        self, request: m.CreatePartitionsRequest, _: Caller
+    ) -> m.CreatePartitionsReply:
+        grow = partial(self._grow, validate_only=request.validate_only)
+        return m.CreatePartitionsReply(await _for_each(request.topics, grow))
 
     async def _delete_topics(self, request: m.DeleteTopicsRequest, _: Caller) -> m.DeleteTopicsReply:
         reply = m.DeleteTopicsReply([])
-        for name in dict.fromkeys(request.topic_names):
-            with _result_for(name, reply.responses):
-                await self._log.delete_topic(self._state.topic(name).id)
+        for named in dict.fromkeys([*map(m.NamedTopic, request.topic_names), *request.topics]):
+            reply.responses.append(result := m.TopicResult(named.name, named.topic_id))
+            with noting_failure(result):
+                if named.name and named.topic_id != m.NO_TOPIC_ID:
+                    raise Refusal(Code.INVALID_REQUEST, "give a topic's name or its id, not both")
+                if not isinstance(name := self._name_or_unknown_id(named), str):
+                    raise Refusal(Code.UNKNOWN_TOPIC_ID, "there is no topic with this id")
+                topic = changeable(self._state, name)
+                result.name, result.topic_id = name, f"{topic.id:032x}"
+                await self._log.delete_topic(topic.id)
         return reply
 
     def _name_or_unknown_id(self, named: m.NamedTopic) -> str | m.NamedTopic:
@@ -83,7 +94,7 @@ class Topics:
         if views.is_view(name):
             return m.TopicMetadata(Code.UNKNOWN_TOPIC_OR_PARTITION, name)
         try:
-            with _invalid_as(Code.INVALID_TOPIC):
+            with invalid_as(Code.INVALID_TOPIC):
                 check_topic_name(name)
             return self._metadata(await self._log.ensure_topic(name) if create else self._state.topic(name))
         except (Unavailable, OutcomeUnknown):
@@ -103,45 +114,57 @@ class Topics:
             )
         return m.TopicMetadata(Code.NONE, topic.name, f"{topic.id:032x}", partitions)
 
-    async def _create(self, new: m.NewTopic, *, validate_only: bool) -> None:
-        with _invalid_as(Code.INVALID_TOPIC):
+    async def _create(self, new: m.NewTopic, result: m.TopicResult, *, validate_only: bool) -> None:
+        with invalid_as(Code.INVALID_TOPIC):
             check_topic_name(new.name)
         if new.name in self._state.topics:
             raise Refusal(Code.TOPIC_ALREADY_EXISTS, f"topic {new.name!r} already exists")
-        if new.assignments:
-            raise Refusal(
-                Code.INVALID_REPLICA_ASSIGNMENT, "Plait places partitions by itself; give only their number"
-            )
+        _refuse_assignments(new.assignments)
         copies = self._brokers.replication_factor
         if new.replication_factor not in (_DEFAULT, *range(1, copies + 1)):  # more than asked does no harm
             raise Refusal(
                 Code.INVALID_REPLICATION_FACTOR,
                 f"the replication factor of this log is {copies}, and cannot be {new.replication_factor}",
             )
-        retention = retention_of(new.configs, copies)
-        partitions = 1 if new.num_partitions == _DEFAULT else new.num_partitions
-        with _invalid_as(Code.INVALID_PARTITIONS):
-            check_partition_count(partitions)
+        settings = checked(((setting.name, setting.value) for setting in new.configs), copies)
+        count = 1 if new.num_partitions == _DEFAULT else new.num_partitions
+        with invalid_as(Code.INVALID_PARTITIONS):
+            check_partition_count(count)
+            self._log.check_room(count)
             if not validate_only:
-                await self._log.create_topic(new.name, partitions, retention)
-            elif len(self._state.partitions) + partitions > MAX_PARTITIONS:
-                raise TooLarge(f"the log may have at most {MAX_PARTITIONS} partitions in all")
+                topic = await self._log.create_topic(
+                    new.name, count, retention_of(settings), settings=settings
+                )
+                result.topic_id = f"{topic.id:032x}"
+        result.num_partitions, result.replication_factor, result.configs = count, copies, described(settings)
+
+    async def _grow(self, growth: m.Growth, _: m.TopicResult, *, validate_only: bool) -> None:
+        topic = changeable(self._state, growth.name)
+        if growth.count == len(topic.partitions):
+            raise Refusal(Code.INVALID_PARTITIONS, f"the topic already has {growth.count} partition(s)")
+        _refuse_assignments(growth.assignments)
+        with invalid_as(Code.INVALID_PARTITIONS):
+            self._log.check_growth(topic, growth.count)
+            if not validate_only:
+                await self._log.grow_topic(topic, growth.count)
 
 
-@contextmanager
-def _invalid_as(code: Code) -> Iterator[None]:
-    """Kafka has a code for each kind of invalid argument, where Plait has one error."""
-    try:
-        yield
-    except Invalid as error:
-        raise Refusal(code, str(error)) from None
+async def _for_each(
+    asked: list[_Asked], serve: Callable[[_Asked, m.TopicResult], Awaitable[None]]
+) -> list[m.TopicResult]:
+    mentions = Counter(one.name for one in asked)
+    results = []
+    for name, one in {one.name: one for one in asked}.items():
+        results.append(result := m.TopicResult(name))
+        with noting_failure(result):
+            if mentions[name] > 1:
+                raise Refusal(Code.INVALID_REQUEST, "the request names this topic more than once")
+            await serve(one, result)
+    return results
 
 
-@contextmanager
-def _result_for(name: str, results: list[m.TopicResult]) -> Iterator[None]:
-    try:
-        yield
-    except (Error, Refusal) as error:
-        results.append(m.TopicResult(name, code_of(error), message_of(error)))
-    else:
-        results.append(m.TopicResult(name))
+def _refuse_assignments(assignments: list[m.Assignment] | None) -> None:
+    if assignments:
+        raise Refusal(
+            Code.INVALID_REPLICA_ASSIGNMENT, "Plait places partitions by itself; give only their number"
+        )

@@ -22,14 +22,25 @@ class Api(IntEnum):
     ApiVersions = 18
     CreateTopics = 19
     DeleteTopics = 20
+    DeleteRecords = 21
     InitProducerId = 22
     OffsetForLeaderEpoch = 23
     AddPartitionsToTxn = 24
     AddOffsetsToTxn = 25
     EndTxn = 26
     TxnOffsetCommit = 28
+    DescribeAcls = 29
+    DescribeConfigs = 32
+    AlterConfigs = 33
+    DescribeLogDirs = 35
+    CreatePartitions = 37
     DeleteGroups = 42
+    IncrementalAlterConfigs = 44
+    ListPartitionReassignments = 46
     OffsetDelete = 47
+    DescribeCluster = 60
+    DescribeTransactions = 65
+    ListTransactions = 66
 
 
 def _versions(first: int, last: int) -> range:
@@ -52,16 +63,27 @@ SERVED: dict[int, range] = {
     Api.DescribeGroups: _versions(0, 5),
     Api.ListGroups: _versions(0, 5),
     Api.ApiVersions: _versions(0, 4),
-    Api.CreateTopics: _versions(2, 4),
-    Api.DeleteTopics: _versions(1, 5),
+    Api.CreateTopics: _versions(0, 7),  # Faust sends 1, whatever is offered
+    Api.DeleteTopics: _versions(0, 6),
+    Api.DeleteRecords: _versions(0, 2),
     Api.InitProducerId: _versions(0, 4),
     Api.OffsetForLeaderEpoch: _versions(2, 4),
     Api.AddPartitionsToTxn: _versions(0, 3),  # later ones are for brokers
     Api.AddOffsetsToTxn: _versions(0, 3),
     Api.EndTxn: _versions(0, 3),
     Api.TxnOffsetCommit: _versions(0, 3),  # 3 fences by the group's generation
+    Api.DescribeAcls: _versions(0, 3),  # to say, as Kafka does, that there is no authorizer
+    Api.DescribeConfigs: _versions(0, 4),
+    Api.AlterConfigs: _versions(0, 2),
+    Api.DescribeLogDirs: _versions(0, 4),
+    Api.CreatePartitions: _versions(0, 3),
     Api.DeleteGroups: _versions(0, 2),
+    Api.IncrementalAlterConfigs: _versions(0, 1),
+    Api.ListPartitionReassignments: _versions(0, 0),
     Api.OffsetDelete: _versions(0, 0),
+    Api.DescribeCluster: _versions(0, 2),
+    Api.DescribeTransactions: _versions(0, 0),
+    Api.ListTransactions: _versions(0, 0),
 }
 
 # librdkafka before 2.11.1 silently stops compressing unless Produce is offered from version 0.

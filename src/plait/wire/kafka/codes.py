@@ -1,6 +1,9 @@
 """Kafka's error codes, and which of them stands for each of Plait's errors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
+from typing import Protocol
 
 from plait import errors
 
@@ -44,6 +47,7 @@ class Code(IntEnum):
     INVALID_TXN_STATE = 48
     INVALID_PRODUCER_ID_MAPPING = 49
     INVALID_TRANSACTION_TIMEOUT = 50
+    SECURITY_DISABLED = 54
     OPERATION_NOT_ATTEMPTED = 55
     UNKNOWN_PRODUCER_ID = 59
     NON_EMPTY_GROUP = 68
@@ -59,6 +63,8 @@ class Code(IntEnum):
     UNSTABLE_OFFSET_COMMIT = 88
     PRODUCER_FENCED = 90
     UNKNOWN_TOPIC_ID = 100
+    TRANSACTIONAL_ID_NOT_FOUND = 105
+    MISMATCHED_ENDPOINT_TYPE = 114
 
 
 class Refusal(Exception):
@@ -109,3 +115,26 @@ def coordinator_code_of(error: errors.Error) -> Code:
 
 def message_of(error: errors.Error | Refusal) -> str:
     return str(error)[:MAX_MESSAGE_CHARACTERS]
+
+
+@contextmanager
+def invalid_as(code: Code) -> Iterator[None]:
+    """Kafka has a code for each kind of invalid argument, where Plait has one error."""
+    try:
+        yield
+    except errors.Invalid as error:
+        raise Refusal(code, str(error)) from None
+
+
+class _Result(Protocol):
+    error_code: int
+    error_message: str | None
+
+
+@contextmanager
+def noting_failure(result: _Result) -> Iterator[None]:
+    """One part of a request may fail, and the others go on."""
+    try:
+        yield
+    except (errors.Error, Refusal) as error:
+        result.error_code, result.error_message = code_of(error), message_of(error)

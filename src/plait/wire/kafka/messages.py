@@ -156,16 +156,34 @@ class OffsetForLeaderEpochReply(Reply):
     topics: list[EpochEnds]
 
 
-# CreateTopics and DeleteTopics
+# CreateTopics, CreatePartitions and DeleteTopics
 
 
 class Assignment(Struct):
-    partition_index: int
+    pass
 
 
 class Setting(Struct):
     name: str
     value: str | None
+
+
+class Synonym(Reply):
+    name: str
+    value: str
+    source: int
+
+
+class DescribedSetting(Reply):
+    name: str
+    value: str
+    config_type: int
+    config_source: int
+    is_default: bool
+    read_only: bool
+    synonyms: Sequence[Synonym] = ()
+    is_sensitive: bool = False
+    documentation: None = None
 
 
 class NewTopic(Struct):
@@ -178,21 +196,42 @@ class NewTopic(Struct):
 
 class CreateTopicsRequest(Request):
     topics: list[NewTopic]
+    validate_only: bool = False
+
+
+class Growth(Struct):
+    name: str
+    count: int
+    assignments: list[Assignment] | None
+
+
+class CreatePartitionsRequest(Request):
+    topics: list[Growth]
     validate_only: bool
 
 
 class DeleteTopicsRequest(Request):
-    topic_names: list[str]
+    topic_names: list[str] = []
+    topics: list[NamedTopic] = []
 
 
 class TopicResult(Reply):
-    name: str
+    name: str | None
+    topic_id: str = NO_TOPIC_ID
     error_code: int = 0
     error_message: str | None = None
+    num_partitions: int = -1
+    replication_factor: int = -1
+    configs: list[DescribedSetting] | None = None
+    topic_config_error_code: int = 0
 
 
 class CreateTopicsReply(Reply):
     topics: list[TopicResult]
+
+
+class CreatePartitionsReply(Reply):
+    results: list[TopicResult]
 
 
 class DeleteTopicsReply(Reply):

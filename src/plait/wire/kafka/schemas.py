@@ -4,21 +4,35 @@ They write the replies. Requests are read by their schemas but not by their deco
 negative lengths and overlooks missing bytes.
 """
 
-from functools import cache
 from struct import Struct
 from typing import Any
 
 import msgspec
-from kafka.protocol import admin, consumer, metadata, producer
+from kafka.protocol import admin, consumer, metadata, producer, sasl
 
+from plait.wire.kafka import admin_messages, group_messages, messages
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.messages import Reply, Request
 from plait.wire.kafka.reader import Reader
 
-_CLASSES: dict[str, Any] = vars(admin) | vars(consumer) | vars(metadata) | vars(producer)
+_CLASSES: dict[str, Any] = vars(admin) | vars(consumer) | vars(metadata) | vars(producer) | vars(sasl)
+_NAMES = {
+    schema.API_KEY: name.removesuffix("Request")
+    for name, schema in _CLASSES.items()
+    if name.endswith("Request") and hasattr(schema, "API_KEY")
+}
+_REQUESTS: dict[str, type[Request]] = vars(messages) | vars(group_messages) | vars(admin_messages)
 _NUMBERS = {
     name: Struct(f">{code}")
-    for name, code in {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}.items()
+    for name, code in {
+        "bool": "?",
+        "int8": "b",
+        "int16": "h",
+        "int32": "i",
+        "int64": "q",
+        "uint16": "H",
+        "float64": "d",
+    }.items()
 }
 _UUID_BYTES = 16
 _LIBRDKAFKA_SPARE_BYTES = 3  # asking for all topics, it writes four bytes for a null that takes one
@@ -29,26 +43,36 @@ _NO_TAGS = b"\x00"
 def decode_request(api: Api, version: int, frame: memoryview) -> tuple[Request, str]:
     """The request, and its client's id."""
     schema = _CLASSES[f"{api.name}Request"]
-    reader = Reader(frame, flexible=schema.flexible_version_q(version))
-    fields = _read_struct(reader, schema._struct, version)
+    fields, reader = read_fields(schema, version, frame)
     all_topics = api is Api.Metadata and fields["topics"] is None
     reader.finish(spare_bytes=_LIBRDKAFKA_SPARE_BYTES if all_topics else 0)
     if api is Api.Metadata and version == 0:
         fields["topics"] = fields["topics"] or None  # it had no null, so an empty list meant all
-    return msgspec.convert(fields, _request_type(schema.name)), str(reader.client_id, "utf-8", "replace")
+    return msgspec.convert(fields, _REQUESTS[schema.name]), str(reader.client_id, "utf-8", "replace")
 
 
 def encode_reply(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
-    schema = _CLASSES[f"{api.name}Response"]
-    body: bytearray = schema(version=version, **msgspec.structs.asdict(reply)).encode()
+    return frame_reply(_CLASSES[f"{api.name}Response"], version, correlation, msgspec.structs.asdict(reply))
+
+
+def find(key: int, version: int) -> tuple[Any, Any] | None:
+    """The schemas of a request and of its reply, whether or not it is served."""
+    if key not in _NAMES:
+        return None
+    request, reply = _CLASSES[f"{_NAMES[key]}Request"], _CLASSES[f"{_NAMES[key]}Response"]
+    return (request, reply) if request.min_version <= version <= request.max_version else None
+
+
+def read_fields(schema: Any, version: int, frame: memoryview) -> tuple[dict[str, Any], Reader]:
+    reader = Reader(frame, flexible=schema.flexible_version_q(version))
+    return _read_struct(reader, schema._struct, version), reader
+
+
+def frame_reply(schema: Any, version: int, correlation: int, fields: dict[str, Any]) -> bytes:
+    body: bytearray = schema(version=version, **fields).encode()
     # A client must be able to read this one header before it knows which versions there are.
-    tags = _NO_TAGS if schema.flexible_version_q(version) and api is not Api.ApiVersions else b""
+    tags = _NO_TAGS if schema.flexible_version_q(version) and schema.name != "ApiVersionsResponse" else b""
     return _REPLY_HEAD.pack(4 + len(tags) + len(body), correlation) + tags + body
-
-
-@cache
-def _request_type(name: str) -> type[Request]:
-    return next(kind for kind in Request.__subclasses__() if kind.__name__ == name)
 
 
 def _read_struct(reader: Reader, struct: Any, version: int) -> dict[str, Any]:
@@ -62,10 +86,11 @@ def _read(reader: Reader, field: Any, version: int) -> Any:
         count = reader.optional_count() if field.nullable_for_version_q(version) else reader.count()
         return None if count is None else [_read(reader, field.array_of, version) for _ in range(count)]
     if field.is_struct():
-        return _read_struct(reader, field, version)
+        null = field.nullable_for_version_q(version) and reader.unpack(_NUMBERS["int8"])[0] < 0
+        return None if null else _read_struct(reader, field, version)
     if field.type_str == "string":
         return reader.optional_string() if field.nullable_for_version_q(version) else reader.string()
-    if field.type_str == "bytes":
+    if field.type_str in ("bytes", "records"):
         return reader.blob()
     if field.type_str == "uuid":
         return reader.take(_UUID_BYTES).hex()
