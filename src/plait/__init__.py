@@ -1,6 +1,8 @@
 """Plait: a durable, sharded, totally ordered log."""
 
+from plait.available.messages import AvailableInfo
 from plait.client.aio import AsyncLog, aconnect
+from plait.client.available.policies import ConcurrentValues, Siblings
 from plait.client.blocking import Log, connect, open
 from plait.client.delivery import Delivery, Position
 from plait.client.objects.claim import Held
@@ -31,9 +33,11 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncLog",
     "AsyncTransaction",
+    "AvailableInfo",
     "Batch",
     "Change",
     "Compaction",
+    "ConcurrentValues",
     "Conflict",
     "Corrupt",
     "Delivery",
@@ -56,6 +60,7 @@ __all__ = [
     "Record",
     "ServerInfo",
     "ShardInfo",
+    "Siblings",
     "Status",
     "TooLarge",
     "TopicInfo",

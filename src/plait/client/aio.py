@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any, Literal, Self, TypeVar, cast, overload
 
+from plait.client.available.ids import AsyncIds
+from plait.client.available.objects import AsyncAvailable
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.group_reading import AsyncGroupReader, GroupReading
@@ -75,6 +77,15 @@ class AsyncLog(AsyncNamespace):
         self._session: Session | None = None
         self._closed = False
         clients.add(self)
+
+    @property
+    def available(self) -> AsyncAvailable:
+        """Counters, sets and maps that work on both sides of a partition, and converge after it."""
+        return AsyncAvailable(self._live)
+
+    def ids(self, name: str) -> AsyncIds:
+        """Unique 63-bit ids, roughly in time order. They keep coming on both sides of a partition."""
+        return AsyncIds(self._live, name)
 
     # Appending
 

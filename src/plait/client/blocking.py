@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 
 from plait.client.aio import AsyncLog, is_interrupt
+from plait.client.available.ids import Ids
+from plait.client.available.objects import Available
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
@@ -126,6 +128,13 @@ class Log(Namespace):
         except BaseException:
             self.close()
             raise
+
+    @property
+    def available(self) -> Available:
+        return Available(self._log.available, self._run)
+
+    def ids(self, name: str) -> Ids:
+        return Ids(self._log.ids(name), self._run)
 
     def append(
         self,

@@ -16,6 +16,7 @@ from plait.storage.index import ROW, Directory, read_index, unpack_rows
 from plait.storage.journal import MARK_NAME, Mark
 from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
+from plait.storage.sidecar import Sidecar
 
 _Check = tuple[Disk, str, Callable[[], object]]  # where a file is, its name, and what raises if it is bad
 
@@ -53,6 +54,8 @@ def verify(disk: Disk, progress: Callable[[int, int], None] = lambda done, total
         checks.append((disk, MEMBER_NAME, partial(read_incarnations, disk)))
     for shard in annexed_shards(disk.names()):
         checks += _annex_checks(Annex(disk, shard), shard, report)
+    if (sidecar := Sidecar(disk)).names():
+        checks.append((sidecar, "the journal", partial(_verify_sidecar, sidecar, report)))
     for where, name, check in checks:
         try:
             check()
@@ -90,6 +93,16 @@ def _annex_checks(annex: Annex, shard: int, report: Report) -> list[_Check]:
         *_closed_checks(annex, segments, report),
         (annex, seal, lambda: BlockFile.open(annex, seal, Kind.JOURNAL).close()),
     ]
+
+
+def _verify_sidecar(sidecar: Sidecar, report: Report) -> None:
+    if found := sidecar.replay(lambda block: None):
+        report.bytes += found.end
+        if found.torn:
+            report.notes.append(
+                f"{sidecar}{found.segment.name} has a torn write after byte {found.end},"
+                " which was never acknowledged"
+            )
 
 
 def _prefix(disk: Disk) -> str:

@@ -7,12 +7,14 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from plait.available.service import Available
 from plait.cluster.member import Member
 from plait.errors import Corrupt
 from plait.log.log import Log
 from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
 from plait.runtime.workers import Workers
+from plait.server.available import AVAILABLE_FAMILIES, AvailableFront
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
 from plait.server.peer import FAMILIES, PeerFront
@@ -29,7 +31,13 @@ _KAFKA_FRONT = "plait.server.kafka.front"
 
 class Router:
     def __init__(
-        self, log: Log, hosts: Hosts, member: Member | None, runtime: Runtime, settings: Settings
+        self,
+        log: Log,
+        hosts: Hosts,
+        available: Available,
+        member: Member | None,
+        runtime: Runtime,
+        settings: Settings,
     ) -> None:
         self._log = log
         self._hosts = hosts
@@ -37,6 +45,7 @@ class Router:
         self._settings = settings
         self.address = settings.listen  # its port is known once the server listens
         self._native = NativeFront(log, hosts, lambda: str(settings.advertise or self.address))
+        self._available = AvailableFront(available)
         self._peers = member and PeerFront(log, member)
         self._kafka: KafkaFront | None = None
         self._importing: asyncio.Future[object] | None = None
@@ -49,6 +58,8 @@ class Router:
             self._native.handle(connection, version, correlation, frame)
         elif key in FAMILIES and self._peers:
             self._peers.handle(connection, key, version, correlation, frame)
+        elif key in AVAILABLE_FAMILIES:
+            self._available.handle(connection, key, version, correlation, frame)
         elif self._kafka:
             self._kafka.handle(connection, key, version, correlation, frame)
         else:  # the frame is weighed when it is handled again

@@ -3,10 +3,13 @@
 import asyncio
 import errno
 from collections.abc import Callable
+from functools import partial
 
+from plait.available.service import Available, open_store
+from plait.cluster.joining import ask_once
 from plait.cluster.member import Member
 from plait.cluster.salvage import salvage
-from plait.errors import Corrupt, Invalid, Unavailable
+from plait.errors import Conflict, Corrupt, Invalid, Unavailable
 from plait.log.embedded import EmbeddedOrder
 from plait.log.local import Local
 from plait.log.log import Log
@@ -24,6 +27,7 @@ from plait.wire.groups import COORDINATOR
 from plait.wire.objects import OBJECTS
 
 MACHINES: Kinds = {COORDINATOR: CoordinatorService, OBJECTS: ObjectService}
+HAND_OVER_CALL_SECONDS = 5.0
 
 Ready = Callable[[Address, Log], None]
 
@@ -60,7 +64,9 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
         raise Invalid(f"{disk} belongs to a server of a cluster, so it needs --etcd")
     log = Log(local, member or EmbeddedOrder(local))
     hosts = Hosts(log, runtime, MACHINES)
-    router = Router(log, hosts, member, runtime, settings)
+    store = await open_store(runtime, disk, local.limits, log.state.owner)
+    available = Available(store, log.state, log.order, runtime, alone=not member)
+    router = Router(log, hosts, available, member, runtime, settings)
     connections = Connections(log, router.handle, settings.connections)
     listener = None
     try:
@@ -68,6 +74,7 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
             running = tasks.create_task(log.run())
             watchdog = tasks.create_task(connections.close_stalled())
             machines = tasks.create_task(hosts.run())
+            merging = tasks.create_task(available.run())
             if not member:
                 await _open_shards(log, runtime, settings.shards)
             listener = await _listen(settings.listen, runtime, connections)
@@ -76,11 +83,18 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
                 member.listening(settings.advertise or router.address)
             ready(router.address, log)
             await stop.wait()
+            await available.stop()
             await log.order.stop()
             connections.stopping = True
             machines.cancel()
+            merging.cancel()
             await running
             watchdog.cancel()
+    except* Conflict:
+        await available.hand_over(
+            partial(ask_once, runtime, cluster_id=log.state.cluster_id, seconds=HAND_OVER_CALL_SECONDS)
+        )
+        raise
     finally:
         if listener:
             listener.close()

@@ -1,0 +1,1 @@
+"""Handles to available objects and flake ids. Making one sends nothing."""

@@ -1,0 +1,176 @@
+"""The available map."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from plait.available import messages as m
+from plait.available.causality import Cell, Dot, Version
+from plait.client.available.handle import Handle, Protect
+from plait.client.available.policies import CHOICES, ConcurrentValues, Merge, Siblings, age
+from plait.client.available.sets import hashable_key
+from plait.client.objects.faces import Face, blocking
+from plait.client.objects.values import Codec, KeyCodec
+from plait.client.session import Session
+from plait.errors import Invalid, WrongType
+
+REMEMBERED_KEYS = 200_000
+
+
+class _Observed:
+    """For the keys that a process used last, the values that it has read or written."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self._dots: OrderedDict[tuple[str, bytes], list[Dot]] = OrderedDict()
+
+    def get(self, name: str, key: bytes) -> list[Dot] | None:
+        return self._dots.get((name, key))
+
+    def set(self, name: str, key: bytes, dots: list[Dot]) -> None:
+        self._dots[name, key] = dots
+        self._dots.move_to_end((name, key))
+        if len(self._dots) > REMEMBERED_KEYS:
+            self._dots.popitem(last=False)
+
+    def replace(self, name: str, key: bytes, old: list[Dot], new: list[Dot]) -> None:
+        """Other tasks may have written meanwhile."""
+        gone = {*old, *new}
+        self.set(name, key, [dot for dot in self.get(name, key) or () if dot not in gone] + new)
+
+
+class AsyncAvailableMap(Handle):
+    """Works on both sides of a partition, and `merge` settles concurrent writes. Reads may always lag.
+
+    Under "keep_all" or a function, a put replaces only the values that this client has read or written.
+    Under "latest", "put_if_absent" and "larger_side", it replaces all that its server has.
+    """
+
+    KIND = "map"
+
+    def __init__(
+        self,
+        session: Callable[[], Session],
+        name: str,
+        merge: Merge,
+        types: tuple[Any, Any],
+        min_servers: int,
+        protect: Protect,
+    ) -> None:
+        super().__init__(session, name, min_servers, protect)
+        if not (callable(merge) or merge in ("keep_all", *CHOICES)):
+            names = ", ".join(map(repr, ("keep_all", *CHOICES)))
+            raise Invalid(f"merge is {names} or a function, not {merge!r:.100}")
+        self._function = merge if callable(merge) else None
+        self._choose = None if callable(merge) else CHOICES.get(merge)
+        self._keys: KeyCodec[Any] = KeyCodec(types[0])
+        self._values: Codec[Any] = Codec(types[1], m.MAX_VALUE_BYTES)
+
+    async def get(self, key: Any, default: Any = None) -> Any:
+        """Under "keep_all", it raises ConcurrentValues if the key has several."""
+        versions = await self._read(key)
+        return self._merged(key, versions) if versions else default
+
+    async def get_all(self, key: Any) -> Siblings:
+        """The key's values before any merge: none, one, or several that are concurrent."""
+        return self._siblings(await self._read(key))
+
+    async def put(self, key: Any, value: Any, *, replacing: Siblings | None = None) -> None:
+        """With `replacing`, from `get_all`, it replaces just those, whatever else has been read since."""
+        data, encoded = hashable_key(self._keys, key), self._values.encode(value)
+        view, dots = self._view(), self._replaced(data, replacing)
+        if dots is None and not self._choose:
+            dots = []
+        result = view.note(await self._call(m.Put(self._to_write, data, encoded, dots, view.stamp)))
+        view.note_stamp(result.stamp)
+        if dots is not None and result.time:
+            self._observed().replace(self._object, data, dots, list(result.time.counts.items()))
+
+    async def delete(self, key: Any, *, replacing: Siblings | None = None) -> None:
+        """Removes what a put would replace; or all that the server has, if this client never used the key."""
+        data = self._keys.encode(key)
+        dots = self._replaced(data, replacing)
+        await self._remove([data], dots)
+        if dots is not None:
+            self._observed().replace(self._object, data, dots, [])
+
+    async def items(self) -> list[tuple[Any, Any]]:
+        """Each key with what `get` would return. A large map comes in pages, and may change between them."""
+        return [(key, self._merged(key, versions)) for key, versions in await self._everything()]
+
+    async def all_items(self) -> list[tuple[Any, Siblings]]:
+        """Each key with what `get_all` would return."""
+        return [(key, self._siblings(versions)) for key, versions in await self._everything()]
+
+    async def clear(self) -> None:
+        """Delete all that the server has. An empty map frees its name."""
+        async for page in self._pages():
+            await self._remove([cell[0].key for cell in page.cells])
+
+    async def _read(self, key: Any) -> list[Version]:
+        data, view = self._keys.encode(key), self._view()
+        result = view.note(await self._call(m.Get(self._to_read, data, view.needs.time)))
+        return self._observe([(data, result.cells[0])])[0]
+
+    async def _everything(self) -> list[tuple[Any, list[Version]]]:
+        found: list[tuple[Any, list[Version]]] = []
+        async for page in self._pages():
+            keys = [cell[0].key for cell in page.cells]
+            seen = self._observe(list(zip(keys, page.cells, strict=True)))
+            found += zip(map(self._keys.decode, keys), seen, strict=True)
+        return found
+
+    def _observe(self, cells: list[tuple[bytes, Cell]]) -> list[list[Version]]:
+        """The versions that have values, oldest first."""
+        view, observed, found = self._view(), self._observed(), []
+        for key, cell in cells:
+            versions = [version for version in cell if version.value is not None]
+            if len(versions) > 1:
+                versions.sort(key=age)
+            if versions:
+                view.note_stamp(versions[-1].stamp)
+            if not self._choose:
+                observed.set(self._object, key, [version.dot for version in versions])
+            found.append(versions)
+        return found
+
+    def _observed(self) -> _Observed:
+        return self._session().part(_Observed, "")
+
+    def _replaced(self, key: bytes, replacing: Siblings | None) -> list[Dot] | None:
+        if replacing is None:
+            return None if self._choose else self._observed().get(self._object, key)
+        if not isinstance(replacing, Siblings):
+            raise WrongType(f"replacing is what `get_all` returned, not a {type(replacing).__name__}")
+        return replacing.dots
+
+    def _siblings(self, versions: list[Version]) -> Siblings:
+        distinct = dict.fromkeys(version.value or b"" for version in versions)
+        return Siblings(map(self._values.decode, distinct), [version.dot for version in versions])
+
+    def _merged(self, key: Any, versions: list[Version]) -> Any:
+        if self._choose or len(versions) == 1:
+            return self._values.decode((self._choose(versions) if self._choose else versions[0]).value or b"")
+        values = self._siblings(versions)
+        if len(values) == 1:
+            return values[0]
+        if self._function:
+            return self._function(list(values))
+        raise ConcurrentValues(
+            f"key {key!r:.100} of {self._to_read} has {len(values)} concurrent values;"
+            " they are in this error's `values`, and a put replaces them",
+            key,
+            values,
+        )
+
+
+class AvailableMap(Face[AsyncAvailableMap]):
+    __doc__ = AsyncAvailableMap.__doc__
+
+    get = blocking(AsyncAvailableMap.get)
+    get_all = blocking(AsyncAvailableMap.get_all)
+    put = blocking(AsyncAvailableMap.put)
+    delete = blocking(AsyncAvailableMap.delete)
+    items = blocking(AsyncAvailableMap.items)
+    all_items = blocking(AsyncAvailableMap.all_items)
+    clear = blocking(AsyncAvailableMap.clear)
+    accept_older = blocking(AsyncAvailableMap.accept_older)
