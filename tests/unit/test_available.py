@@ -187,11 +187,11 @@ def test_limits_refuse_growth_and_allow_shrinking(log):
 
 @pytest.mark.parametrize(("protect", "refused"), [("writes", "w"), ("reads", "r"), ("both", "wr")])
 def test_min_servers_guards_what_it_is_told_to(log, protect, refused):
-    with plait.connect(log.address, timeout=0.4) as hasty:
+    with plait.connect(log.address, timeout=1) as hasty:
         hits = hasty.available.counter("hits", min_servers=2, protect=protect)
         for letter, call in (("w", hits.add), ("r", hits.get)):
             if letter in refused:
-                with pytest.raises(plait.Unavailable, match=r"needs 2 servers|slow"):
+                with pytest.raises(plait.Unavailable, match="needs 2 servers"):
                     call()
     free = log.available.counter("hits", min_servers=2, protect=protect)
     if protect != "both":

@@ -1,4 +1,7 @@
-"""Each server keeps a pull open at every other, which is answered with what it lacks."""
+"""Each server keeps a pull open at every other, which is answered with what it lacks.
+
+It begins once the server has available objects, or is asked about them. Until then they cost nothing.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,6 +24,7 @@ PAGE_BYTES = 512 << 10  # and one more version
 PULL_WAIT_SECONDS = 2.0
 PULL_PAUSE_SECONDS = 0.02  # so that one delta carries many of a busy server's writes
 RETRY_SECONDS = 0.25
+GREETING_SECONDS = 1.0
 TRANSFER_SECONDS = 20.0  # how long a transfer is kept after its last page
 
 Ask = Callable[[Call[Any]], Awaitable[Any]]
@@ -58,6 +62,8 @@ class Exchange:
         self._outgoing: dict[int, _Transfer] = {}  # by the server that pulls
         self._incoming: _Transfer | None = None
         self._long_pull = asyncio.Lock()  # bounds memory, and spares fetching the same from two servers
+        self._needed = asyncio.Event()
+        self._greeted = asyncio.Event()  # the peers have had their first chance to answer
         self.taken = Context()  # what some other server is known to have
 
     def side(self) -> int:
@@ -69,8 +75,16 @@ class Exchange:
         peers = self._members()
         return [self._heard[peer] for peer in peers] if self._heard.keys() == set(peers) else None
 
+    async def begin(self) -> None:
+        """Returns when `side` can be believed."""
+        self._needed.set()
+        await self._greeted.wait()
+
     async def run(self) -> None:
+        if not self._replica.seen.time.counts:
+            await self._needed.wait()
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._greet())
             pulling: dict[int, asyncio.Task[None]] = {}
             while True:
                 peers = self._members()
@@ -88,6 +102,7 @@ class Exchange:
 
     async def answer(self, call: Call[Any]) -> object:
         replica = self._replica
+        self._needed.set()
         match call:
             case m.Pull():
                 self.taken = self.taken.merge(call.seen)
@@ -115,6 +130,14 @@ class Exchange:
             await ask(m.Push(page := page_of(transfer, delta, 0)))
             while end_of(page) < page.total:
                 await ask(m.Push(page := page_of(transfer, delta, end_of(page))))
+
+    async def _greet(self) -> None:
+        deadline = self._loop.time() + GREETING_SECONDS
+        while self._loop.time() < deadline and not self._answering.issuperset(
+            filter(self._order.reachable, self._members())
+        ):
+            await asyncio.sleep(GREETING_SECONDS / 500)
+        self._greeted.set()
 
     def _members(self) -> list[int]:
         peers = [server.id for server in self._state.members() if server.token != self._state.owner]

@@ -110,6 +110,8 @@ class Available:
             raise TooLarge(f"a call may touch {m.MAX_KEYS_PER_CALL} keys at most")
         if not self._alone and self._state.me not in self._state.servers:
             return [NotNow("this server has not joined its cluster yet", "consensus")] * len(operations)
+        if not self._alone:
+            await self.exchange.begin()
         needs = [op.needs for op in operations if isinstance(op, m.Get | m.Scan | m.Remove)]
         if needs and not await self._store.until(lambda: all(map(self._reaches, needs)), CATCH_UP_SECONDS):
             self._upkeep.doubted = True

@@ -19,6 +19,7 @@ from plait.wire.address import Address
 from plait.wire.messages import Failure, Ping, Pong
 
 REQUEST_BYTES = 512 << 10
+LAST_ATTEMPT_SECONDS = 2.0
 IDLE_SECONDS = 0.5  # an idle connection is tried before it is trusted with a write that cannot be repeated
 
 _encode = msgpack.Encoder().encode
@@ -65,10 +66,12 @@ class Courier:
     async def call(self, operation: m.Operation) -> Answer:
         """Tries one server after another until the client's timeout."""
         size, delay = len(_encode(operation)), FIRST_RETRY_SECONDS
-        doubt = False
+        timeout, doubt = self._channel.timeout, False
+        # An attempt that the timeout cut short would turn a plain refusal into an unknown outcome.
+        last_attempt = self._loop.time() + timeout - min(timeout / 4, LAST_ATTEMPT_SECONDS)
         parcel = cause = None
         try:
-            async with asyncio.timeout(self._channel.timeout):
+            async with asyncio.timeout(timeout):
                 while not self._channel.closed:
                     self._parcels.append(parcel := _Parcel(operation, size, self._loop.create_future()))
                     self._has_parcels.set()
@@ -83,6 +86,8 @@ class Courier:
                         if not _is_repeatable(operation):
                             break
                     elif not isinstance(outcome, NotNow):
+                        break
+                    if self._loop.time() + delay > last_attempt:
                         break
                     await asyncio.sleep(delay)
                     delay = min(2 * delay, MAX_RETRY_SECONDS)
