@@ -133,8 +133,8 @@ class Exchange:
 
     async def _greet(self) -> None:
         deadline = self._loop.time() + GREETING_SECONDS
-        while self._loop.time() < deadline and not self._answering.issuperset(
-            filter(self._order.reachable, self._members())
+        while self._loop.time() < deadline and any(
+            peer not in self._answering and self._order.reachable(peer) for peer in self._members()
         ):
             await asyncio.sleep(GREETING_SECONDS / 500)
         self._greeted.set()
