@@ -9,7 +9,9 @@ import pytest
 from plait import Compaction
 from plait.client.records import next_batch
 from plait.errors import Conflict
+from plait.log.copies import Copies
 from plait.log.sweeper import Sweeper
+from plait.ordering.changes import Sweep, Swept, Unswept
 from plait.wire.messages import Cursor
 from tests.simulation.stage import play
 from tests.simulation.waiting import PROGRESS_SECONDS, eventually, insist
@@ -17,6 +19,12 @@ from tests.simulation.waiting import PROGRESS_SECONDS, eventually, insist
 TOPIC = "table"
 LIMITS = {"compact_after_seconds": 0.5, "abort_seconds": 0.5, "copy_after_seconds": 3600}
 AMPLE_SECONDS = 8  # for all the sweeps that can be made
+
+
+async def run_on(server, work):
+    task = server.host.spawn(work)
+    await eventually(task.done, "a server's task does not end")
+    return task.result()
 
 
 class Table:
@@ -77,9 +85,7 @@ class Table:
 
         async def attempt():
             await eventually(lambda: self.cluster.is_up(server), "a server stays out")
-            reading = server.host.spawn(read(server.log))
-            await eventually(reading.done, "a read does not end")
-            return reading.result()
+            return await run_on(server, read(server.log))
 
         return await insist(attempt)
 
@@ -153,6 +159,19 @@ def test_a_removed_server_holds_nothing_up():
     play(script, **LIMITS)
 
 
+def test_a_long_transaction_can_still_learn_that_it_committed():
+    async def script(world, cluster, client):
+        table, server = await Table(world, cluster, client).create(), cluster.sequencer
+        transaction = await run_on(server, server.log.begin(7, 0, 600_000, None))
+        await table.abort(b"key")
+        await asyncio.sleep(AMPLE_SECONDS)
+        for _ in range(2):
+            assert await run_on(server, server.log.end(transaction, commit=True))
+        await table.until_compact()
+
+    play(script, **LIMITS)
+
+
 async def with_an_unswept_holder(world, cluster, client, idlers):
     table = await Table(world, cluster, client).create()
     swept, unswept = table.holders
@@ -178,6 +197,29 @@ def test_a_shard_that_is_copied_from_an_unswept_holder_brings_no_key_back(idlers
     play(script, **LIMITS)
 
 
+def test_nothing_is_declared_while_a_copy_is_under_way(idlers):
+    sealing, write = [], Copies._write
+
+    async def held_up(*call, **options):
+        position = await write(*call, **options)
+        sealing.append(position)
+        await asyncio.sleep(AMPLE_SECONDS)
+        return position
+
+    async def script(world, cluster, client):
+        table, swept = await with_an_unswept_holder(world, cluster, client, idlers)
+        shard, number = table.shard.id, swept.log.state.me
+        world.retire(swept)
+        await insist(lambda: client.log.remove_server(number), Conflict)
+        await eventually(lambda: sealing, "the shard is not copied")
+        idlers.clear()
+        await eventually(lambda: cluster.state.shards[shard].copies, "the copy does not end")
+        await table.until_compact()
+
+    with patch.object(Copies, "_write", held_up):
+        play(script, **LIMITS)
+
+
 def test_a_file_that_is_mended_from_an_unswept_holder_brings_no_key_back(idlers):
     async def script(world, cluster, client):
         table, swept = await with_an_unswept_holder(world, cluster, client, idlers)
@@ -188,6 +230,20 @@ def test_a_file_that_is_mended_from_an_unswept_holder_brings_no_key_back(idlers)
         await eventually(lambda: world.seen["mend"], "the file is not mended")
         idlers.clear()
         await table.until_compact()
+
+    play(script, **LIMITS)
+
+
+def test_a_declaration_that_arrives_after_its_withdrawal_is_void():
+    async def script(world, cluster, client):
+        await Table(world, cluster, client).create()
+        server = cluster.sequencer
+        state, order = server.log.state, server.log.order
+        topic = state.topics[TOPIC]
+        late = Swept(state.me, state.head.cut, {topic.number: Sweep(10)}, 0)
+        for change in (Unswept(state.me), late):
+            await run_on(server, order.propose(change))
+        assert topic.sweeps == {}
 
     play(script, **LIMITS)
 

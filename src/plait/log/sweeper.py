@@ -65,7 +65,9 @@ class Sweeper:
         self._look_at = 0.0
         self._rested_at = 0.0
         self._stuck: dict[int, float] = {}  # by topic: until when it is left alone
-        self._aborts_seen = (0, 0.0)  # how many there were, and when
+        self._unripe: dict[int, object] = {}  # by topic: how it stood when too little of it was new
+        self._aborts_seen = (0, 0)  # how many there were, and at which cut
+        self._aborts_since = 0.0  # when the last transaction that was open then had ended
 
     async def sweep(self, meanwhile: Callable[[], Awaitable[object]]) -> None:
         """If one is due. It may take long, so other work on the files is done `meanwhile`."""
@@ -125,6 +127,7 @@ class Sweeper:
     async def _jobs(self) -> list[_Job]:
         now = self._now()
         self._stuck = {number: until for number, until in self._stuck.items() if until > now}
+        self._unripe = {n: known for n, known in self._unripe.items() if n in self._state.topics_by_number}
         jobs = []
         for topic in [topic for topic in self._state.topics.values() if topic.retention.compaction]:
             if topic.number not in self._stuck and (job := await self._job(topic)):
@@ -141,6 +144,9 @@ class Sweeper:
         )
         if policy is None or (goal == old and end <= old.below):
             return None
+        standing = (old, goal, end, topic.configured, topic.removal.cut)
+        if self._unripe.get(topic.number) == standing:
+            return None
         stores = self._local.holdings.stores()
         try:
             backlog = await measure(state, stores, topic, old.below, too_young(policy, now_ms), now_ms)
@@ -152,34 +158,47 @@ class Sweeper:
             gather_seconds = self._limits.compact_after_seconds * max(policy.dirty_ratio, MIN_GATHERING_SHARE)
             due |= backlog.waited_ms >= 1000 * gather_seconds
         due = (due and self._now() >= self._rested_at) or backlog.is_overdue(policy)
-        return _Job(topic, backlog, old, goal, due) if goal != old else None
+        if goal != old:
+            return _Job(topic, backlog, old, goal, due)
+        if policy.max_lag_ms is None and not policy.min_lag_ms:  # time alone will change nothing
+            self._unripe[topic.number] = standing
+        return None
 
     async def _plan(self, sieve: Sieve, job: _Job) -> None:
         topic, backlog, old, goal, _ = job
-        plan = Plan(old, old)
-        if policy := topic.retention.compaction:
-            young = too_young(policy, self._local.runtime.now_ms())
-            try:
-                wanted = range(old.below, goal.below)
-                latest, below = await sieve.learn(self._archive, topic, backlog.partitions, wanted, young)
-                plan = Plan(old, Sweep(below, goal.cleared), latest)
-            except Error as error:
-                logger.debug("topic %s cannot be compacted yet: %r", topic.name, error)
-        if plan.new != old:
-            sieve.plans[topic.number] = plan
-        else:
-            self._stuck[topic.number] = self._now() + self._limits.compact_after_seconds
+        if (policy := topic.retention.compaction) is None:
+            return
+        young, wanted = too_young(policy, self._local.runtime.now_ms()), range(old.below, goal.below)
+        room, pause = sieve.room, self._limits.compact_after_seconds
+        try:
+            latest, below = await sieve.learn(self._archive, topic, backlog.partitions, wanted, young)
+        except Error as error:
+            logger.debug("topic %s cannot be compacted yet: %r", topic.name, error)
+            sieve.room, self._stuck[topic.number] = room, self._now() + pause
+            return
+        if (new := Sweep(below, goal.cleared)) != old:
+            sieve.plans[topic.number] = Plan(old, new, latest)
+        if below < goal.below and sieve.room:  # it has met a record that is undecided or young
+            lag_seconds = pause if policy.max_lag_ms is None else policy.max_lag_ms / 1000
+            self._stuck[topic.number] = self._now() + min(pause, lag_seconds)
 
     def _aborts_due(self) -> int:
-        """How many of the first should be gone, or 0. Later ones stay, for the clients that ask."""
+        """How many of the first should be gone, or 0.
+
+        Forgetting one hides the outcome of all transactions that began before it, so their clients get time.
+        """
         state, limits, now = self._state, self._limits, self._now()
         swept = watermarks.aborts_swept(state, state.me)
-        if self._aborts_seen[0] <= swept:
-            self._aborts_seen = (state.aborts, now)
         if state.aborts - swept > limits.aborts:
             return state.aborts - limits.aborts // 2
-        seen, when = self._aborts_seen
-        return seen if seen > swept and now - when >= limits.abort_seconds else 0
+        seen, cut = self._aborts_seen
+        if seen <= swept:
+            self._aborts_seen, self._aborts_since = (state.aborts, state.head.cut), now
+        elif any(transaction.id.cut <= cut for transaction in state.transactions.values()):
+            self._aborts_since = now
+        elif now - self._aborts_since >= limits.abort_seconds:
+            return seen
+        return 0
 
     def _aborted_positions(self, aborts: int) -> list[range]:
         """Where the batches may lie that are due: sorted, and apart."""

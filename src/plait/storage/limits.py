@@ -28,7 +28,7 @@ class Limits:
     dead_data_seconds: float = 600.0  # the longest that even a little removed data stays on disk
     compact_after_seconds: float = 30.0  # times a topic's dirty ratio: how long new records may gather
     compaction_keys: int = 1 << 18  # that one sweep remembers, at about 130 bytes each
-    abort_seconds: float = 300.0  # an aborted transaction stays listed for this long, and up to twice that
+    abort_seconds: float = 300.0  # the least that an aborted transaction stays listed
     aborts: int = 10_000  # unless there are this many
     scrub_seconds: float = 20.0  # the least between two checks of all the files
     copy_after_seconds: float = 30.0  # how long a server may be down before its shards are copied
