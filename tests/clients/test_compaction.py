@@ -6,6 +6,7 @@ import kafka
 import pytest
 from confluent_kafka import TopicPartition
 
+import plait
 from plait import Compaction
 from plait.runtime.disk import LocalDisk
 from plait.storage.blocks import BlockFile, Kind
@@ -78,6 +79,21 @@ def headers_in_runs(server):
                 while at < len(block.body):
                     yield (header := read_header(block.body, at))
                     at += header.size
+
+
+def test_a_record_without_a_key_is_refused_and_its_producer_goes_on(server, log):
+    log.create_topic("t", compact=True)
+    log.append("t", b"first", key=b"")
+    for append in (lambda: log.append("t", b"x"), lambda: log.append_many("t", [b"x"] * 100)):
+        with pytest.raises(plait.Invalid, match="needs a key"):
+            append()
+    log.append("t", b"second", key=b"a")
+    producer, errors = Confluent(server.address).producer(compression_type="lz4"), []
+    for key in (None, b"b"):
+        producer.produce("t", b"third" * 100, key, on_delivery=lambda error, _: errors.append(error))
+        assert producer.flush(30) == 0
+    assert [error and error.name() for error in errors] == ["INVALID_RECORD", None]
+    assert [record.key for record in log.read("t")] == [b"", b"a", b"b"]
 
 
 def test_neither_an_open_nor_an_aborted_transaction_supersedes(server, log):

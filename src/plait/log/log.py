@@ -81,7 +81,7 @@ class Log:
                     raise TooLarge(f"the request expands past {MAX_EXPANDED_REQUEST_BYTES} bytes")
                 worst = expansion_limit(batch.data)
                 budget -= worst  # stays spent if the batch turns out to be a bomb
-                header, data, expanded = check_batch(batch.data)
+                header, data, expanded = check_batch(batch.data, keyed=topic.retention.compaction is not None)
                 budget += worst - expanded
                 offers.append(Offer(partition, header, data, batch.since, batch.expect_offset))
             except Error as refusal:
