@@ -138,6 +138,19 @@ def test_clients_that_stop_reading_cannot_grow_the_server(server, log):
 
 
 @needs_proc
+def test_calls_that_wait_cannot_grow_the_server(server, log):
+    log.create_topic("t")
+    with ExitStack() as connections:
+        for _ in range(30):
+            connection = connections.enter_context(dial(server))
+            cursor = ask(connection, messages.Seek([], None, None, True, False))
+            connection.sendall(native.encode_request(1, messages.Read([], cursor, 60_000)) * 2000)
+        assert "calls open" in str(answer(connection, messages.Ping()))
+        assert log.tail() == 0
+        assert peak_megabytes(server) < 200
+
+
+@needs_proc
 def test_clients_that_never_finish_a_frame_cannot_grow_the_server(server, log):
     with ExitStack() as connections:
         for _ in range(60):

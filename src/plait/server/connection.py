@@ -27,6 +27,11 @@ STALL_BYTES = 16 << 10
 STALL_SECONDS = 0.5
 MAX_CALL_FRAME_BYTES = 1 << 20  # any request but an append
 MAX_OPEN_CALL_BYTES = 16 << 20  # of one connection, with the overhead below
+# Past this many in all, a connection may have only a few. Each call that waits takes about 6 KB.
+MAX_OPEN_CALLS = 12_000
+FEW_CALLS = 4
+# A connection's requests wait while this many of its calls are just beginning, or are ready to reply.
+MAX_BUSY_CALLS = 8
 CALL_OVERHEAD_BYTES = 4096
 BATCH_OVERHEAD_BYTES = 512
 # One connection's requests are served for this long, or until one ends later, before the others get a turn.
@@ -52,6 +57,7 @@ class Connections:
         self.handle = handle
         self.limit = limit
         self.open: dict[Connection, None] = {}
+        self.calls = 0
         self.inbound_bytes = 0
         self.inbound_turns: Allowance[Connection] = Allowance(INBOUND_TURN_BYTES)
         self.outbound: Allowance[Connection] = Allowance(OUTBOUND_BYTES)
@@ -86,11 +92,13 @@ class Connection(asyncio.Protocol):
         self._closed = False
         self._reading = True
         self._bytes = 0  # received, and given to the transport
+        self._last_reply_bytes = 0
         self._partial_bytes = 0
         self._appends: deque[_Slot] = deque()  # not yet answered
         self._appends_done: asyncio.Future[None] | None = None
         self._calls: dict[asyncio.Task[None], int] = {}  # with their cost in bytes
         self._call_bytes = 0
+        self._busy_calls = 0
         self._exclusive = False
         self._reply_lock = asyncio.Lock()
         self.writable = asyncio.Event()
@@ -112,7 +120,8 @@ class Connection(asyncio.Protocol):
 
     def send(self, pieces: Sequence[Buffer]) -> None:
         if not self._closed and not self._transport.is_closing():
-            self._bytes += sum(map(len, pieces))
+            self._last_reply_bytes = sum(map(len, pieces))
+            self._bytes += self._last_reply_bytes
             self._transport.writelines(pieces)
 
     def append(
@@ -131,28 +140,35 @@ class Connection(asyncio.Protocol):
         cost = len(frame) + CALL_OVERHEAD_BYTES
         if len(frame) > MAX_CALL_FRAME_BYTES:
             raise TooLarge(f"the request has {len(frame)} bytes; the limit is {MAX_CALL_FRAME_BYTES}")
-        if self._call_bytes + cost > MAX_OPEN_CALL_BYTES:
+        crowded = self._shared.calls >= MAX_OPEN_CALLS and len(self._calls) >= FEW_CALLS
+        if crowded or self._call_bytes + cost > MAX_OPEN_CALL_BYTES:
             raise NotNow(f"this connection already has {len(self._calls)} calls open")
         self._exclusive = exclusive
         task = self._loop.create_task(self._run(run, exclusive))
         self._calls[task] = cost
         self._call_bytes += cost
+        self._shared.calls += 1
+        self._busy_calls += 1
         task.add_done_callback(self._call_ended)
 
     @asynccontextmanager
     async def room_to_reply(self, size: int) -> AsyncIterator[None]:
         """Wait until the client has read earlier replies, and memory is free for one of about this size."""
         outbound = self._shared.outbound
-        async with self._reply_lock:
-            try:
-                await self._until_writable()
-                granted = asyncio.Event()
-                if not outbound.request(self, size, granted.set):
-                    await granted.wait()
-                yield
-            finally:
-                if self.writable.is_set():
-                    outbound.release(self)
+        self._busy_calls += 1
+        try:
+            async with self._reply_lock:
+                try:
+                    await self._until_writable()
+                    granted = asyncio.Event()
+                    if not outbound.request(self, size, granted.set):
+                        await granted.wait()
+                    yield
+                finally:
+                    if self.writable.is_set():
+                        outbound.release(self)
+        finally:
+            self._less_busy()
 
     def close(self) -> None:
         """Send what has been written, then close."""
@@ -190,7 +206,8 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.writable.clear()
-        self._shared.outbound.charge(self, self._transport.get_write_buffer_size())
+        # The transport keeps a whole reply until its last byte has gone.
+        self._shared.outbound.charge(self, max(self._transport.get_write_buffer_size(), self._last_reply_bytes))
 
     def resume_writing(self) -> None:
         self.writable.set()
@@ -217,7 +234,7 @@ class Connection(asyncio.Protocol):
         shared, frames = self._shared, self._frames
         turn_ends = self._loop.time() + TURN_SECONDS if len(frames) > 1 else None
         while frames and not (self._closed or self._exclusive or shared.stopping) and self.writable.is_set():
-            if self._appends and shared.inbound_bytes > INBOUND_BYTES:
+            if self._busy_calls >= MAX_BUSY_CALLS or (self._appends and shared.inbound_bytes > INBOUND_BYTES):
                 break
             try:
                 shared.handle(self, frames.popleft())
@@ -261,6 +278,7 @@ class Connection(asyncio.Protocol):
             await self.writable.wait()
 
     async def _run(self, run: Callable[[], Awaitable[None]], exclusive: bool) -> None:
+        self._less_busy()
         try:
             if exclusive and self._appends:
                 self._appends_done = self._loop.create_future()
@@ -272,7 +290,13 @@ class Connection(asyncio.Protocol):
         except Exception:
             self._fail()
 
+    def _less_busy(self) -> None:
+        self._busy_calls -= 1
+        if self._frames and self._busy_calls == MAX_BUSY_CALLS - 1:
+            self._loop.call_soon(self._serve)
+
     def _call_ended(self, task: asyncio.Task[None]) -> None:
+        self._shared.calls -= 1
         self._call_bytes -= self._calls.pop(task)
         if self._exclusive and not self._calls:
             self._exclusive = False
