@@ -207,7 +207,9 @@ class Connection(asyncio.Protocol):
     def pause_writing(self) -> None:
         self.writable.clear()
         # The transport keeps a whole reply until its last byte has gone.
-        self._shared.outbound.charge(self, max(self._transport.get_write_buffer_size(), self._last_reply_bytes))
+        self._shared.outbound.charge(
+            self, max(self._transport.get_write_buffer_size(), self._last_reply_bytes)
+        )
 
     def resume_writing(self) -> None:
         self.writable.set()

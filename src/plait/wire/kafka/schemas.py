@@ -4,6 +4,7 @@ They write the replies. Requests are read by their schemas but not by their deco
 negative lengths and overlooks missing bytes.
 """
 
+from functools import lru_cache
 from struct import Struct
 from typing import Any
 
@@ -38,10 +39,26 @@ _UUID_BYTES = 16
 _LIBRDKAFKA_SPARE_BYTES = 3  # asking for all topics, it writes four bytes for a null that takes one
 _REPLY_HEAD = Struct(">ii")  # length, correlation id
 _NO_TAGS = b"\x00"
+_HEADER_BYTES = 8  # key, version and correlation id
+# A client sends these again and again, byte for byte, and is answered likewise.
+_REPETITIVE = frozenset({Api.Heartbeat, Api.AddPartitionsToTxn, Api.AddOffsetsToTxn, Api.EndTxn})
+REMEMBERED_MESSAGES = 2048
+MAX_REMEMBERED_BYTES = 512
 
 
 def decode_request(api: Api, version: int, frame: memoryview) -> tuple[Request, str]:
-    """The request, and its client's id."""
+    """The request, which must not be changed, and its client's id."""
+    if api in _REPETITIVE and len(frame) <= MAX_REMEMBERED_BYTES:
+        return _decode_again(api, version, frame[_HEADER_BYTES:].tobytes())
+    return _decode(api, version, frame)
+
+
+@lru_cache(REMEMBERED_MESSAGES)
+def _decode_again(api: Api, version: int, rest: bytes) -> tuple[Request, str]:
+    return _decode(api, version, memoryview(bytes(_HEADER_BYTES) + rest))
+
+
+def _decode(api: Api, version: int, frame: memoryview) -> tuple[Request, str]:
     schema = _CLASSES[f"{api.name}Request"]
     fields, reader = read_fields(schema, version, frame)
     all_topics = api is Api.Metadata and fields["topics"] is None
@@ -52,6 +69,18 @@ def decode_request(api: Api, version: int, frame: memoryview) -> tuple[Request, 
 
 
 def encode_reply(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
+    if api in _REPETITIVE and len(packed := msgspec.msgpack.encode(reply)) <= MAX_REMEMBERED_BYTES:
+        frame = _encode_again(api, version, type(reply), packed)
+        return _REPLY_HEAD.pack(len(frame) - 4, correlation) + frame[_REPLY_HEAD.size :]
+    return _encode(api, version, correlation, reply)
+
+
+@lru_cache(REMEMBERED_MESSAGES)
+def _encode_again(api: Api, version: int, kind: type[Reply], packed: bytes) -> bytes:
+    return _encode(api, version, 0, msgspec.msgpack.decode(packed, type=kind))
+
+
+def _encode(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
     return frame_reply(_CLASSES[f"{api.name}Response"], version, correlation, msgspec.structs.asdict(reply))
 
 
