@@ -39,7 +39,7 @@ def batches_in(data):
 
 
 def values_in(data):
-    return [record.value for found in batches_in(data) for record in found]
+    return [record.value for found in batches_in(data) if not found.is_control_batch for record in found]
 
 
 def produce_request(topic, *batches, acks=-1, version=8):

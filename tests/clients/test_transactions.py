@@ -157,6 +157,16 @@ def test_a_consumer_stops_at_the_first_open_record(raw, log):
     assert values_in(committed(raw, 1).records) == [b"open", b"after"]
 
 
+def test_a_consumer_at_the_tail_passes_any_number_of_aborted_transactions(raw, server, log):
+    writer, client = Writer(raw), Confluent(server.address)
+    with client.consumer(enable_partition_eof=True) as consumer:
+        consumer.assign([TopicPartition("t", 0, 0)])
+        for offset in range(20):
+            end = consumer.poll(30)
+            assert (end.error().name(), end.offset()) == ("_PARTITION_EOF", offset)
+            assert (writer.begin(), writer.produce(b"aborted"), writer.end(False)) == (0, 0, 0)
+
+
 def test_a_waiting_fetch_is_woken_by_the_commit(raw, server):
     writer = Writer(raw)
     writer.begin()

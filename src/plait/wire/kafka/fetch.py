@@ -5,6 +5,7 @@ from struct import Struct
 
 import msgspec
 
+from plait.wire.batch import CONTROL, HEADER_BYTES, read_header, write_header
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.reader import INT32, Reader, pack_string
 
@@ -24,6 +25,8 @@ _WANTED_V9 = Struct(">iiq8xi")  # with the leader epoch after the index
 
 _REPLY_HEAD = Struct(">ii4xi")  # length, correlation id, no throttle, topics
 _REPLY_HEAD_V7 = Struct(">ii4xh4xi")  # with an error, and session 0: none was made
+# A control record: length, attributes, two deltas, a key that says commit, an empty value, no headers.
+_COMMIT_MARKER = bytes.fromhex("20 00 00 00 08 00000001 0c 000000000000 00")
 # Index, error, high watermark, last stable offset, start offset, no aborted transactions, replica to prefer.
 # There are none to list, since their batches are left out.
 _FOUND_V4 = Struct(">ihqq4xi")
@@ -88,6 +91,8 @@ def encode_reply(
         between += pack_string(name) + INT32.pack(len(partitions))
         for asked, answer in zip(partitions, answers, strict=False):
             batches, ends = answer.batches, (answer.end_offset, answer.stable_offset)
+            if batches and len(batches[-1]) == HEADER_BYTES:
+                batches = [*batches[:-1], _as_marker(batches[-1])]
             size = sum(map(len, batches)) if batches else 0
             if version >= _FIRST_WITH_RACKS:
                 between += _FOUND_V11.pack(asked[0], answer.code, *ends, answer.start_offset, -1, size)
@@ -106,6 +111,15 @@ def encode_reply(
 
 def encode_unknown_session(version: int, correlation: int) -> bytes:
     return _head(version, correlation, Code.FETCH_SESSION_ID_NOT_FOUND, 0, 0)
+
+
+def _as_marker(empty: memoryview) -> memoryview:
+    """librdkafka takes a reply without even a control record for one that was cut short, and reports it."""
+    header, batch = read_header(empty), bytearray().join((empty, _COMMIT_MARKER))
+    header.base_offset, header.last_offset_delta = header.end_offset - 1, 0
+    header.attributes, header.count, header.length = CONTROL, 1, header.length + len(_COMMIT_MARKER)
+    write_header(batch, header)
+    return memoryview(batch)
 
 
 def _head(version: int, correlation: int, code: Code, topics: int, body_bytes: int) -> bytes:
