@@ -1,0 +1,19 @@
+<!-- What the Java programs here need beyond Kafka's tools. The tests pass kafka.version. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>plait</groupId>
+  <artifactId>foreign-clients</artifactId>
+  <version>0</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId>
+      <artifactId>slf4j-simple</artifactId>
+      <version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>
