@@ -41,6 +41,12 @@ def test_a_held_lock_is_shown_and_keeps_a_command_out(plait_log):
         assert "is held" in run_plait("object", "delete", "l", *where, status=1)[1]
 
 
+def test_available_objects_are_listed(plait_log):
+    plait_log.available.set("tags").add("a")
+    [found] = json.loads(run_plait("object", "available", "--json", "--server", plait_log.address)[0])
+    assert (found["name"], found["kind"], found["entries"]) == ("tags", "set", 1)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_command_does_not_outlive_its_holder(plait_log, number):
     command = [*PLAIT, "lock", "l", "--server", plait_log.address, "--", *SLEEP]

@@ -6,6 +6,7 @@ from cyclopts import App
 import plait
 from plait.cli.options import Json, Namespace, Server, connect, misuse_if_invalid
 from plait.cli.output import print_fields, print_json, print_table, say
+from plait.cli.units import show_size
 
 app = App(name="object")
 
@@ -20,7 +21,7 @@ _SIZES = {
 
 @app.command(name="list", sort_key=0)
 def list_objects(*, namespace: str | None = None, server: Server = None, json: Json = False) -> None:
-    """List the objects.
+    """List the consistent objects.
 
     Args:
         namespace: Only those of this one.
@@ -69,6 +70,20 @@ def delete(name: str, /, *, namespace: Namespace = "default", server: Server = N
             space = log.namespace(namespace)
         space.delete_object(name)
     say(f"deleted {name}")
+
+
+@app.command(sort_key=3)
+def available(*, server: Server = None, json: Json = False) -> None:
+    """List the available objects, as one server has them. It works without etcd."""
+    with connect(server) as log:
+        found = log.available.list()
+    if json:
+        print_json(found)
+    else:
+        print_table(
+            ("name", "kind", "entries", "conflicts", "size"),
+            ((i.name, i.kind, i.entries, i.conflicts, show_size(i.bytes)) for i in found),
+        )
 
 
 def _as_json(namespace: str, info: plait.ObjectInfo) -> dict[str, object]:
