@@ -12,6 +12,8 @@ MAX_KEY_BYTES = 4096
 MAX_NAME_CHARACTERS = 500
 MIN_LEASE_MS, MAX_LEASE_MS = 500, 3600_000
 DEAD_LETTERS_SUFFIX = ".dead"
+FOLLOWERS_SUFFIX = ".followers"  # of the semaphore that a map's followers hold
+MAX_PREFIXES = 1024
 
 TableKind = Literal["counter", "reference", "set", "map"]
 PermitsKind = Literal["lock", "semaphore", "election"]
@@ -251,11 +253,24 @@ class Changes(Struct, array_like=True):
 
 
 class Watch(ObjectCall[Changes]):
-    """Waits a while for an object's changes from a position on."""
+    """Waits a while for an object's changes from a position on: all, or those of str keys with a prefix.
+
+    A `follower`, named by its fence, thereby says that it has dealt with the earlier ones.
+    """
 
     name: Name
     kind: TableKind
     start: Natural
+    prefixes: Annotated[tuple[Key, ...], Meta(max_length=MAX_PREFIXES)] | None = None
+    follower: Natural | None = None
+    wait: bool = True
+
+
+class AwaitFollowers(ObjectCall[bool]):
+    """Waits a while for a map's followers to deal with these keys' changes, and says whether they have."""
+
+    name: Name
+    keys: list[Key]
 
 
 class ClaimInfo(Struct, frozen=True):

@@ -34,6 +34,13 @@ class Held(Generic[Event]):
         self.fence = 0  # higher than that of every earlier holder
         self._lost: Event = lost
         self._told = False
+        self._claim: Claim | None = None
+
+    @property
+    def valid(self) -> bool:
+        """Whether it is certainly held at this instant. Unlike `lost`, this is right just after a pause."""
+        place = self._claim._place if self._claim else None
+        return place is not None and place[0].is_certain()
 
     @property
     def lost(self) -> Event:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -19,6 +20,10 @@ from plait.wire import objects as o
 
 RENEWALS_PER_LEASE = 5
 LISTEN_SECONDS = 2.0
+CLOCK_RATE_ERROR = 0.01  # by which this machine's clock may run slower than the server's
+
+# It goes on while the machine sleeps. On macOS that is CLOCK_MONOTONIC, which time.monotonic does not read.
+_elapsed = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Claimant(Protocol):
@@ -39,7 +44,8 @@ class Lease:
         self._session = session
         self._machine = machine
         self._write = write
-        self._now = time.monotonic if session.options.may_block else asyncio.get_running_loop().time
+        is_real = session.options.may_block or session.options.threaded
+        self._now: Callable[[], float] = _elapsed if is_real else asyncio.get_running_loop().time
         self._seconds = session.options.lease
         self._valid_until = self._now() + self._seconds
         self._numbers = count()
@@ -53,6 +59,10 @@ class Lease:
         if self._now() >= self._valid_until:
             self.end("the client could not renew its lease in time")
         return not self._ended
+
+    def is_certain(self) -> bool:
+        """That the server has not ended it. Any thread may ask."""
+        return self._now() < self._valid_until - CLOCK_RATE_ERROR * self._seconds and not self._ended
 
     def ticket(self, claimant: Claimant) -> o.Ticket:
         number = next(self._numbers)

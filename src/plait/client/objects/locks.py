@@ -46,7 +46,7 @@ class _Hold(Generic[Event]):
                 permits.name, permits.KIND, ticket, wait, permits.capacity, self._count, self._value
             )
 
-        self._claim = Claim(space, ask, what, held._lost.set)
+        self._claim = held._claim = Claim(space, ask, what, held._lost.set)
         held.fence = (await self._claim.get(self._timeout)).fence
         self._owner = (permits.name, owner)
         space.holdings[self._owner] += self._count

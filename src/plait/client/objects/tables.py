@@ -1,19 +1,23 @@
 """Counters, references, sets and maps: linearizable, so cut off from the majority their calls fail."""
 
+import asyncio
 import operator
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from plait.client.objects.batcher import in_requests
+from plait.client.objects.claim import Held, as_timeout
 from plait.client.objects.faces import Face, blocking, in_steps
 from plait.client.objects.handle import Duration, Fence, Handle, Spaces, as_ttl_ms
+from plait.client.objects.locks import AsyncHold, AsyncSemaphore, Hold, Semaphore
 from plait.client.objects.values import Codec, KeyCodec
-from plait.client.objects.watching import AsyncWatch, Change, NearCache, Watch
+from plait.client.objects.watching import AsyncWatch, Change, Changes, NearCache, Watch
 from plait.client.values import as_natural
-from plait.errors import Invalid, WrongType
+from plait.errors import Invalid, TooLarge, WrongType
 from plait.wire import objects as o
 
 DEFAULT_NEAR_ENTRIES = 10_000
+MAX_FOLLOWERS = 1_000_000
 
 T = TypeVar("T")
 _THE_KEY = _PRESENT = b""
@@ -214,6 +218,11 @@ class AsyncMap(_Watched[T]):
         """Returns whether it was there."""
         return bool(await self._put([(self._keys.encode(key), None)], None, fence))
 
+    async def delete_many(self, keys: Iterable[Any], *, fence: Fence | None = None) -> int:
+        """Returns how many were there. Up to 256 KiB of them are deleted as one."""
+        requests = in_requests([self._keys.encode(key) for key in keys], len)
+        return sum([await self._put([(key, None) for key in some], None, fence) for some in requests])
+
     async def put_if_absent(
         self, key: Any, value: T, *, ttl: Duration | None = None, fence: Fence | None = None
     ) -> bool:
@@ -235,6 +244,56 @@ class AsyncMap(_Watched[T]):
 
     async def size(self) -> int:
         return await self._size()
+
+    def follower(self) -> AsyncHold:
+        """For `async with`. Give what it yields to `changes`; `wait_for_followers` then waits for you."""
+        return self._followers().hold()
+
+    async def changes(
+        self,
+        start: int,
+        *,
+        prefixes: Iterable[str] | None = None,
+        follower: Held[Any] | None = None,
+        wait: bool = True,
+    ) -> Changes:
+        """A page of the changes from a position on. With `wait`, it waits up to a second for some.
+
+        With `prefixes`, only those of str keys that begin with one. A `follower` thereby says that it has
+        dealt with the changes before `start`; it keeps to the same prefixes while it holds.
+        """
+        call = o.Watch(
+            self.name,
+            "map",
+            as_natural("start", start),
+            _as_prefixes(prefixes),
+            self.spaces.fence(follower),
+            wait,
+        )
+        reply: o.Changes = await self.spaces.get().wait(call)
+        return Changes([self._change(*change) for change in reply.changes], reply.next, reply.more)
+
+    async def wait_for_followers(self, keys: Iterable[Any], timeout: float | None = None) -> None:
+        """Until each follower of these keys has dealt with their changes so far, or has lost its lease."""
+        async with asyncio.timeout(as_timeout(timeout)):
+            for some in in_requests([self._keys.encode(key) for key in keys], len):
+                while not await self.spaces.get().wait(o.AwaitFollowers(self.name, some)):
+                    pass
+
+    def _followers(self) -> AsyncSemaphore:
+        return AsyncSemaphore(self.spaces, self.name + o.FOLLOWERS_SUFFIX, MAX_FOLLOWERS)
+
+
+def _as_prefixes(prefixes: Iterable[str] | None) -> tuple[bytes, ...] | None:
+    if prefixes is None:
+        return None
+    given = [prefixes] if isinstance(prefixes, str) else list(prefixes)
+    if not all(isinstance(prefix, str) for prefix in given):
+        raise WrongType("a prefix is a str")
+    encoded = tuple(prefix.encode(errors="surrogatepass") for prefix in given)
+    if len(encoded) > o.MAX_PREFIXES or any(len(prefix) > o.MAX_KEY_BYTES for prefix in encoded):
+        raise TooLarge(f"give at most {o.MAX_PREFIXES} prefixes, of at most {o.MAX_KEY_BYTES} bytes")
+    return encoded
 
 
 def as_int64(number: int) -> int:
@@ -290,6 +349,13 @@ class Map(_WatchedFace[AsyncMap[T]]):
     put_if_absent = blocking(AsyncMap[Any].put_if_absent)
     compare_and_set = blocking(AsyncMap[Any].compare_and_set)
     size = blocking(AsyncMap[Any].size)
+    delete_many = blocking(AsyncMap[Any].delete_many)
+    changes = blocking(AsyncMap[Any].changes)
+    wait_for_followers = blocking(AsyncMap[Any].wait_for_followers)
+
+    def follower(self) -> Hold:
+        """For `with`. Give what it yields to `changes`; `wait_for_followers` then waits for you."""
+        return Semaphore(self._handle._followers(), self._run).hold()
 
     def items(self) -> Iterator[tuple[Any, T]]:
         """In pages, and in no useful order. A key that is there all along comes exactly once."""

@@ -27,6 +27,14 @@ class Change(NamedTuple):
     deleted: bool
 
 
+class Changes(NamedTuple):
+    """Go on from `next`. With `more`, later changes had been made already."""
+
+    changes: list[Change]
+    next: int
+    more: bool
+
+
 Decode = Callable[[int, bytes, bytes | None], Change]
 
 

@@ -241,6 +241,8 @@ class Objects:
         target = space.objects[claim.name]
         assert isinstance(target, Permits | Queue)
         space.leases.remove(target, claim)
+        if target.name.endswith(o.FOLLOWERS_SUFFIX):
+            self.news[target.name] = None
         if isinstance(target, Queue) and claim.fence is not None:
             dead = ending == "failed" and claim.deliveries >= target.deliveries and self._dead_letters(target)
             if dead or ending == "done":

@@ -9,7 +9,9 @@ from plait.errors import Error, Invalid, LockLost, NotFound, Trimmed
 from plait.log.log import Log
 from plait.log.state import Topic
 from plait.log.watchers import Watchers
+from plait.machines.objects.followers import UNHEARD_OF, Awaited, Progress, matches
 from plait.machines.objects.machine import GRANT_BYTES, Command, Expire, Objects
+from plait.machines.objects.table import Change
 from plait.machines.service import Service
 from plait.runtime.seams import Runtime
 from plait.wire import objects as o
@@ -34,6 +36,7 @@ class ObjectService(Service):
         self._ticks = 0  # counted, so that a pause of this server is not blamed on its clients
         self._renewed: dict[int, int] = {}  # by lease, at which tick
         self._expiring: set[int] = set()
+        self._progress: dict[int, Progress] = {}  # of maps' followers, by fence
         self.host.applied = self._applied
 
     async def answer(self, call: o.ObjectCall[Any], once: Once | None) -> object:
@@ -64,9 +67,9 @@ class ObjectService(Service):
             case o.Await():
                 return await self._wait(call.name, lambda: self._is_open(call))
             case o.Watch():
-                changes = await self._wait(call.name, lambda: self._changes(call))
-                more = bool(changes) and changes[-1] is not space.find(call.name, call.kind).changes[-1]
-                return o.Changes(changes, changes[-1][0] + 1 if more else space.tables.position, more)
+                return await self._watch(call)
+            case o.AwaitFollowers():
+                return await self._await_followers(call)
             case o.Inspect():
                 if call.name is not None and call.name not in space.objects:
                     raise NotFound(f"there is no object {call.name!r}")
@@ -82,6 +85,7 @@ class ObjectService(Service):
             if self.host.loaded:
                 self._ticks += 1
                 self._renewed = {lease: self._renewed.get(lease, self._ticks) for lease in leases}
+                self._progress = {f: p for f, p in self._progress.items() if f in self._space.leases.fences}
                 # The first tick may come at once, so it does not count.
                 self._expiring = {
                     lease
@@ -116,13 +120,52 @@ class ObjectService(Service):
             return found is not None and not found.remaining
         return found is None or found.capacity is None or found.size < found.capacity
 
-    def _changes(self, call: o.Watch) -> list[tuple[int, bytes, bytes | None]]:
+    async def _watch(self, call: o.Watch) -> o.Changes:
+        space, start = self._space, call.start
+
+        def wanted() -> list[Change]:
+            nonlocal start
+            while page := self._changes(call, start):
+                start = page[-1][0] + 1
+                if some := [change for change in page if matches(change[1], call.prefixes)]:
+                    return some
+            return []
+
+        if call.follower is not None:
+            space.leases.check_fence(call.follower)
+        changes = wanted()
+        if call.follower is not None:
+            self._progress[call.follower] = Progress(call.start, call.prefixes)
+            self._watchers.wake([call.name + o.FOLLOWERS_SUFFIX])
+        if call.wait and not changes:
+            changes = await self._wait(call.name, wanted)
+        more = bool(changes) and space.find(call.name, call.kind).changes[-1][0] >= start
+        return o.Changes(changes, start if more else space.tables.position, more)
+
+    async def _await_followers(self, call: o.AwaitFollowers) -> bool:
+        space, name = self._space, call.name + o.FOLLOWERS_SUFFIX
+        table, followers = space.find(call.name, "map"), space.find(name, "semaphore")
+        if table is None or followers is None:
+            return True
+        awaited, behind = Awaited(table, call.keys), [claim.fence for claim in followers.holders.values()]
+
+        def all_done() -> bool:
+            while behind and (
+                behind[-1] not in space.leases.fences
+                or awaited.is_met_by(self._progress.get(behind[-1], UNHEARD_OF))
+            ):
+                behind.pop()
+            return not behind
+
+        return await self._wait(name, all_done)
+
+    def _changes(self, call: o.Watch, start: int) -> list[Change]:
         table, position = self._space.find(call.name, call.kind), self._space.tables.position
-        if call.start > position:
-            raise Invalid(f"position {call.start} has not been given yet; the next is {position}")
-        if call.start < (kept := table.changes_from if table else self._space.deleted_before):
+        if start > position:
+            raise Invalid(f"position {start} has not been given yet; the next is {position}")
+        if start < (kept := table.changes_from if table else self._space.deleted_before):
             raise Trimmed(f"the changes of {call.name!r} before position {kept} are no longer kept", kept)
-        return table.changes_since(call.start) if table else []
+        return table.changes_since(start) if table else []
 
     async def _wait(self, subject: str | int, outcome: Callable[[], T]) -> T:
         loop = asyncio.get_running_loop()
