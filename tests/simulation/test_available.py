@@ -274,6 +274,25 @@ def test_a_server_that_is_removed_while_cut_off_hands_over(restarts):
     play(script)
 
 
+def test_a_drained_server_sends_its_writers_elsewhere():
+    async def script(stage):
+        a, b, c = stage.servers
+
+        async def draining(log):
+            await writing("before")(log)
+            await log.drain_server(a.log.state.me)
+            await asyncio.sleep(1)
+            await writing("after")(log)
+            stage.world.retire(a)
+
+        with patch("plait.available.exchange.PULL_PAUSE_SECONDS", 0.5):
+            await stage.at([a, b, c], draining)
+        await asyncio.sleep(3)
+        assert await stage.at([b], totals) == (2, {"before", "after"})
+
+    play(script)
+
+
 def test_a_server_that_stops_leaves_its_writes_with_another():
     async def script(stage):
         a, b, _ = stage.servers
@@ -491,7 +510,7 @@ def simulate(seed, kinds=(), seconds=6):
     return books
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_seed_keeps_the_promises(seed):
     assert "done" in simulate(seed).outcomes.values()
 

@@ -132,3 +132,20 @@ def test_replicas_agree_with_their_twins(history):
             assert {v.value for v in node.values(MAP, key)} == {event[2] for event in node.standing(MAP, key)}
         assert node.replica.versions == sum(map(len, node.replica.cells()))
         node.pull(other)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["insert", "remove", "scan"]), st.integers(0, 7)), min_size=20))
+def test_a_scan_gives_each_key_once_and_in_order(steps):
+    node, present = Node(0), set()
+    for action, number in steps:
+        key = bytes([number])
+        if action == "insert":
+            node.commit(lambda draft, key=key: writes.insert(draft, SET, [key]))
+            present.add(key)
+        elif action == "remove":
+            node.commit(lambda draft, key=key: writes.remove(draft, SET, [key], None))
+            act([node], 0, 0, "forget", 0)
+            present.discard(key)
+        else:
+            found = [cell[0].key for cell in node.replica.scan(SET.object, key)]
+            assert found == sorted(other for other in present if other > key)

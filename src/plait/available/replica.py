@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from sys import intern
 
@@ -55,7 +55,9 @@ class Replica:
         self.bytes = 0
         self.versions = 0
         self._by_run: dict[str, dict[int, Version]] = {}  # each in the order of its numbers
-        self._sorted: dict[str, list[bytes]] = {}  # the keys of objects that are being scanned
+        self._sorted: dict[
+            str, list[bytes]
+        ] = {}  # of objects that were scanned, with some keys that have left
 
     def cell(self, name: str, key: bytes) -> Cell:
         contents = self.objects.get(name)
@@ -72,12 +74,14 @@ class Replica:
             keys = self._sorted[name] = self._sorted.get(name) or list(contents.cells)
             keys.sort()  # new keys are at its end, so this is quick after the first time
             start = 0 if after is None else bisect_right(keys, after)
-            yield from map(contents.cells.__getitem__, islice(keys, start, None))
+            for key, _ in groupby(islice(keys, start, None)):  # one that left and came back is there twice
+                if cell := contents.cells.get(key):
+                    yield cell
 
     def delta(self, base: Context) -> Delta:
         """Takes time by the keys that have changed, unless all must go."""
         whole = not base.time.counts or not base.reaches(self.forgotten.time)
-        cells = self.cells() if whole else self._changed_since(base)
+        cells = self.cells() if whole or self._lacks_most(base) else self._changed_since(base)
         return Delta(base, self.seen, self.forgotten, whole, list(chain.from_iterable(cells)))
 
     def apply(self, step: Step) -> Work:
@@ -98,6 +102,16 @@ class Replica:
     def order_index(self) -> None:
         """After a snapshot, whose steps go by key."""
         self._by_run = {run: dict(sorted(versions.items())) for run, versions in self._by_run.items()}
+
+    def _lacks_most(self, base: Context) -> bool:
+        """Then it is far quicker to take every key than to pick. It looks at the middle of each run."""
+        lacking = 0
+        for run, versions in self._by_run.items():
+            writes = self.seen.time.count(run) - base.time.count(run)
+            if writes > len(versions) // 2 > SLICE_KEYS:
+                middle = next(islice(versions, len(versions) // 2, None))
+                lacking += 0 if base.covers(run, middle) else len(versions)
+        return lacking > self.versions // 2
 
     def _changed_since(self, base: Context) -> list[Cell]:
         cells: dict[int, Cell] = {}
@@ -138,7 +152,8 @@ class Replica:
                 self._sorted[name].append(key)
         else:
             contents.cells.pop(key, None)
-            self._sorted.pop(name, None)
+            if len(self._sorted.get(name, ())) > 2 * len(contents.cells):
+                del self._sorted[name]
             if not contents.cells:
                 del self.objects[name]
                 self.bytes -= OBJECT_OVERHEAD_BYTES
