@@ -8,7 +8,7 @@ import pytest
 
 from plait import Compaction
 from plait.client.records import next_batch
-from plait.errors import Conflict
+from plait.errors import Conflict, Unavailable
 from plait.log.copies import Copies
 from plait.log.sweeper import Sweeper
 from plait.ordering.changes import Sweep, Swept, Unswept
@@ -58,7 +58,7 @@ class Table:
         self.model.pop(key, None)
 
     async def abort(self, *keys):
-        with pytest.raises(Conflict):
+        with pytest.raises((Conflict, Unavailable), match="next offset"):  # the latter after a retry
             async with self.log.transaction() as tx:
                 tx.append_many(TOPIC, [b"aborted"] * len(keys), keys)
                 tx.append("refusing", b"", expect_offset=1 << 40)
