@@ -92,6 +92,7 @@ def test_a_record_without_a_key_is_refused_and_its_producer_goes_on(server, log)
     for key in (None, b"b"):
         producer.produce("t", b"third" * 100, key, on_delivery=lambda error, _: errors.append(error))
         assert producer.flush(30) == 0
+    producer.close()
     assert [error and error.name() for error in errors] == ["INVALID_RECORD", None]
     assert [record.key for record in log.read("t")] == [b"", b"a", b"b"]
 
