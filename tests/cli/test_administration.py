@@ -37,6 +37,17 @@ def test_a_person_is_asked_before_a_delete(cli, log):
     assert log.describe_topic("t")
 
 
+def test_a_groups_life(cli, log):
+    log.append_many("t", ["a", "b", "c"])
+    log.reset_group("g", "t", to=1)
+    assert cli("group", "list").splitlines()[1].split()[::4] == [b"g", b"2"]
+    cli("group", "reset", "g", "--to", "latest")
+    (offset,) = json.loads(cli("group", "describe", "g", "--json"))["offsets"]
+    assert (offset["topic"], offset["offset"]) == ("t", 3)
+    cli("group", "delete", "g")
+    assert "'g'" in cli.fails("group", "describe", "g")
+
+
 def test_shards_and_status(cli, server):
     added = json.loads(cli("shard", "add", "--json"))["id"]
     cli("shard", "finalize", added)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from plait.wire.kafka.schemas import build_request
 from tests.clients import raw
-from tests.clients.raw import CLASSES
 
 
 class Scene(NamedTuple):
@@ -16,8 +16,7 @@ class Scene(NamedTuple):
 
 
 def build(kind, version, **fields):
-    """A request, whose parts are given as dicts. Fields that the version lacks are left out."""
-    return _part(CLASSES[f"{kind}Request"], version, fields)
+    return build_request(kind, version, fields)
 
 
 def sample_request(kind, version, scene=Scene()):  # noqa: B008
@@ -108,12 +107,3 @@ def set_scene(client, log, kind, name):
         scene = scene._replace(producer=client.call(sample_request("InitProducerId", 0, scene)).producer_id)
         client.call(sample_request("AddOffsetsToTxn", 0, scene))
     return scene
-
-
-def _part(kind, version, fields):
-    values = {}
-    for name, value in fields.items():
-        if (field := kind.fields[name]).for_version_q(version):
-            nested = value and field.is_struct_array()
-            values[name] = [_part(field.data_class, version, item) for item in value] if nested else value
-    return kind(version=version, **values)

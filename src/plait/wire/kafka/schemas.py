@@ -81,7 +81,16 @@ def _encode_again(api: Api, version: int, kind: type[Reply], packed: bytes) -> b
 
 
 def _encode(api: Api, version: int, correlation: int, reply: Reply) -> bytes:
-    return frame_reply(_CLASSES[f"{api.name}Response"], version, correlation, msgspec.structs.asdict(reply))
+    return frame_reply(reply_schema(api), version, correlation, msgspec.structs.asdict(reply))
+
+
+def build_request(name: str, version: int, fields: dict[str, Any]) -> Any:
+    """A request to send, whose parts are given as dicts. Fields that the version lacks are left out."""
+    return _build(_CLASSES[f"{name}Request"], version, fields)
+
+
+def reply_schema(api: Api) -> Any:
+    return _CLASSES[f"{api.name}Response"]
 
 
 def find(key: int, version: int) -> tuple[Any, Any] | None:
@@ -102,6 +111,15 @@ def frame_reply(schema: Any, version: int, correlation: int, fields: dict[str, A
     # A client must be able to read this one header before it knows which versions there are.
     tags = _NO_TAGS if schema.flexible_version_q(version) and schema.name != "ApiVersionsResponse" else b""
     return _REPLY_HEAD.pack(4 + len(tags) + len(body), correlation) + tags + body
+
+
+def _build(kind: Any, version: int, fields: dict[str, Any]) -> Any:
+    values = {}
+    for name, value in fields.items():
+        if (field := kind.fields[name]).for_version_q(version):
+            nested = value and field.is_struct_array()
+            values[name] = [_build(field.data_class, version, item) for item in value] if nested else value
+    return kind(version=version, **values)
 
 
 def _read_struct(reader: Reader, struct: Any, version: int) -> dict[str, Any]:
