@@ -205,7 +205,8 @@ def test_latest_follows_cause_and_not_a_slow_clock():
         async def moving(log):
             await log.available.map("m", merge="latest").put("k", "cause")
             stage.confine(log._options.runtime, [b])
-            await insist(lambda: log.available.map("m", merge="latest").put("k", "effect"))
+            await asyncio.sleep(1)  # so that the dead connection is found before the put is sent
+            await log.available.map("m", merge="latest").put("k", "effect")
 
         await stage.at([a], moving)
         await stage.heal()
@@ -324,12 +325,14 @@ def test_a_restored_or_wiped_copy_reuses_no_dot_and_revives_nothing(wiped):
             await stage.at([a], writing(name))
         await stage.at([b], lambda log: log.available.set("tags").discard("gone"))
         await stage.heal()
-        await stage.split([a], [b, c])
+        await stage.split([b, c], [a])
         a.crash()
         a.drive.change_names({name: None for name in a.drive.files if name.startswith("available-")})
         a.drive.change_names({} if wiped else copy)
         await eventually(lambda: a.log, "a server does not start")
         await stage.at([a], writing("after"))
+        await eventually(stage.services[a.log.state.owner]._has_joined, "the server with etcd stays out")
+        await asyncio.sleep(3)
         await stage.heal()
         assert await stage.at([a], totals) == (5, {0, 1, 2, "after"})
 

@@ -79,9 +79,11 @@ def test_large_objects_come_in_pages(log):
 
     async def read_at_once():
         async with plait.aconnect(log.address) as client:
-            return await asyncio.gather(*map(client.available.map("blobs").get, list(values) * 8))
+            return await asyncio.gather(*map(client.available.map("blobs").get, list(values) * 2))
 
-    assert asyncio.run(read_at_once()) == list(values.values()) * 8  # more than one frame could carry
+    with patch.object(Courier, "_deliver", autospec=True, side_effect=Courier._deliver) as requests:
+        assert asyncio.run(read_at_once()) == list(values.values()) * 2
+    assert requests.call_count >= 4  # 10 MB, in replies of about 2 MiB
 
 
 def test_keep_all_drops_only_what_the_writer_has_seen(log, other):
