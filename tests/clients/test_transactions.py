@@ -200,6 +200,17 @@ def test_a_late_batch_is_refused_and_hangs_nothing(raw, log, server):
     assert values(log) == [b"next"]
 
 
+def test_a_delayed_end_cannot_commit_the_next_transaction(raw, server, log):
+    writer = Writer(raw)
+    writer.begin()
+    with RawClient(server.address) as writer._raw:  # it has given the first connection up, and tries again
+        assert (writer.end(True), writer.begin(), writer.produce(b"half")) == (0, 0, 0)
+        raw.send(protocol.EndTxnRequest(version=3, committed=True, **writer._who()))
+        assert raw.read_frame() is None
+        assert writer.end(False) == Code.NONE
+    assert values(log) == []
+
+
 def test_a_timed_out_transaction_cannot_be_committed_as_an_empty_one(raw):
     writer = Writer(raw, timeout_ms=1)
     writer.begin()

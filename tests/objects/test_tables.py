@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 import plait
+from plait.machines import hosts
 from plait.machines.objects import namespace, tables
 from tests.servers import wait_until
 
@@ -142,6 +143,14 @@ def test_bad_input_is_named_and_changes_nothing(plait_log, monkeypatch):
         with pytest.raises(plait.Invalid, match=cause):
             call()
     assert (dict(things.items()), counter.get()) == ({"deep": nested(100)}, (1 << 63) - 1)
+
+
+def test_namespaces_are_limited(plait_log, monkeypatch):
+    monkeypatch.setattr(hosts, "MAX_MACHINES", 1)
+    plait_log.counter("c").add(1)
+    with pytest.raises(plait.TooLarge, match="namespaces"):
+        plait_log.namespace("another").counter("c").add(1)
+    assert plait_log.counter("c").get() == 1
 
 
 def test_many_tasks_share_a_few_commands(plait_log):

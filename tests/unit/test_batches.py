@@ -122,7 +122,7 @@ def test_a_mangled_batch_is_refused_or_reads_alike_in_another_parser(edits, code
 
 
 def general(values):
-    builder = records.new_builder(7, 3)
+    builder = records.new_builder(7, 3, 0)
     for number, value in enumerate(values):
         builder.append(number, 1000, None, value, [])
     return bytes(builder.build())

@@ -224,3 +224,10 @@ def test_a_machines_trims_do_not_have_a_file_rewritten_for_a_few_bytes(
                 reader.commit()
         time.sleep(0.4)
         assert rewrites == []
+
+
+def test_a_record_without_a_key_fails_alone(plait_log):
+    plait_log.create_topic("t", compact=True)
+    sent = [plait_log.send("t", b"v", key=key) for key in (b"a", None, b"b")]
+    assert [isinstance(future.exception(), plait.Invalid) for future in sent] == [False, True, False]
+    assert [record.key for record in plait_log.read("t")] == [b"a", b"b"]

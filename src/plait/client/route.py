@@ -70,7 +70,10 @@ class Route:
     def place(self, active: dict[Lane, None], refuse: Callable[[list[Slice], Exception], None]) -> None:
         """Move the waiting items to their lanes, and note those in `active`."""
         assert self._topic
-        for item in self.take():
+        items = self.take()
+        if self._topic.retention.compaction:
+            items = [keyed for item in items if (keyed := self._keyed(item, refuse))]
+        for item in items:
             try:
                 placed = self._lanes_for(item)
             except Exception as error:  # the user's placement function may raise anything
@@ -79,6 +82,14 @@ class Route:
             for lane, piece in placed:
                 lane.queued.append(piece)
                 active[lane] = None
+
+    def _keyed(self, item: Slice, refuse: Callable[[list[Slice], Exception], None]) -> Slice | None:
+        """The server would refuse the whole batch, with other callers' records in it."""
+        pieces = item.scatter([key is None for key in item.keys] if item.keys else [True])
+        if keyless := pieces.get(True):
+            self.known = False  # in case it is no longer compacted
+            refuse([keyless], Invalid(f"topic {self.name!r} is compacted, so every record needs a key"))
+        return pieces.get(False)
 
     def _lanes_for(self, item: Slice) -> list[tuple[Lane, Slice]]:
         assert self._topic

@@ -72,7 +72,7 @@ class Archive:
                 failed[source] = error
                 continue
             await self._order.reach(stretch.cut)
-            if stretch.end <= end:
+            if stretch.end < end or stretch.blocked:
                 end, blocked = stretch.end, stretch.blocked
             at = 0
             for entry in unpack_rows(stretch.rows):

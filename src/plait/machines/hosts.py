@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from plait.errors import Invalid, Moved
+from plait.errors import Invalid, Moved, TooLarge
 from plait.log.log import Log
 from plait.log.state import NO_SERVER, Topic
 from plait.log.watchers import LAYOUT
@@ -14,6 +14,7 @@ from plait.wire.topics import INTERNAL_PREFIX, check_machine_name
 
 FIND_WAIT_SECONDS = 0.5
 LOOK_SECONDS = 5.0
+MAX_MACHINES = 1000  # of one kind
 
 # By the part of a machine's name before any dot.
 Kinds = Mapping[str, Callable[[Log, Runtime, Topic], Service]]
@@ -47,8 +48,11 @@ class Hosts:
     async def topic(self, name: str) -> Topic:
         """The machine's, which is made if it is missing."""
         check_machine_name(name)
-        if name.partition(".")[0] not in self._kinds:
+        if (kind := name.partition(".")[0]) not in self._kinds:
             raise Invalid(f"this server has no machine of the kind that {name!r} names")
+        topics, prefix = self._state.topics, INTERNAL_PREFIX + kind
+        if INTERNAL_PREFIX + name not in topics and sum(t.startswith(prefix) for t in topics) >= MAX_MACHINES:
+            raise TooLarge(f"the log may have at most {MAX_MACHINES} namespaces")
         return await self._log.ensure_topic(INTERNAL_PREFIX + name)
 
     async def find(self, name: str) -> int:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import cast
 
 from plait.errors import Error, NotNow, TooLarge
@@ -58,6 +59,7 @@ class Connections:
         self.limit = limit
         self.open: dict[Connection, None] = {}
         self.calls = 0
+        self.numbers = count(1)
         self.inbound_bytes = 0
         self.inbound_turns: Allowance[Connection] = Allowance(INBOUND_TURN_BYTES)
         self.outbound: Allowance[Connection] = Allowance(OUTBOUND_BYTES)
@@ -86,6 +88,7 @@ class Connections:
 class Connection(asyncio.Protocol):
     def __init__(self, shared: Connections) -> None:
         self._shared = shared
+        self.number = next(shared.numbers)  # higher for a newer one
         self._loop = asyncio.get_running_loop()
         self._splitter = FrameSplitter()
         self._frames: deque[memoryview] = deque()

@@ -113,7 +113,7 @@ class CoordinatorService(Service):
         group.check_not("PreparingRebalance")
 
     async def commit(
-        self, call: g.Commit, writer: c.Writer | None = None, once: Once | None = None
+        self, call: g.Commit, writer: c.Writer | None = None, origin: int = 0, once: Once | None = None
     ) -> Refused:
         """With a `writer`, the offsets count only if its open transaction commits."""
         offsets, refused = self._sift(call.offsets)
@@ -121,7 +121,7 @@ class CoordinatorService(Service):
             await self._log.order.fresh()
             offsets, refused = self._sift(call.offsets)
         if writer:
-            await self.transactions.stage(writer, c.SetOffsets(call.who, offsets))
+            await self.transactions.stage(writer, c.SetOffsets(call.who, offsets), origin)
         elif offsets:
             await self.host.submit(c.SetOffsets(call.who, offsets), once)
         return refused

@@ -1,32 +1,28 @@
 """The coordinator's timeouts. Heartbeats are not logged: a timer only decides when to give a command."""
 
-import asyncio
-
 from plait.log import views
 from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.group import Group
 from plait.machines.coordinator.machine import Coordinator
 from plait.machines.host import Host
+from plait.machines.uptime import Uptime
 from plait.wire.groups import Leave, Who
 
-TICK_SECONDS = 0.1
 GATHER_SECONDS = 0.2  # that a group's first member waits for others
-SESSION_CHECK_TICKS = 5
+SESSION_CHECK_TICKS = 3
 EXPIRY_CHECK_TICKS = 600
 
 
 class Timers:
-    """Time is counted in ticks, so that a pause of this server is not blamed on the members."""
-
     def __init__(self, host: Host, machine: Coordinator) -> None:
         self._host = host
         self._machine = machine
-        self._ticks = 0
-        self._heard: dict[str, dict[str, int]] = {}  # by group that has members, and member
-        self._rebalancing: dict[str, tuple[tuple[str, int], int]] = {}  # by group: which wait, and since when
+        self._uptime = Uptime()
+        self._heard: dict[str, dict[str, float]] = {}  # by group that has members, and member
+        self._rebalancing: dict[str, tuple[tuple[str, int], float]] = {}  # by group: which wait, since when
 
     def hear(self, who: Who) -> None:
-        self._heard.setdefault(who.group, {})[who.member] = self._ticks
+        self._heard.setdefault(who.group, {})[who.member] = self._uptime.seconds()
 
     def follow(self, name: str) -> None:
         """The group has had a turn."""
@@ -36,27 +32,25 @@ class Timers:
         if group is None or group.phase in ("Empty", "Stable"):
             self._rebalancing.pop(name, None)
         elif (wait := (group.phase, group.generation)) != self._rebalancing.get(name, (None,))[0]:
-            self._rebalancing[name] = (wait, self._ticks)
+            self._rebalancing[name] = (wait, self._uptime.seconds())
 
     async def run(self) -> None:
+        ticks = 0
         while True:
-            await asyncio.sleep(TICK_SECONDS)
+            await self._uptime.tick()
             if self._host.loaded:
-                self._ticks += 1
+                ticks, now = ticks + 1, self._uptime.seconds()
                 for name, (wait, since) in list(self._rebalancing.items()):
-                    if (group := self._machine.groups.get(name)) and self._hurry(group, since):
-                        self._rebalancing[name] = (wait, self._ticks)
-                if not self._ticks % SESSION_CHECK_TICKS:
-                    self._end_sessions()
-                if self._ticks % EXPIRY_CHECK_TICKS == SESSION_CHECK_TICKS:
+                    if (group := self._machine.groups.get(name)) and self._hurry(group, now - since):
+                        self._rebalancing[name] = (wait, now)
+                if not ticks % SESSION_CHECK_TICKS:
+                    self._end_sessions(now)
+                if ticks % EXPIRY_CHECK_TICKS == SESSION_CHECK_TICKS:
                     self._expire()
 
-    def _seconds_since(self, tick: int) -> float:
-        return (self._ticks - tick) * TICK_SECONDS
-
-    def _hurry(self, group: Group, since: int) -> bool:
+    def _hurry(self, group: Group, waited: float) -> bool:
         patience = max((member.rebalance_ms for member in group.members.values()), default=0) / 1000
-        if self._seconds_since(since) < (GATHER_SECONDS if group.gathering else patience):
+        if waited < (GATHER_SECONDS if group.gathering else patience):
             return False
         if group.phase == "PreparingRebalance":
             self._host.tell(c.StopWaiting(group.name, group.generation))
@@ -64,13 +58,13 @@ class Timers:
             self._host.tell(Leave(Who(group.name, group.leader)))
         return True
 
-    def _end_sessions(self) -> None:
+    def _end_sessions(self, now: float) -> None:
         before, self._heard = self._heard, {}
-        for name, heard in before.items():
+        for name, earlier in before.items():
             if (group := self._machine.groups.get(name)) and group.members:
-                now = self._heard[name] = {member: heard.get(member, self._ticks) for member in group.members}
+                heard = self._heard[name] = {member: earlier.get(member, now) for member in group.members}
                 for member in group.members.values():
-                    if self._seconds_since(now[member.id]) * 1000 > member.session_ms:
+                    if (now - heard[member.id]) * 1000 > member.session_ms:
                         self._host.tell(Leave(Who(name, member.id)))
 
     def _expire(self) -> None:

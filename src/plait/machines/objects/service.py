@@ -13,11 +13,11 @@ from plait.machines.objects.followers import UNHEARD_OF, Awaited, Progress, matc
 from plait.machines.objects.machine import GRANT_BYTES, Command, Expire, Objects
 from plait.machines.objects.table import Change
 from plait.machines.service import Service
+from plait.machines.uptime import Uptime
 from plait.runtime.seams import Runtime
 from plait.wire import objects as o
 from plait.wire.messages import Failure, Once
 
-TICK_SECONDS = 0.1
 WAIT_SECONDS = 1.0  # of a call that waits; its client then asks again, and so learns of any move
 REPLY_BYTES = 2 << 20
 OBJECTS_PER_PAGE = 5000
@@ -33,8 +33,8 @@ class ObjectService(Service):
         super().__init__(log, runtime, topic, self.machine, Command)
         self._space = self.machine.space
         self._watchers = Watchers()
-        self._ticks = 0  # counted, so that a pause of this server is not blamed on its clients
-        self._renewed: dict[int, int] = {}  # by lease, at which tick
+        self._uptime = Uptime()
+        self._renewed: dict[int, float] = {}  # by lease
         self._expiring: set[int] = set()
         self._progress: dict[int, Progress] = {}  # of maps' followers, by fence
         self.host.applied = self._applied
@@ -58,7 +58,7 @@ class ObjectService(Service):
                 space.leases.get(call.lease)
                 if call.lease in self._expiring:
                     raise LockLost("the client's lease has expired")
-                self._renewed[call.lease] = self._ticks
+                self._renewed[call.lease] = self._uptime.seconds()
                 return None
             case o.Listen():
                 return await self._wait(
@@ -81,16 +81,13 @@ class ObjectService(Service):
     async def keep_time(self) -> None:
         leases = self._space.leases.all
         while True:
-            await asyncio.sleep(TICK_SECONDS)
+            await self._uptime.tick()
             if self.host.loaded:
-                self._ticks += 1
-                self._renewed = {lease: self._renewed.get(lease, self._ticks) for lease in leases}
+                now = self._uptime.seconds()
+                self._renewed = {lease: self._renewed.get(lease, now) for lease in leases}
                 self._progress = {f: p for f, p in self._progress.items() if f in self._space.leases.fences}
-                # The first tick may come at once, so it does not count.
                 self._expiring = {
-                    lease
-                    for lease, tick in self._renewed.items()
-                    if (self._ticks - tick - 1) * TICK_SECONDS * 1000 >= leases[lease].ms
+                    lease for lease, at in self._renewed.items() if (now - at) * 1000 > leases[lease].ms
                 }
                 if self._expiring or self._space.tables.has_due(self.host.runtime.now_ms()):
                     self.host.tell(Expire(sorted(self._expiring)))

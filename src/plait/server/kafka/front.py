@@ -6,6 +6,7 @@ from functools import partial
 from plait.errors import Error, Invalid
 from plait.log.log import Log
 from plait.log.state import NO_SERVER
+from plait.machines.coordinator.transactions import LateCall
 from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
 from plait.server.connection import Connection
@@ -94,7 +95,10 @@ class KafkaFront:
             raise Invalid("this server has not joined its cluster yet")
         async with connection.room_to_reply(room):
             request, client_id = schemas.decode_request(api, version, frame)
-            reply = await self._handlers[api](request, Caller(connection, version, client_id))
+            try:
+                reply = await self._handlers[api](request, Caller(connection, version, client_id))
+            except LateCall:
+                raise Invalid(f"its {api.name} is older than its producer's open transaction") from None
             connection.send((schemas.encode_reply(api, version, correlation, reply),))
 
 

@@ -30,14 +30,16 @@ class Groups:
     async def _commit(self, request: m.OffsetCommitRequest, _: Caller) -> m.CodesReply:
         generation = request.generation_id_or_member_epoch
         who = g.Who(request.group_id, request.member_id, request.group_instance_id, generation)
-        return await self._set(who, request.topics, None)
+        return await self._set(who, request.topics, None, 0)
 
-    async def _commit_in_transaction(self, request: m.TxnOffsetCommitRequest, _: Caller) -> m.CodesReply:
+    async def _commit_in_transaction(self, request: m.TxnOffsetCommitRequest, caller: Caller) -> m.CodesReply:
         who = g.Who(request.group_id, request.member_id, request.group_instance_id, request.generation_id)
         writer = c.Writer(request.transactional_id, request.producer_id, request.producer_epoch)
-        return await self._set(who, request.topics, writer)
+        return await self._set(who, request.topics, writer, caller.connection.number)
 
-    async def _set(self, who: g.Who, topics: list[m.NewOffsets], writer: c.Writer | None) -> m.CodesReply:
+    async def _set(
+        self, who: g.Who, topics: list[m.NewOffsets], writer: c.Writer | None, origin: int
+    ) -> m.CodesReply:
         offsets: g.Offsets = {topic.name: {} for topic in topics}
         for topic in topics:
             for new in topic.partitions:
@@ -46,7 +48,7 @@ class Groups:
                 )
         code, refused = Code.NONE, []
         try:
-            refused = await (await coordinator(self._hosts)).commit(g.Commit(who, offsets), writer)
+            refused = await (await coordinator(self._hosts)).commit(g.Commit(who, offsets), writer, origin)
         except Error as error:
             code = coordinator_code_of(error)
             code = Code.INVALID_PRODUCER_EPOCH if code is Code.PRODUCER_FENCED else code

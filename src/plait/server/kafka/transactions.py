@@ -54,7 +54,7 @@ class Transactions:
                 await self._log.order.fresh()
                 refused = self._unwritable(topics)
             if not refused:
-                await (await coordinator(self._hosts)).transactions.begin(writer)
+                await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection.number)
                 code = Code.NONE
         except Error as error:
             code, refused = _code(error, caller.version >= _FIRST_FENCED), {}
@@ -70,7 +70,7 @@ class Transactions:
     async def _add_offsets(self, request: m.AddOffsetsToTxnRequest, caller: Caller) -> m.CodeReply:
         writer = Writer(request.transactional_id, request.producer_id, request.producer_epoch)
         try:
-            await (await coordinator(self._hosts)).transactions.begin(writer)
+            await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection.number)
         except Error as error:
             return m.CodeReply(_code(error, caller.version >= _FIRST_FENCED))
         return m.CodeReply()
@@ -78,7 +78,9 @@ class Transactions:
     async def _end(self, request: m.EndTxnRequest, caller: Caller) -> m.CodeReply:
         writer = Writer(request.transactional_id, request.producer_id, request.producer_epoch)
         try:
-            await (await coordinator(self._hosts)).transactions.end(writer, commit=request.committed)
+            await (await coordinator(self._hosts)).transactions.end(
+                writer, caller.connection.number, commit=request.committed
+            )
         except Error as error:
             return m.CodeReply(_code(error, caller.version >= _FIRST_FENCED))
         return m.CodeReply()
