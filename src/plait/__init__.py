@@ -5,8 +5,10 @@ from plait.client.aio import AsyncLog, aconnect
 from plait.client.available.policies import ConcurrentValues, Siblings
 from plait.client.blocking import Log, connect, open
 from plait.client.delivery import Delivery, Position
+from plait.client.objects.atomic import AsyncAtomic, Atomic
 from plait.client.objects.claim import Held
 from plait.client.objects.watching import Change
+from plait.client.reading import AsyncReader, Reader
 from plait.client.records import Batch, Record
 from plait.client.transaction import AsyncTransaction, Transaction
 from plait.errors import (
@@ -26,13 +28,16 @@ from plait.errors import (
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
 from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
 from plait.wire.objects import ObjectInfo
-from plait.wire.topics import Compaction, Pin
+from plait.wire.topics import Compaction, Pin, check_topic_name
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncAtomic",
     "AsyncLog",
+    "AsyncReader",
     "AsyncTransaction",
+    "Atomic",
     "AvailableInfo",
     "Batch",
     "Change",
@@ -57,6 +62,7 @@ __all__ = [
     "PartlyAppended",
     "Pin",
     "Position",
+    "Reader",
     "Record",
     "ServerInfo",
     "ShardInfo",
@@ -68,6 +74,7 @@ __all__ = [
     "Trimmed",
     "Unavailable",
     "aconnect",
+    "check_topic_name",
     "connect",
     "open",
 ]

@@ -170,19 +170,22 @@ class AsyncLog(AsyncNamespace):
 
     # Reading
 
-    def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> AsyncReader[Record]:
+    def read(
+        self, *topics: str, start: Start = None, end: int | None = None, skip_removed: bool = False
+    ) -> AsyncReader[Record]:
         """The topics' records in total order, up to the tail as of this call. No topics means all.
 
         `start` is a position, inclusive, or a time; by default, the oldest record kept. If records from
         a given position on have been removed, it raises Trimmed, unless `skip_removed`.
+        With `end`, it stops before that position.
         """
-        return AsyncReader(self._reading(topics, start, False, skip_removed, as_records))
+        return AsyncReader(self._reading(topics, start, False, skip_removed, as_records, end))
 
     def read_batches(
-        self, *topics: str, start: Start = None, skip_removed: bool = False
+        self, *topics: str, start: Start = None, end: int | None = None, skip_removed: bool = False
     ) -> AsyncReader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
-        return AsyncReader(self._reading(topics, start, False, skip_removed, as_batches))
+        return AsyncReader(self._reading(topics, start, False, skip_removed, as_batches, end))
 
     @overload
     def subscribe(
@@ -440,8 +443,11 @@ class AsyncLog(AsyncNamespace):
         follow: bool,
         skip_removed: bool,
         unpack: Callable[[Batch], Iterable[T]],
+        end: int | None = None,
     ) -> Reading[T]:
-        return Reading(self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack)
+        return Reading(
+            self._channel, topics, start, follow=follow, skip_removed=skip_removed, unpack=unpack, end=end
+        )
 
     def _subscription(
         self,

@@ -204,13 +204,17 @@ class Log(Namespace):
         bulk.block()
         return bulk.result()
 
-    def read(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]:
+    def read(
+        self, *topics: str, start: Start = None, end: int | None = None, skip_removed: bool = False
+    ) -> Reader[Record]:
         """The topics' records in total order, up to the tail as of this call. No topics means all."""
-        return Reader(self._log._reading(topics, start, False, skip_removed, as_records), self._run)
+        return Reader(self._log._reading(topics, start, False, skip_removed, as_records, end), self._run)
 
-    def read_batches(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Batch]:
+    def read_batches(
+        self, *topics: str, start: Start = None, end: int | None = None, skip_removed: bool = False
+    ) -> Reader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
-        return Reader(self._log._reading(topics, start, False, skip_removed, as_batches), self._run)
+        return Reader(self._log._reading(topics, start, False, skip_removed, as_batches, end), self._run)
 
     @overload
     def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]: ...

@@ -3,13 +3,17 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from operator import length_hint
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from plait.client.records import Batch, Record, next_batch
-from plait.client.values import as_place, as_topic
+from plait.client.values import as_natural, as_place, as_topic
 from plait.errors import Error, Unavailable
 from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
@@ -55,12 +59,14 @@ class Reading(Generic[T]):
         follow: bool,
         skip_removed: bool,
         unpack: Callable[[Batch], Iterable[T]],
+        end: int | None = None,
     ) -> None:
         position, time_ms = (None, None) if start is None else as_place("start", start)
         self._channel = channel
         self._seek = m.Seek(
             list(dict.fromkeys(map(as_topic, topics))), position, time_ms, follow, skip_removed
         )
+        self._end = None if end is None else as_natural("end", end)
         self._unpack = unpack
         self._asked: dict[m.Cursor | None, tuple[Channel, asyncio.Task[m.Page | Error]]] = {}
         self._moving = threading.RLock()
@@ -128,14 +134,20 @@ class Reading(Generic[T]):
         channel = self._channel()
         asked = self._asked.get(cursor)
         if asked is None or asked[0] is not channel:  # a forked child has a channel of its own
-            asked = self._asked[cursor] = (channel, channel.spawn(_request(channel, self._seek, cursor)))
+            request = _request(channel, self._seek, self._end, cursor)
+            asked = self._asked[cursor] = (channel, channel.spawn(request))
         return asked[1]
 
 
-async def _request(channel: Channel, seek: m.Seek, cursor: m.Cursor | None) -> m.Page | Error:
+async def _request(
+    channel: Channel, seek: m.Seek, end: int | None, cursor: m.Cursor | None
+) -> m.Page | Error:
     try:
         if cursor is None:
-            return m.Page([], _NO_DATA, await channel.call(seek))
+            first = await channel.call(seek)
+            if end is not None and first.end is not None:
+                first = replace(first, end=min(end, first.end))
+            return m.Page([], _NO_DATA, first, more=True)
         wait_ms = LONG_POLL_MS if seek.follow else UNDECIDED_WAIT_MS
         request = m.Read(seek.topics, cursor, wait_ms, seek.starts)
         return await channel.call(request, waits=LONG_POLL_MS / 1000 if seek.follow else 0)
@@ -186,6 +198,25 @@ class Reader(Iterator[T]):
                 return
             self._move_on(place)
 
+    @property
+    def behind(self) -> bool:
+        """Whether the log had more for it when it last heard, or it has yet to hear."""
+        place = self._reading.place
+        unread = place.rest is None or bool(place.rest.spans) or place.rest.more
+        return length_hint(place.items) > 0 or (unread and not place.ended)
+
+    def poll(self, timeout: float) -> T | None:
+        """The next item, or None if there is none within `timeout` seconds. Past the end, StopIteration."""
+        deadline = time.monotonic() + timeout
+        while (item := next((place := self._reading.place).items, None)) is None:
+            if place.ended:
+                raise StopIteration
+            try:
+                self._move_on(place, max(deadline - time.monotonic(), 0))
+            except TimeoutError:
+                break
+        return item
+
     def close(self) -> None:
         """End the iteration. Another thread may call it."""
 
@@ -195,11 +226,16 @@ class Reader(Iterator[T]):
         with suppress(Closed):
             self._run(stop)
 
-    def _move_on(self, place: Place[T]) -> None:
+    def _move_on(self, place: Place[T], timeout: float | None = None) -> None:
         reading, page = self._reading, place.rest
+
+        async def fetch() -> m.Page | None:
+            async with asyncio.timeout(timeout):
+                return await reading.fetch(place)
+
         if place.needs_page and reading.place is place:
             try:
-                page = self._run(lambda: reading.fetch(place))
+                page = self._run(fetch)
             except Closed:
                 if not reading.follows:
                     raise

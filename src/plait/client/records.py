@@ -92,6 +92,20 @@ class Batch:
             for p in self._parts
         }
 
+    def by_partition(self) -> dict[tuple[str, int], "Batch"]:
+        """Its records, by topic and partition. Nothing is decoded."""
+        parts: dict[tuple[str, int], list[_Part]] = {}
+        for part in self._parts:
+            if part.numbers:
+                parts.setdefault((part.span.topic, part.span.partition), []).append(part)
+        return {place: Batch(some) for place, some in parts.items()}
+
+    @property
+    def end(self) -> int:
+        """The position just past its last record."""
+        last = next(part for part in reversed(self._parts) if part.numbers)
+        return last.span.position + last.numbers[-1] + 1
+
     def _raw(self) -> Iterator[RawRecord]:
         return chain.from_iterable(map(_raw, self._parts))
 
@@ -106,7 +120,7 @@ def next_batch(page: Page) -> tuple[Batch, Page]:
         size += len(parts[-1].plain)
         if size >= BATCH_EXPANDED_BYTES:
             break
-    return Batch(parts), Page(page.spans[len(parts) :], page.data[at:], page.next)
+    return Batch(parts), Page(page.spans[len(parts) :], page.data[at:], page.next, page.more)
 
 
 def _part(span: Span, plain: memoryview) -> _Part:

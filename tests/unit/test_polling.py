@@ -1,0 +1,33 @@
+"""What a reader offers to those who gather records themselves."""
+
+import pytest
+
+
+def test_a_read_stops_before_its_end(plait_log):
+    positions = plait_log.append_many("t", [b"%d" % n for n in range(100)])
+    assert [r.position for r in plait_log.read("t", start=positions[3], end=positions[7])] == positions[3:7]
+    assert [p for b in plait_log.read_batches("t", end=1 << 40) for p in b.positions] == positions
+    assert not list(plait_log.read("t", start=positions[7], end=positions[3]))
+
+
+def test_polling_gives_up_in_time_and_loses_nothing(plait_log):
+    plait_log.append_many("t", [bytes(1000)] * 5000)
+    reader, count = plait_log.subscribe_batches("t"), 0
+    while reader.behind:
+        count += len(reader.poll(30))
+    assert count == 5000
+    assert reader.poll(0.05) is None
+    position = plait_log.append("t", b"more")
+    assert reader.poll(30).end == position + 1
+    reader.close()
+    with pytest.raises(StopIteration):
+        reader.poll(30)
+
+
+def test_a_batch_splits_by_partition(plait_log):
+    plait_log.create_topic("t", partitions=2)
+    for n in range(4):
+        plait_log.append("t", b"%d" % n, partition=n % 2)
+    [batch] = plait_log.read_batches("t")
+    values = {place: part.values for place, part in batch.by_partition().items()}
+    assert values == {("t", 0): [b"0", b"2"], ("t", 1): [b"1", b"3"]}
