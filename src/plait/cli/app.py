@@ -23,6 +23,8 @@ COMMANDS = {
     "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
     "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),
     "group": ("group:app", "List, describe, reset and delete consumer groups."),
+    "run": ("run:run", "Run the stream job that a file defines."),
+    "job": ("job:app", "List, describe and reset stream jobs, and switch their standby modes."),
     "lock": ("lock:lock", "Run a command while holding a lock."),
     "object": ("objects:app", "List, describe and delete shared objects: who holds a lock, and who waits."),
     "shard": ("shard:app", "List, add and finalize shards."),

@@ -1,0 +1,128 @@
+"""Aggregates, for a window's `agg`. A column is a name or a Polars expression; nulls are skipped."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import polars as pl
+from msgspec import msgpack
+
+from plait import Invalid
+from plait.streams.rows import POSITION, TIME
+
+Column = str | pl.Expr
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """An aggregate in Polars expressions, over a few columns of partial results.
+
+    `parts` make those columns from one row. `merge` is given them, and makes one of each from a group of
+    them, in any order. `result` makes the answer from them. Change `name` when their meaning changes.
+    """
+
+    name: str
+    parts: tuple[pl.Expr, ...]
+    merge: Callable[..., tuple[pl.Expr, ...]]
+    result: Callable[..., pl.Expr] = lambda first, *_: first
+    deterministic: bool = True
+
+
+def count(column: Column | None = None) -> Aggregate:
+    """Of the rows, or of those where the column is not null."""
+    one = pl.lit(1, pl.Int64) if column is None else _of(column).is_not_null().cast(pl.Int64)
+    return Aggregate(f"count({'' if column is None else column})", (one,), _sums)
+
+
+def sum(column: Column) -> Aggregate:
+    return Aggregate(f"sum({column})", (_widened(column),), _sums)
+
+
+def min(column: Column) -> Aggregate:
+    return Aggregate(f"min({column})", (_of(column),), lambda least: (least.min(),))
+
+
+def max(column: Column) -> Aggregate:
+    return Aggregate(f"max({column})", (_of(column),), lambda most: (most.max(),))
+
+
+def mean(column: Column) -> Aggregate:
+    parts = (_of(column) * 1.0, *count(column).parts)
+    return Aggregate(f"mean({column})", parts, _sums, lambda total, n: pl.when(n > 0).then(total / n))
+
+
+def first(column: Column) -> Aggregate:
+    """By event time, and then by position."""
+    return _end("first", column, last=False)
+
+
+def last(column: Column) -> Aggregate:
+    """By event time, and then by position."""
+    return _end("last", column, last=True)
+
+
+def distinct(column: Column) -> Aggregate:
+    """How many different values there are, exactly."""
+    return _values("distinct", column, lambda values: values.list.len().cast(pl.Int64))
+
+
+def unique(column: Column) -> Aggregate:
+    """The different values, as a sorted list."""
+    return _values("unique", column, lambda values: values.list.sort())
+
+
+def custom(
+    column: Column,
+    *,
+    start: Callable[[Any], Any],
+    merge: Callable[[Any, Any], Any],
+    result: Callable[[Any], Any] = lambda partial: partial,
+    returns: Any = pl.Float64,
+) -> Aggregate:
+    """An aggregate in plain Python.
+
+    `start` makes a partial result from one value, `merge` makes one from two, in any order, and `result`
+    makes the answer, of type `returns`. A partial result is anything that msgspec can encode.
+    """
+
+    def merge_all(partials: pl.Series) -> bytes | None:
+        present = list(map(msgpack.decode, partials.drop_nulls()))
+        return msgpack.encode(reduce(merge, present)) if present else None
+
+    return Aggregate(
+        f"custom({column})",
+        (_of(column).map_elements(lambda value: msgpack.encode(start(value)), pl.Binary),),
+        lambda partials: (partials.implode().map_elements(merge_all, pl.Binary),),
+        lambda partial: partial.map_elements(lambda data: result(msgpack.decode(data)), returns),
+        deterministic=False,
+    )
+
+
+def _of(column: Column) -> pl.Expr:
+    if not isinstance(column, str | pl.Expr):
+        raise Invalid(f"an aggregate takes a column's name or a Polars expression, not {column!r}")
+    return pl.col(column) if isinstance(column, str) else column
+
+
+def _widened(column: Column) -> pl.Expr:
+    """To 64 bits, so that a sum of narrow numbers does not wrap. Text is refused."""
+    return _of(column) - pl.lit(pl.Series([0], dtype=pl.Int64)).first()
+
+
+def _sums(*parts: pl.Expr) -> tuple[pl.Expr, ...]:
+    return tuple(part.sum() for part in parts)
+
+
+def _end(name: str, column: Column, *, last: bool) -> Aggregate:
+    def merge(*parts: pl.Expr) -> tuple[pl.Expr, ...]:
+        ordered = (part.sort_by(parts[1:], nulls_last=not last, maintain_order=True) for part in parts)
+        return tuple(part.last() if last else part.first() for part in ordered)
+
+    time = pl.when(_of(column).is_not_null()).then(TIME)
+    return Aggregate(f"{name}({column})", (_of(column), time, pl.col(POSITION)), merge)
+
+
+def _values(name: str, column: Column, result: Callable[[pl.Expr], pl.Expr]) -> Aggregate:
+    parts = (pl.concat_list(_of(column)),)
+    return Aggregate(f"{name}({column})", parts, lambda v: (v.explode().drop_nulls().unique(),), result)

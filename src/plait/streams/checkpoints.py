@@ -1,0 +1,57 @@
+"""Keeps state where any worker can load it: each block is a record of the job's state topic."""
+
+import time
+
+import plait
+from plait.streams import rows
+from plait.streams.board import Checkpoint
+from plait.streams.stages import Context
+from plait.streams.state import Block, Outline, Table
+
+BLOCKS_SENT_AT_ONCE = 8
+PROBE_SECONDS = 20.0  # a block is read back this often, to know how fast a restore would be
+FEWEST_PROBED_BYTES = 64 << 10
+
+Runs = list[list[tuple[int, Outline]]]
+
+
+class Checkpoints:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._probe_at = 0.0
+
+    def save(self, tables: list[tuple[Table, Checkpoint]]) -> list[Runs]:
+        """Store the blocks that each table's last checkpoint lacks. Nothing else keeps a block in the log."""
+        board = self._context.board
+        stale_below = board.view.plan.stale_below if board.view.plan else 0
+        new: list[Block] = []
+        for table, last in tables:
+            kept = {position for position in last.positions if position >= stale_below}
+            new += [block for block in table.blocks if block.stored not in kept]
+        for at in range(0, len(new), BLOCKS_SENT_AT_ONCE):
+            some = new[at : at + BLOCKS_SENT_AT_ONCE]
+            positions = board.log.append_many(board.state_topic, [rows.encode(block.frame) for block in some])
+            for block, position in zip(some, positions, strict=True):
+                block.stored = position
+        largest = max(new, key=lambda block: block.outline.bytes, default=None)
+        if largest and largest.outline.bytes >= FEWEST_PROBED_BYTES and time.monotonic() >= self._probe_at:
+            self._probe_at = time.monotonic() + PROBE_SECONDS
+            self._fetch(largest.stored or 0, largest.outline)
+        return [[[(b.stored or 0, b.outline) for b in run] for run in table.runs] for table, _ in tables]
+
+    def load(self, checkpoint: Checkpoint, table: Table) -> Table:
+        """Only the blocks that `table` lacks are fetched."""
+        have = {block.stored: block for block in table.blocks}
+        runs = tuple(
+            tuple(have.get(position) or self._fetch(position, outline) for position, outline in run)
+            for run in checkpoint.runs
+        )
+        return Table(table.store, table.replaces, table.combine, runs, checkpoint.cursor.watermark)
+
+    def _fetch(self, position: int, outline: Outline) -> Block:
+        context = self._context
+        with context.meters.loads(outline.bytes):
+            record: plait.Record = context.board.log.record_at(position)
+            block = context.store.add(rows.decode(record.value or b""), outline.bytes)
+        block.stored = position
+        return block

@@ -1,0 +1,83 @@
+"""What one epoch makes, and what becomes of the rows that fail in it."""
+
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from plait import Error
+from plait.streams.rows import FAILURES, POSITION, Frame, json_lines, stacked, visible
+
+OnError = Literal["stop", "dead_letter"]
+Reason = Literal["undecodable", "late", "error", "skipped"]
+
+MAX_LETTER_CHARACTERS = 1_000_000
+MAX_DETAIL_CHARACTERS = 2000
+_OWN_CODE = str(Path(__file__).parent)
+
+
+class JobFailed(Error):
+    """A job has stopped at its last commit, so nothing is lost. Mend the cause, and run it again."""
+
+
+class DeadLetter(msgspec.Struct):
+    """`value` is the record as it came if it is undecodable, or else the row as JSON."""
+
+    reason: Reason
+    detail: str
+    position: int
+    value: str | None
+
+
+class Outputs:
+    def __init__(self, on_error: OnError) -> None:
+        self._on_error = on_error
+        self.records: list[tuple[str, list[bytes], list[bytes | None] | None]] = []  # topic, values, keys
+        self.onward: defaultdict[int, list[Frame]] = defaultdict(list)  # by the stage that they go to
+        self.letters: list[DeadLetter] = []
+        self.counts: Counter[str] = Counter()
+
+    def bury(self, reason: Reason, detail: str, position: int, value: bytes | None, count: int = 1) -> None:
+        text = None if value is None else value.decode(errors="backslashreplace")[:MAX_LETTER_CHARACTERS]
+        self.letters.append(DeadLetter(reason, detail[:MAX_DETAIL_CHARACTERS], position, text))
+        self.counts[reason] += count
+
+    def bury_rows(self, reason: Reason, detail: str, frame: Frame) -> None:
+        try:
+            values = json_lines(visible(frame))
+        except FAILURES:  # a column has no form in JSON
+            values = [repr(row).encode() for row in visible(frame).iter_rows(named=True)]
+        for position, value in zip(frame[POSITION], values, strict=True):
+            self.bury(reason, detail, position, value)
+
+    def fail(self, what: str, row: Frame, error: BaseException) -> None:
+        """The user's code has failed on one row."""
+        if self._on_error == "stop":
+            raise JobFailed(
+                f"{what} failed on the record at position {row[POSITION][0]}:\n{explain(error)}"
+            ) from error
+        self.bury_rows("error", f"{what}: {type(error).__name__}: {error}", row)
+
+    def attempt(self, what: str, work: Callable[[Frame], Frame], frame: Frame) -> Frame | None:
+        """Work on whole columns. If that fails, halve the rows until those to blame are found."""
+        try:
+            return work(frame)
+        except FAILURES as error:
+            if len(frame) == 1:
+                self.fail(what, frame, error)
+                return None
+        half = len(frame) // 2
+        done = [self.attempt(what, work, part) for part in (frame.slice(0, half), frame.slice(half))]
+        kept = [part for part in done if part is not None]
+        return stacked(kept) if kept else None
+
+
+def explain(error: BaseException) -> str:
+    """The traceback from the user's own code on, if that is in it."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry, chain=bool(entry))).rstrip()

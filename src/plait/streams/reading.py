@@ -1,0 +1,251 @@
+"""The first stage: decodes the sources, and keeps their watermarks. Each task has some partitions."""
+
+from bisect import bisect_left
+from collections import defaultdict, deque
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+import plait
+from plait.streams.board import Cursor
+from plait.streams.graph import SOURCES
+from plait.streams.operators import Operator
+from plait.streams.rows import BEGINNING, END
+from plait.streams.sources import Run, Source
+from plait.streams.stages import Context, Epoch, Replica, Stage
+
+MAX_EPOCH_BATCHES = 48  # each has about 512 KiB
+# The sources stay within this of the stages after them, which bounds what those must hold.
+MAX_LEAD_POSITIONS = 500_000
+
+Partition = tuple[str, int]
+
+
+class Records(NamedTuple):
+    """Of one partition, from a batch that ended at `end`. Any below `start` were dealt before."""
+
+    partition: Partition
+    batch: plait.Batch
+    rows: int
+    start: int
+    end: int
+
+
+class _Sample(NamedTuple):
+    time: float
+    end_offsets: dict[Partition, int]
+    peak: int  # of all partitions' watermarks
+
+
+class SourceStage(Stage[Records]):
+    def __init__(self, context: Context) -> None:
+        super().__init__(SOURCES, context)
+        self._tasks = context.job.tasks[SOURCES]
+        self._samples: deque[_Sample] = deque()
+        self._starts: dict[Partition, int] = {}
+        self._leading: set[int] = set()
+        graph = context.graph
+        self._shuffled = [n for n, head in graph.heads.items() if isinstance(head.action, Operator)]
+
+    def open(self, position: int) -> plait.Reader[plait.Batch]:
+        context, start = self.context, position or None
+        log, topics, skip = context.board.log, context.job.topics, context.job.guarantee == "gap"
+        if context.job.end is None:
+            return log.subscribe_batches(*topics, start=start, skip_removed=skip)
+        return log.read_batches(*topics, start=start, end=context.job.end, skip_removed=skip)
+
+    def deal(self, batch: plait.Batch, replicas: list[Replica[Records]]) -> None:
+        by_group, end = {replica.group: replica for replica in replicas}, batch.end
+        for partition, some in batch.by_partition().items():
+            if (replica := by_group.get(partition[1] % self._tasks)) and end > replica.read_to:
+                replica.held.append(Records(partition, some, len(some), replica.read_to, end))
+
+    def follow(self, replica: Replica[Records]) -> bool:
+        position = replica.commit.cursor.position
+        if not replica.duty.commits:
+            self._leading.discard(replica.group)
+            position = max(position, replica.held_from)
+        replica.hold_from(position)
+        return True
+
+    def forget(self, replica: Replica[Records]) -> None:
+        self._leading.discard(replica.group)
+
+    def wants_input(self, replicas: list[Replica[Records]], max_rows: int) -> bool:
+        """A standby's share is bounded too, since only its primary's commits make it smaller."""
+        leading = [replica for replica in replicas if replica.duty.commits]
+        if leading:
+            for replica in replicas:
+                if not replica.duty.commits and _batches([replica]) > 2 * MAX_EPOCH_BATCHES:
+                    replica.hold_from(replica.read_to)
+            slowest = min(replica.read_to for replica in leading)
+            usable = sum(item.rows for r in leading for item in r.held if item.end <= slowest)
+            return usable < max_rows and _batches(leading, slowest) < MAX_EPOCH_BATCHES
+        return _batches(replicas) < MAX_EPOCH_BATCHES
+
+    def step(self, epoch: Epoch, replicas: list[Replica[Records]], max_rows: int, *, caught_up: bool) -> None:
+        if self._skips(epoch, replicas) or self._is_too_far_ahead(replicas):
+            return
+        frontier = self._frontier(epoch, replicas, max_rows)
+        self._take_sample()
+        replicas = [replica for replica in replicas if replica.commit.cursor.position <= frontier]
+        cursors = {replica.group: replica.commit.cursor for replica in replicas}
+        offsets = {group: dict(cursor.offsets) for group, cursor in cursors.items()}
+        taken = _take(replicas, frontier, offsets)
+        epoch.out.counts["read"] += sum(len(values) for values, _ in taken.values())
+
+        marks: dict[int, dict[str, int]] = {group: {} for group in cursors}
+        frames = {}
+        for node, source in self.context.graph.sources.items():
+            known = dict.fromkeys(chain(self._samples[-1].end_offsets, taken))
+            mine = [p for p in known if p[0] == source.topic and p[1] % self._tasks in cursors]
+            before = {p: _mark(cursors[p[1] % self._tasks], source, p) for p in mine}
+            busy = [p for p in mine if p in taken]
+            frame, after = source.rows([Run(*taken[p], before[p]) for p in busy], epoch.out)
+            if frame is not None:
+                frames[node] = frame
+            for partition, mark in (
+                (before | dict(zip(busy, after, strict=True))).items() if source.time else ()
+            ):
+                group, lane = partition[1] % self._tasks, _lane(source, partition)
+                if partition not in taken:
+                    drained = caught_up and not any(replica.held for replica in replicas)
+                    mark = max(mark, self._lift(partition, cursors[group], drained=drained))
+                marks[group][lane] = min(mark, marks[group].get(lane, mark))
+        self.context.graph.flow(frames, epoch.out)
+
+        for replica in replicas:
+            old, mine_now = replica.commit.cursor, marks[replica.group]
+            watermark = (
+                END if frontier == END else max(old.watermark, min(mine_now.values(), default=BEGINNING))
+            )
+            new = Cursor(frontier, frontier, watermark, offsets=offsets[replica.group], marks=mine_now)
+            if (new.position, new.watermark) != (old.position, old.watermark):
+                epoch.extend(replica.commit, new)
+
+    def _frontier(self, epoch: Epoch, replicas: list[Replica[Records]], max_rows: int) -> int:
+        """Where the epoch ends."""
+        frontier = min(replica.read_to for replica in replicas)
+        held = [
+            (item, max(item.start, r.commit.cursor.position))
+            for r in replicas
+            for item in r.held
+            if item.end <= frontier
+        ]
+        epoch.full = (rows := sum(item.rows for item, _ in held)) >= max_rows
+        if rows > 2 * max_rows:
+            first = min(item.end for item, _ in held)
+            if sum(item.rows for item, _ in held if item.end == first) <= max_rows:
+                ends = sorted({item.end for item, _ in held})
+                return ends[max(len(ends) * max_rows // rows - 1, 0)]
+            left = [
+                p for item, start in held if item.end == first for p in item.batch.positions if p >= start
+            ]
+            return sorted(left)[max_rows] if len(left) > max_rows else first
+        return frontier
+
+    def _is_too_far_ahead(self, replicas: list[Replica[Records]]) -> bool:
+        view = self.context.board.view
+        behind = [commit.cursor.frontier for stage in self._shuffled for commit in view.of_stage(stage)]
+        slowest = min(replica.commit.cursor.frontier for replica in replicas)
+        return slowest > min(behind, default=slowest) + MAX_LEAD_POSITIONS
+
+    def _take_sample(self) -> None:
+        """The first of the samples is the latest that is `idle_seconds` older than the last, if any is."""
+        samples, (time, topics) = self._samples, self.context.topics
+        if not samples or samples[-1].time < time:
+            ends = {(topic.name, p.index): p.end_offset for topic in topics for p in topic.partitions}
+            commits = self.context.board.view.of_stage(SOURCES)
+            peak = max(
+                (mark for commit in commits for mark in commit.cursor.marks.values()), default=BEGINNING
+            )
+            samples.append(_Sample(time, ends, peak))
+            self._starts = {
+                (topic.name, p.index): p.start_offset for topic in topics for p in topic.partitions
+            }
+        while len(samples) > 1 and samples[1].time <= time - self.context.idle_seconds:
+            samples.popleft()
+
+    def _lift(self, partition: Partition, cursor: Cursor, *, drained: bool) -> int:
+        """A partition that has been silent for a while follows the others, as they were when that began.
+
+        So neither a backlog, nor a burst that reaches one partition before the rest, makes records late.
+        """
+        first, last = self._samples[0], self._samples[-1]
+        end = last.end_offsets.get(partition)
+        if end is None or last.time - first.time < self.context.idle_seconds:
+            return BEGINNING
+        read = max(cursor.offsets.get(_name(partition), 0), self._starts[partition])
+        return (
+            first.peak if first.end_offsets.get(partition) == end and (drained or read >= end) else BEGINNING
+        )
+
+    def _skips(self, epoch: Epoch, replicas: list[Replica[Records]]) -> bool:
+        """With the gap guarantee, a task whose worker is gone goes on from the tail."""
+        context = self.context
+        new = [replica for replica in replicas if replica.group not in self._leading]
+        alive = {"", context.worker, *context.board.view.workers}
+        orphans = [r for r in new if context.job.guarantee == "gap" and r.commit.worker not in alive]
+        self._leading.update(replica.group for replica in new if replica not in orphans)
+        if not orphans:
+            return False
+        topics = [context.board.log.describe_topic(name) for name in context.job.topics]
+        tail = context.board.log.tail()
+        for replica in orphans:
+            old = replica.commit.cursor
+            ends = {
+                _name((topic.name, p.index)): p.end_offset
+                for topic in topics
+                for p in topic.partitions
+                if p.index % self._tasks == replica.group
+            }
+            if count := sum(end - old.offsets.get(name, 0) for name, end in ends.items()):
+                detail = f"about {count} records of {sorted(ends)}, from position {old.position} up to {tail}"
+                epoch.out.bury("skipped", detail, old.position, None, count)
+            epoch.extend(replica.commit, replace(old, position=tail, frontier=tail, offsets=ends))
+        return True
+
+
+def lag(commits: list[Cursor], topics: list[plait.TopicInfo]) -> int:
+    """The source records that are yet to be read."""
+    offsets = {name: offset for cursor in commits for name, offset in cursor.offsets.items()}
+    return sum(
+        max(p.end_offset - max(offsets.get(_name((topic.name, p.index)), 0), p.start_offset), 0)
+        for topic in topics
+        for p in topic.partitions
+    )
+
+
+def _take(
+    replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]
+) -> dict[Partition, tuple[list[bytes | None], list[int]]]:
+    """The values and positions that each partition has for the epoch. It moves the offsets past them."""
+    taken: defaultdict[Partition, tuple[list[bytes | None], list[int]]] = defaultdict(lambda: ([], []))
+    for replica in replicas:
+        start = replica.commit.cursor.position
+        for item in replica.held:
+            positions = item.batch.positions
+            first, stop = bisect_left(positions, max(start, item.start)), bisect_left(positions, frontier)
+            if first < stop:
+                taken[item.partition][0].extend(item.batch.values[first:stop])
+                taken[item.partition][1].extend(positions[first:stop])
+                following = item.batch.next_offsets()[item.partition] - (item.rows - stop)
+                offsets[replica.group][_name(item.partition)] = following
+    return dict(taken)
+
+
+def _batches(replicas: list[Replica[Records]], below: int = END) -> int:
+    return len({item.end for replica in replicas for item in replica.held if item.end <= below})
+
+
+def _name(partition: Partition) -> str:
+    return f"{partition[0]}/{partition[1]}"
+
+
+def _lane(source: Source, partition: Partition) -> str:
+    return f"{_name(partition)}/{source.time and source.time.name}/{source.lateness}"
+
+
+def _mark(cursor: Cursor, source: Source, partition: Partition) -> int:
+    return cursor.marks.get(_lane(source, partition), cursor.watermark)

@@ -1,0 +1,113 @@
+"""An epoch's rows are one Polars frame: the user's columns, and beside them a few of the engine's."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import polars as pl
+from polars.exceptions import PanicException
+
+from plait import TooLarge
+
+RESERVED = "_plait_"
+POSITION = RESERVED + "position"  # of the record that the row came from
+TIME = RESERVED + "time"  # event time, in Unix microseconds
+MARK = RESERVED + "mark"  # the watermark of the record's partition when the record came
+KEY = RESERVED + "key"
+HASH = RESERVED + "hash"
+DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this
+
+# Times and positions. The watermark and the frontier reach END when a job has read all that it ever will.
+BEGINNING = -(1 << 62)
+END = 1 << 62
+NEVER = END + 1
+
+MAX_PIECE_BYTES = 6 << 20  # which fits a record
+
+Frame = pl.DataFrame
+Row = dict[str, Any]
+FAILURES = (Exception, PanicException)
+
+
+def visible(frame: Frame) -> Frame:
+    return Frame([column for column in frame.get_columns() if not column.name.startswith(RESERVED)])
+
+
+def hidden(frame: Frame) -> list[pl.Series]:
+    return [column for column in frame.get_columns() if column.name.startswith(RESERVED)]
+
+
+def blank(schema: pl.Schema, *, timed: bool) -> Frame:
+    own = (POSITION, TIME, MARK) if timed else (POSITION,)
+    return Frame(schema={**schema, **dict.fromkeys(own, pl.Int64)})
+
+
+def stacked(frames: Sequence[Frame]) -> Frame:
+    """A column that some of them lack is null there."""
+    if len(frames) == 1:
+        return frames[0]
+    alike = all(frame.schema == frames[0].schema for frame in frames[1:])
+    return pl.concat(frames, how="vertical" if alike else "diagonal_relaxed")
+
+
+def in_order(frames: Sequence[Frame]) -> Frame:
+    """Merged by the log's total order."""
+    frame = stacked(frames)
+    return frame if frame[POSITION].is_sorted() else frame.sort(POSITION, maintain_order=True)
+
+
+def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
+    """With the key as text, and a hash of that. Polars' own hash may change from release to release."""
+    texts = [frame[key].cast(pl.String).fill_null("\0") for key in keys]
+    text = texts[0]
+    for other in texts[1:]:
+        text = text.str.len_bytes().cast(pl.String) + ":" + text + other
+    hashes = list(map(zlib.crc32, text.cast(pl.Binary).to_list()))
+    return frame.hstack([text.alias(KEY), pl.Series(HASH, hashes, pl.UInt32)])
+
+
+def as_dicts(frame: Frame) -> Iterator[Row]:
+    """The user's columns. Several times quicker than `to_dicts`."""
+    frame = visible(frame)
+    if (struct := _struct(tuple(frame.columns))) is None:
+        return frame.iter_rows(named=True)
+    return map(msgspec.structs.asdict, map(struct, *(column.to_list() for column in frame.get_columns())))
+
+
+def encode(frame: Frame) -> bytes:
+    return frame.rechunk().write_ipc_stream(None).getvalue()
+
+
+def decode(data: bytes | memoryview) -> Frame:
+    return pl.read_ipc_stream(bytes(data))
+
+
+def pieces(frame: Frame, max_bytes: int = MAX_PIECE_BYTES) -> Iterator[tuple[Frame, bytes]]:
+    """Slices, in order, each with an encoding of at most `max_bytes`; or of a single row."""
+    data = encode(frame) if frame.estimated_size() <= max_bytes or len(frame) == 1 else None
+    if data is not None and len(data) <= (max_bytes if len(frame) > 1 else MAX_PIECE_BYTES):
+        yield frame, data
+    elif len(frame) == 1:
+        raise TooLarge(f"one row, or the state of one key, has more than {MAX_PIECE_BYTES} bytes")
+    else:
+        half = len(frame) // 2
+        yield from pieces(frame.slice(0, half), max_bytes)
+        yield from pieces(frame.slice(half), max_bytes)
+
+
+def json_lines(frame: Frame) -> list[bytes]:
+    if len(frame) == 1:
+        return [frame.write_json().encode()[1:-1]]  # which spares a start of Polars' streaming engine
+    return frame.write_ndjson().encode().split(b"\n")[:-1]
+
+
+def integers(name: str, values: Iterable[int | None]) -> pl.Series:
+    return pl.Series(name, values, pl.Int64)
+
+
+@lru_cache(256)
+def _struct(names: tuple[str, ...]) -> type[msgspec.Struct] | None:
+    usable = names and all(name.isidentifier() and not name.startswith("__") for name in names)
+    return msgspec.defstruct("Row", names, gc=False) if usable else None

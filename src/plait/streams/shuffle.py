@@ -1,0 +1,103 @@
+"""A later stage's input: a topic with parcels of rows for key groups, and word of the senders' progress."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import polars as pl
+from msgspec import Struct, msgpack
+
+import plait
+from plait.streams import rows
+from plait.streams.board import FORMAT, Commit
+from plait.streams.rows import BEGINNING, HASH, POSITION, RESERVED, Frame
+from plait.streams.stages import Context, Replica, Stage
+
+Heard = dict[str, tuple[int, int]]
+_GROUP = RESERVED + "group"
+
+
+class Message(Struct, array_like=True):
+    """Rows for one group, the last of them from position `last`; or else progress, for all groups."""
+
+    format: int
+    group: int | None
+    progress: Heard
+    rows: int = 0
+    last: int = BEGINNING
+    data: memoryview = memoryview(b"")
+
+
+_decode = msgpack.Decoder(Message).decode
+
+
+@dataclass
+class Parcel:
+    position: int
+    message: Message
+
+    @property
+    def end(self) -> int:
+        return self.position + 1
+
+    @property
+    def rows(self) -> int:
+        return self.message.rows
+
+    @cached_property
+    def frame(self) -> Frame:
+        return rows.decode(self.message.data)
+
+
+def messages(frames: list[Frame], groups: int, commits: list[Commit]) -> Iterator[bytes]:
+    for group, frame in _by_group(rows.in_order(frames), groups) if frames else ():
+        for piece, data in rows.pieces(frame):
+            last = cast(int, piece[POSITION].max())
+            yield msgpack.encode(Message(FORMAT, group, {}, len(piece), last, memoryview(data)))
+    progress = {
+        _sender(*commit.task): (commit.cursor.frontier, commit.cursor.watermark) for commit in commits
+    }
+    yield msgpack.encode(Message(FORMAT, None, progress))
+
+
+class ShuffledStage(Stage[Parcel]):
+    def __init__(self, number: int, context: Context) -> None:
+        super().__init__(number, context)
+        self.node = context.graph.heads[number]
+        senders = (_sender(stage, g) for stage in self.node.upstream for g in range(context.job.tasks[stage]))
+        self.unheard: Heard = dict.fromkeys(senders, (0, BEGINNING))
+
+    def open(self, position: int) -> plait.Reader[plait.Batch]:
+        board = self.context.board
+        return board.log.subscribe_batches(board.inbox(self.number), start=position)
+
+    def deal(self, batch: plait.Batch, replicas: list[Replica[Parcel]]) -> None:
+        for position, value in zip(batch.positions, batch.values, strict=True):
+            parcel = Parcel(position, _decode(value or b""))
+            for replica in replicas:
+                if position >= replica.read_to and parcel.message.group in (None, replica.group):
+                    replica.held.append(parcel)
+
+    def heard(self, before: Heard, parcels: list[Parcel], frontier: int) -> Heard:
+        """Each sender's latest promise that does not reach past this frontier."""
+        heard = self.unheard | before
+        for parcel in parcels:
+            for sender, promise in parcel.message.progress.items():
+                if promise[0] <= frontier:
+                    heard[sender] = max(heard[sender], promise)
+        return heard
+
+
+def _sender(stage: int, group: int) -> str:
+    return f"{stage}/{group}"
+
+
+def _by_group(frame: Frame, groups: int) -> list[tuple[int, Frame]]:
+    if groups == 1:
+        return [(0, frame)]
+    if len(frame) == 1:
+        return [(frame[HASH][0] % groups, frame)]
+    numbered = frame.hstack([(frame[HASH] % groups).cast(pl.UInt16).alias(_GROUP)])
+    parts = numbered.partition_by(_GROUP, as_dict=True, include_key=False)
+    return [(group, part) for (group,), part in parts.items()]

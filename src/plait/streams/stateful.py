@@ -1,0 +1,247 @@
+"""Deduplication, and the user's own functions with state and timers for each key."""
+
+from bisect import insort
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import polars as pl
+from msgspec import msgpack
+
+from plait import Invalid
+from plait.streams.operators import Operator, Result, on_time
+from plait.streams.outputs import JobFailed, Outputs, explain
+from plait.streams.rows import (
+    BEGINNING,
+    DUE,
+    END,
+    HASH,
+    KEY,
+    MARK,
+    NEVER,
+    POSITION,
+    RESERVED,
+    TIME,
+    Frame,
+    Row,
+    as_dicts,
+    integers,
+    keyed,
+    stacked,
+)
+from plait.streams.state import Table
+from plait.streams.steps import as_rows, from_rows, named
+
+_VALUE, _TIMERS, _EXPIRY = (RESERVED + name for name in ("value", "timers", "expiry"))
+_NO_TIME = "the stream has no event time; give its source a `time` column"
+_encode = msgpack.Encoder().encode
+
+Made = Row | Iterable[Row] | None
+
+
+class Deduplication(Operator):
+    """A row repeats its key unless it comes `within` or more after the newest earlier row of that key."""
+
+    def __init__(self, keys: Sequence[str], within: int | None) -> None:
+        super().__init__(f"deduplication by {list(keys)} within {within} us")
+        self._keys, self._within = keys, within
+
+    def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
+        return keyed(frame if self._within is None else on_time(frame, out), self._keys)
+
+    def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
+        due = pl.lit(NEVER) if self._within is None else pl.col(TIME) + self._within
+        seen, known = frame.select(KEY, HASH, due.alias(DUE)), table.find(frame)
+        if known is not None:
+            seen = stacked([known, seen])
+        until = seen.select(pl.col(DUE).cum_max().shift().over(KEY)).to_series().tail(len(frame))
+        is_new = until.is_null() if self._within is None else (frame[TIME] >= until).fill_null(True)
+        return table.add(seen.group_by(KEY, HASH).max()), frame.filter(is_new).drop(KEY, HASH)
+
+
+class State:
+    """What a function keeps for one key. Times are event times, in Unix milliseconds."""
+
+    __slots__ = ("_expiry", "_passed", "_time", "_timers", "key", "value")
+
+    def __init__(
+        self, key: Any, value: Any = None, timers: list[int] | None = None, expiry: int = NEVER
+    ) -> None:
+        self.key = key  # a tuple, if it has several columns
+        self.value = value  # anything that msgspec can encode; None, to keep nothing
+        self._timers = timers
+        self._expiry = expiry
+        self._time: int | None = None
+        self._passed = BEGINNING  # the watermark, as this key has seen it
+
+    @property
+    def time(self) -> int:
+        """That of the row or timer in hand."""
+        if self._time is None:
+            raise Invalid(_NO_TIME)
+        return self._time // 1000
+
+    def set_timer(self, time: int) -> None:
+        """Have `on_timer` called once the watermark reaches this time. If it has already, then just after."""
+        if self._time is None:
+            raise Invalid(_NO_TIME)
+        if not BEGINNING < (due := round(time * 1000)) < END:
+            raise Invalid(f"a timer's time is in Unix milliseconds, and {time} is out of range")
+        due, self._timers = max(due, self._passed + 1), self._timers or []
+        if due not in self._timers:
+            insort(self._timers, due)
+
+    def cancel_timers(self) -> None:
+        self._timers = None
+
+
+class Process(Operator):
+    """A key's timers fire before any row of it whose mark has reached them, wherever epochs happen to end."""
+
+    replayable = False
+
+    def __init__(
+        self,
+        keys: Sequence[str],
+        function: Callable[[Row, State], Made],
+        on_timer: Callable[[State], Made] | None,
+        ttl: int | None,
+        state_type: Any,
+        schema: pl.Schema | None,
+        *,
+        timed: bool,
+    ) -> None:
+        super().__init__(f"a function with state by {list(keys)}")
+        self._keys, self._function, self._on_timer, self._ttl = list(keys), function, on_timer, ttl
+        self._schema, self._timed = schema, timed
+        self._decode = msgpack.Decoder(state_type | None).decode
+        self._what = named("process", function)
+
+    def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
+        return keyed(on_time(frame, out, pl.lit(False)) if self._timed else frame, self._keys)
+
+    def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
+        known = table.find(frame)
+        states, function, ttl, watermark = self._load(known), self._function, self._ttl, table.watermark
+        made: list[Row] = []
+        origins: list[int] = []
+        timer_times: dict[int, int] = {}  # by the number of a row that a timer made
+        times: Iterable[Any] = frame[TIME].to_list() if self._timed else repeat(None)
+        marks: Iterable[Any] = repeat(BEGINNING)
+        if ttl or self._on_timer:
+            marks = frame[MARK].fill_null(BEGINNING).to_list()
+        columns = zip(frame[KEY].to_list(), as_dicts(frame), times, marks, strict=False)
+        for number, (text, row, time, mark) in enumerate(columns):
+            if (state := states.get(text)) is None:
+                state = states[text] = State(self._key_of(row))
+            elif state._timers or state._expiry <= mark:
+                for due, fired in self._pass_time(state, mark, frame, number, out):
+                    timer_times[len(made)] = due
+                    made.append(fired)
+                    origins.append(number)
+            state._time, before = time, state.value
+            state._passed = mark if mark > watermark else watermark
+            try:
+                result = function(row, state)
+                if type(result) is dict:
+                    made.append(result)
+                    origins.append(number)
+                elif result is not None:
+                    several = as_rows(result)
+                    made += several
+                    origins += [number] * len(several)
+            except Exception as error:
+                state.value = before
+                out.fail(self._what, frame.slice(number, 1), error)
+            if ttl and (state._expiry == NEVER or state._expiry < time + ttl):
+                state._expiry = time + ttl
+        sources = frame.drop(KEY, HASH)[pl.Series(origins, dtype=pl.UInt32)]
+        if timer_times:
+            sources = sources.with_columns(
+                sources[TIME].scatter(list(timer_times), list(timer_times.values())),
+                sources[MARK].scatter(list(timer_times), None),
+            )
+        holders = [part.select(KEY, HASH, *self._keys) for part in (known, frame) if part is not None]
+        saved = self._saved(stacked(holders).unique(KEY, maintain_order=True), states, watermark)
+        return table.add(saved), from_rows(self._what, made, sources, self._schema, out)
+
+    def fire(self, table: Table, watermark: int, out: Outputs) -> Result:
+        if (due := table.due(watermark)) is None:
+            return table, None
+        due = due.with_columns(pl.lit(-1, pl.Int64).alias(POSITION))
+        states = self._load(due)
+        fired = [
+            (time, number, row)
+            for number, state in enumerate(states.values())
+            for time, row in self._pass_time(state, watermark, due, number, out)
+        ]
+        fired.sort(key=lambda entry: entry[0])
+        sources = due.select(*self._keys, POSITION)[pl.Series([n for _, n, _ in fired], dtype=pl.UInt32)]
+        sources = sources.hstack([integers(TIME, [time for time, _, _ in fired])])
+        result = from_rows(self._what, [row for _, _, row in fired], sources, self._schema, out)
+        saved = self._saved(due.select(KEY, HASH, *self._keys), states, watermark)
+        return table.add(saved), None if result is None else result.drop(POSITION)
+
+    def _pass_time(
+        self, state: State, watermark: int, frame: Frame, number: int, out: Outputs
+    ) -> list[tuple[int, Row]]:
+        """At the end of the input, a timer that is set by another does not fire: that might never stop."""
+        fired: list[tuple[int, Row]] = []
+        last = min(watermark, state._timers[-1]) if state._timers and watermark == END else watermark
+        while state._timers and (due := state._timers[0]) <= last:
+            del state._timers[0]
+            if state._expiry < due:
+                state.value, state._expiry = None, NEVER
+            state._time = state._passed = due
+            try:
+                if self._on_timer is None:
+                    raise Invalid("a timer was set, but process was given no `on_timer`")
+                result = self._on_timer(state)
+                fired += [] if result is None else [(due, row) for row in as_rows(result)]
+            except Exception as error:
+                what = f"{named('on_timer', self._on_timer)} for key {state.key!r}"
+                out.fail(what, frame.slice(number, 1), error)
+        if state._expiry <= watermark:
+            state.value, state._expiry = None, NEVER
+        return fired
+
+    def _key_of(self, row: Row) -> Any:
+        return row[self._keys[0]] if len(self._keys) == 1 else tuple(row[key] for key in self._keys)
+
+    def _load(self, known: Frame | None) -> dict[str, State]:
+        if known is None:
+            return {}
+        keys = known[self._keys[0]].to_list() if len(self._keys) == 1 else known.select(self._keys).rows()
+        try:
+            values = list(map(self._decode, known[_VALUE].to_list()))
+        except ValueError as error:
+            raise JobFailed(
+                f"{self._what}: the stored state does not fit its `state_type`: {error}"
+            ) from None
+        packed = known[_TIMERS]
+        timers = [data and msgpack.decode(data) for data in packed.to_list()]
+        states = map(State, keys, values, timers, known[_EXPIRY].to_list())
+        return dict(zip(known[KEY].to_list(), states, strict=True))
+
+    def _saved(self, holders: Frame, by_key: dict[str, State], watermark: int) -> Frame:
+        """`holders` has a row for each state, in their order."""
+        states = list(by_key.values())
+        values = [state.value for state in states]
+        try:
+            encoded = list(map(_encode, values))
+        except Exception as error:
+            raise JobFailed(f"{self._what} keeps a state that cannot be stored:\n{explain(error)}") from error
+        due = [
+            max(min(state._timers[0], state._expiry), watermark + 1)
+            if state._timers
+            else (BEGINNING if state.value is None else state._expiry)
+            for state in states
+        ]
+        return holders.hstack(
+            [
+                pl.Series(_VALUE, encoded, pl.Binary),
+                pl.Series(_TIMERS, [_encode(s._timers) if s._timers else None for s in states], pl.Binary),
+                integers(_EXPIRY, [state._expiry for state in states]),
+                integers(DUE, due),
+            ]
+        )

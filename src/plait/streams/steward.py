@@ -1,0 +1,90 @@
+"""The chores of a whole job, done by one of its workers. If two should both do them, no harm comes of it."""
+
+import logging
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+import plait
+from plait.streams.board import Board, JobRecord, Place, Plan, View
+from plait.streams.controller import Controller, predict_worst, silence_seconds
+from plait.streams.graph import SOURCES
+from plait.streams.modes import MODES
+from plait.streams.placement import place
+
+DECISION_SECONDS = 0.5
+RATE_SECONDS = 5.0  # the span over which the input's rate is taken
+TIDY_SECONDS = 2.0
+# The state topic may be this much larger than the state before old blocks are moved out of its way.
+STATE_SLACK_FACTOR, STATE_SLACK_BYTES = 3, 64 << 20
+
+logger = logging.getLogger("plait")
+
+
+class Steward:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._controller = Controller()
+        self._ends: deque[tuple[float, int, int]] = (
+            deque()
+        )  # a time, the log's tail, and the sources' records
+        self._decide_at = self._tidy_at = 0.0
+        self._trimmed: dict[str, int] = {}
+
+    def tick(self, view: View, job: JobRecord, topics: list[plait.TopicInfo]) -> None:
+        now, plan = time.monotonic(), view.plan or Plan([Place()] * job.key_groups)
+        if now >= self._decide_at or (job.standby or plan.mode) != plan.mode:
+            self._decide_at = now + DECISION_SECONDS
+            plan = self._decided(view, job, plan, topics, now)
+        places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
+        plan = replace(plan, places=places)
+        if now >= self._tidy_at and view.plan:
+            self._tidy_at = now + TIDY_SECONDS
+            plan = replace(plan, stale_below=self._tidy(view, job) or plan.stale_below)
+        if plan != view.plan:
+            self._board.replan(view.plan, plan)
+            self._board.refresh()
+
+    def _decided(
+        self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
+    ) -> Plan:
+        records = sum(partition.end_offset for topic in topics for partition in topic.partitions)
+        self._ends.append((now, self._board.log.tail(), records))
+        while self._ends[0][0] < now - RATE_SECONDS:
+            self._ends.popleft()
+        (then, first_tail, first_records), (_, tail, _) = self._ends[0], self._ends[-1]
+        seconds = max(now - then, DECISION_SECONDS)
+        predictions = predict_worst(view, silence_seconds(job), (tail - first_tail) / seconds)
+        mode, reason = self._controller.decide(job, plan.mode if view.plan else None, predictions, now)
+        if job.recover_within is not None and job.end is None and (mode, reason) != (plan.mode, plan.reason):
+            logger.warning("job %s: standby is %s: %s", self._board.name, mode, reason)
+        rate = round((records - first_records) / seconds, 1)
+        return replace(plan, mode=mode, reason=reason, predictions=predictions, input_rate=rate)
+
+    def _tidy(self, view: View, job: JobRecord) -> int | None:
+        """Let go of what no task needs. Returns a position, if the blocks below it should be stored anew."""
+        board = self._board
+        hold_input(board, view, job)
+        for stage in range(1, len(job.tasks)):
+            self._trim(board.inbox(stage), min(commit.needs_from for commit in view.of_stage(stage)))
+        saved = [(commit, commit.checkpoint) for commit in view.commits.values() if commit.checkpoint]
+        if not saved:
+            return None
+        # A block that no commit names yet was stored after the last commit of its chain was.
+        floor = min(min([commit.cursor.position, *checkpoint.positions]) for commit, checkpoint in saved)
+        self._trim(board.state_topic, floor)
+        kept = sum(partition.bytes for partition in board.log.describe_topic(board.state_topic).partitions)
+        bloated = (
+            kept > STATE_SLACK_FACTOR * sum(checkpoint.bytes for _, checkpoint in saved) + STATE_SLACK_BYTES
+        )
+        return board.log.tail() if bloated and view.plan and view.plan.stale_below <= floor else None
+
+    def _trim(self, topic: str, position: int) -> None:
+        if position > self._trimmed.get(topic, 0):
+            self._board.log.trim(topic, before=position)
+            self._trimmed[topic] = position
+
+
+def hold_input(board: Board, view: View, job: JobRecord) -> None:
+    """Keep retention from removing what the job has yet to read."""

@@ -1,0 +1,140 @@
+"""Tumbling, sliding and session windows. Their state is partial results, never the rows."""
+
+from collections.abc import Mapping, Sequence
+from math import gcd
+
+import polars as pl
+
+from plait.streams.agg import Aggregate
+from plait.streams.operators import Operator, Result, on_time
+from plait.streams.outputs import Outputs
+from plait.streams.rows import DUE, HASH, KEY, MARK, POSITION, RESERVED, TIME, Frame, keyed, stacked
+from plait.streams.state import Table
+from plait.streams.times import TimeColumn
+
+START_COLUMN, END_COLUMN = "window_start", "window_end"
+_START = RESERVED + "start"
+_SESSION = RESERVED + "session"
+_EVERYTHING = RESERVED + "everything"  # the key of a window that has none
+
+
+class _Windows(Operator):
+    """A row of state is due at its window's end."""
+
+    ordered = False
+
+    def __init__(
+        self, shape: str, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn
+    ) -> None:
+        super().__init__(f"{shape} by {list(keys)} of {[a.name for a in aggregates.values()]}")
+        self.replayable = all(aggregate.deterministic for aggregate in aggregates.values())
+        self._shown_keys, self._keys, self._time = list(keys), list(keys) or [_EVERYTHING], time
+        self._parts: list[pl.Expr] = [] if keys else [pl.lit(0, pl.Int8).alias(_EVERYTHING)]
+        self._merges: list[pl.Expr] = []
+        self._results: list[pl.Expr] = []
+        for number, (name, aggregate) in enumerate(aggregates.items()):
+            names = [f"{RESERVED}{number}.{part}" for part in range(len(aggregate.parts))]
+            columns = list(map(pl.col, names))
+            self._parts += map(pl.Expr.alias, aggregate.parts, names)
+            self._merges += map(pl.Expr.alias, aggregate.merge(*columns), names)
+            self._results.append(aggregate.result(*columns).alias(name))
+
+    def fire(self, table: Table, watermark: int, out: Outputs) -> Result:
+        due = table.due(watermark)
+        return table, None if due is None else self.finish(due)
+
+    def finish(self, due: Frame) -> Frame:
+        return (
+            (self.combine(due) if self.combine else due)
+            .sort(DUE)
+            .select(
+                *self._shown_keys,
+                self._time.write(self._start()).alias(START_COLUMN),
+                self._time.write(pl.col(DUE)).alias(END_COLUMN),
+                *self._results,
+                (pl.col(DUE) - 1).alias(TIME),
+            )
+        )
+
+    def _start(self) -> pl.Expr:
+        return pl.col(_START)
+
+    def _lifted(self, frame: Frame, out: Outputs, *more: pl.Expr) -> Frame | None:
+        def lift(some: Frame) -> Frame:
+            return some.select(*self._shown_keys, POSITION, *self._parts, *more)
+
+        return out.attempt("agg", lift, frame) if len(frame) else lift(frame)
+
+
+class FixedWindows(_Windows):
+    """One of `size` begins at every multiple of `step`."""
+
+    replaces = False
+
+    def __init__(
+        self, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn, size: int, step: int
+    ) -> None:
+        super().__init__(f"windows of {size} us every {step} us", keys, aggregates, time)
+        self._size, self._step = size, step
+        self.combine = lambda frame: frame.group_by(HASH, DUE, *self._keys).agg(self._merges)
+
+    def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
+        """Aggregates before the shuffle: first by pane, a span whose rows share all their windows."""
+        size, step, pane = self._size, self._step, gcd(self._size, self._step)
+        frame = on_time(frame, out, self._first_end(pl.col(TIME)) <= pl.col(MARK))
+        if (lifted := self._lifted(frame, out, (pl.col(TIME) // pane * pane + pane).alias(DUE))) is None:
+            return None
+        merges = [*self._merges, pl.col(POSITION).max()]
+        partial = lifted.group_by(DUE, *self._keys).agg(merges)
+        if size != step:
+            time = pl.col(DUE) - pane
+            ends = pl.int_ranges(self._first_end(time), time + size + 1, step)
+            partial = (
+                partial.with_columns(ends.alias(DUE)).explode(DUE).group_by(DUE, *self._keys).agg(merges)
+            )
+        return keyed(partial, self._keys).drop(KEY)
+
+    def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
+        return table.add(frame.drop(POSITION)), None
+
+    def _start(self) -> pl.Expr:
+        return pl.col(DUE) - self._size
+
+    def _first_end(self, time: pl.Expr) -> pl.Expr:
+        return (time - self._size) // self._step * self._step + (self._step + self._size)
+
+
+class Sessions(_Windows):
+    """A key's rows share one for as long as each comes less than `gap` after the one before."""
+
+    def __init__(
+        self, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn, gap: int
+    ) -> None:
+        super().__init__(f"sessions with a gap of {gap} us", keys, aggregates, time)
+        self._gap = gap
+
+    def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
+        bounds = (pl.col(TIME).alias(_START), (pl.col(TIME) + self._gap).alias(DUE))
+        lifted = self._lifted(on_time(frame, out), out, *bounds)
+        return None if lifted is None else self._joined(keyed(lifted, self._keys), pl.col(POSITION).max())
+
+    def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
+        new, known = frame.drop(POSITION), table.find(frame)
+        return table.add(self._joined(new if known is None else stacked([known, new]))), None
+
+    def _joined(self, frame: Frame, *more: pl.Expr) -> Frame:
+        """Sessions that overlap become one."""
+        reached = pl.col(DUE).cum_max().shift().over(KEY)
+        return (
+            frame.sort(KEY, _START)
+            .with_columns((pl.col(_START) >= reached).fill_null(True).cum_sum().alias(_SESSION))
+            .group_by(_SESSION)
+            .agg(
+                pl.col(HASH, KEY, *self._keys).first(),
+                pl.col(_START).min(),
+                pl.col(DUE).max(),
+                *self._merges,
+                *more,
+            )
+            .drop(_SESSION)
+        )
