@@ -27,6 +27,7 @@ COMMANDS = {
     "job": ("job:app", "List, describe and reset stream jobs, and switch their standby modes."),
     "lock": ("lock:lock", "Run a command while holding a lock."),
     "object": ("objects:app", "List, describe and delete shared objects: who holds a lock, and who waits."),
+    "cache": ("cache:app", "Tell file caches of changes made without Plait, and show what they save."),
     "shard": ("shard:app", "List, add and finalize shards."),
     "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),

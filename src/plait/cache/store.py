@@ -1,0 +1,126 @@
+"""The wrapped filesystem, and what must be known of it: which version a file is, and when a write is over."""
+
+import errno
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import Any, TypeVar
+
+from fsspec.utils import tokenize
+
+from plait.cache.names import Naming, filesystem_class
+from plait.cache.stats import Stats
+
+PARALLEL_CALLS = 16
+# Two writes within one tick of the store's clock get the same time, so a recent time names no version.
+SETTLED_SECONDS = 60.0
+
+T = TypeVar("T")
+Info = dict[str, Any]
+
+_TAGS = ("ETag", "etag", "generation")  # each changes with the content
+_TIMES = ("mtime", "LastModified", "last_modified", "updated", "modify", "created")
+_REFUSALS = (
+    *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
+    *(ValueError, TypeError, NotImplementedError),
+)
+
+
+class FileChanged(OSError):
+    """An open file was replaced, and the part that was asked for is no longer to be had. Open it again."""
+
+
+class Store:
+    def __init__(self, protocol: str, options: dict[str, Any], stats: Stats) -> None:
+        kind = filesystem_class(protocol)
+        self._is_s3 = kind.__module__.startswith("s3fs.")
+        fixed = {"use_listings_cache": False, "skip_instance_cache": True}
+        self.fs = kind(**options | fixed | ({"local_expiry_check": True} if self._is_s3 else {}))
+        self.naming = Naming(self.fs)
+        self._identity = tokenize(self.naming.protocol, sorted(options.items()))
+        self._stats = stats
+
+    def version(self, path: str, info: Info, *, is_followed: bool) -> bytes | None:
+        """What names this content. If only a random name can, it lasts while `info` is known to hold."""
+        if info.get("type") != "file" or info.get("size") is None:
+            return None
+        if self._is_s3 or (_tag(info) and self.naming.protocol not in ("http", "https")) or _is_settled(info):
+            return repr((self._identity, path, _stamp(info))).encode(errors="backslashreplace")
+        return secrets.token_bytes(16) if is_followed else None
+
+    def read(self, path: str, info: Info, start: int, end: int) -> bytes:
+        """Of the version that `info` describes, or else it raises FileChanged."""
+        self._stats.store_calls += 1
+        try:
+            if self._is_s3:  # s3fs compares the reply's ETag with that in `details`, which saves a call
+                with self.fs.open(path, size=info["size"], cache_type="none") as file:
+                    file.details = info
+                    file.seek(start)
+                    data: bytes = file.read(end - start)
+            else:
+                data = self.fs.cat_file(path, start=start, end=end)
+        except OSError as error:
+            if type(error).__name__ != "FileExpired" and self._is_still(path, info):
+                raise
+        else:
+            if len(data) == end - start and (self._is_s3 or self._is_still(path, info)):
+                return data
+        raise FileChanged(errno.ESTALE, "The file was changed while it was being read", path)
+
+    def read_plainly(self, path: str, start: int | None, end: int | None) -> bytes:
+        self._stats.store_calls += 1
+        one_request = {"max_concurrency": 1} if self._is_s3 else {}  # several might get different versions
+        data: bytes = self.fs.cat_file(path, start=start, end=end, **one_request)
+        return data
+
+    def is_over(self, error: BaseException) -> bool:
+        """Whether a write that raised this is sure not to land later."""
+        if isinstance(error, _REFUSALS) or self.naming.is_local:
+            return True
+        return type(error) is OSError and error.errno in (None, errno.EINVAL, errno.ENOTEMPTY, errno.ENOSPC)
+
+    def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """Several at a time, if the store suits that. None is still running when it returns or fails."""
+        if len(calls) < 2 or not self.fs.async_impl:
+            return [call() for call in calls]
+        pool = ThreadPoolExecutor(PARALLEL_CALLS, "plait-cache")
+        futures = [pool.submit(call) for call in calls]
+        try:
+            return [future.result() for future in futures]
+        except Exception as first:
+            pool.shutdown(cancel_futures=True)
+            errors = (future.exception() for future in futures if not future.cancelled())
+            gravest = next((error for error in errors if error and not self.is_over(error)), first)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        raise gravest
+
+    def _is_still(self, path: str, info: Info) -> bool:
+        self._stats.store_calls += 1
+        try:
+            return _stamp(self.fs.info(path)) == _stamp(info)
+        except FileNotFoundError:
+            return False
+
+
+def is_linked(info: Info) -> bool:
+    """Then it can change through another path, of which this one would hear nothing."""
+    return bool(info.get("islink")) or (info.get("type") == "file" and info.get("nlink", 1) > 1)
+
+
+def _tag(info: Info) -> object:
+    return next((info[field] for field in _TAGS if info.get(field)), None)
+
+
+def _stamp(info: Info) -> tuple[object, ...]:
+    return info.get("size"), _tag(info), info.get("ino"), *(str(info.get(field)) for field in _TIMES)
+
+
+def _is_settled(info: Info) -> bool:
+    if not isinstance(info.get("mtime"), int | float | datetime):
+        return False
+    times = [info.get(field) for field in _TIMES]
+    seconds = [at.timestamp() if isinstance(at, datetime) else at for at in times]
+    return max(at for at in seconds if isinstance(at, int | float)) < time.time() - SETTLED_SECONDS
