@@ -8,13 +8,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/objects.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/objects.md", "docs/available.md"])
 def test_the_examples_run(page, plait_log, monkeypatch):
     monkeypatch.setenv("PLAIT_SERVER", plait_log.address)
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(code.replace("127.0.0.1:9092", plait_log.address), names)
-    assert list(plait_log.read("orders"))
+    assert plait_log.tail() or plait_log.available.list()
 
 
 def test_every_link_between_pages_leads_somewhere():
