@@ -74,7 +74,7 @@ def test_create_topics_refuses_what_it_cannot_honour(log, raw):
         ({"partitions": 0}, Code.INVALID_PARTITIONS, "at least 1"),
         ({"partitions": 1 << 30}, Code.INVALID_PARTITIONS, "at most"),
         ({"replicas": 3}, Code.INVALID_REPLICATION_FACTOR, "cannot be 3"),
-        ({"assignments": [(0, [0])]}, Code.INVALID_REPLICA_ASSIGNMENT, "by itself"),
+        ({"assignments": [(0, [0])]}, Code.INVALID_REQUEST, "give assignments, or numbers"),
         *(
             ({"settings": settings}, Code.INVALID_CONFIG, reason)
             for settings, reason in [

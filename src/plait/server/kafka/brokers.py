@@ -33,6 +33,10 @@ class Brokers:
     def replication_factor(self) -> int:
         return self._state.replicas
 
+    def ids(self) -> set[int]:
+        """Of those that are down too."""
+        return {server.id for server in self._state.members()} or {0}
+
     def this(self, connection: Connection) -> Broker:
         return self.one(self._state.me, connection)
 

@@ -14,17 +14,19 @@ from plait.machines.coordinator.machine import GROUP_IDLE_MS
 from plait.machines.coordinator.service import MAX_SESSION_MS, MIN_SESSION_MS
 from plait.machines.coordinator.writers import WRITER_IDLE_MS
 from plait.server.kafka import topic_settings
+from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers
 from plait.server.kafka.topic_settings import DEFAULTS, RULES, Settings, Type, items_of, settings_of
+from plait.wire.address import Address
 from plait.wire.kafka import admin_messages as m
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, Refusal, invalid_as, noting_failure
-from plait.wire.kafka.messages import DescribedSetting, Synonym
+from plait.wire.kafka.messages import Broker, DescribedSetting, Synonym
 from plait.wire.messages import MAX_TRANSACTION_TIMEOUT_MS
 from plait.wire.topics import check_topic_name
 
 _TOPIC, _BROKER = 2, 4
-_GIVEN, _DEFAULT = 1, 5  # where a value comes from
+_GIVEN, _AT_START, _DEFAULT = 1, 4, 5  # where a value comes from
 # A broker's names for the defaults of its topics.
 _OF_TOPICS = {
     "log.cleanup.policy": "cleanup.policy",
@@ -51,7 +53,8 @@ class Operation(IntEnum):
 
 
 class Configs:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, brokers: Brokers) -> None:
+        self._brokers = brokers
         self._log = log
         self._state = log.state
         self.handlers: Handlers = {
@@ -60,13 +63,13 @@ class Configs:
             Api.IncrementalAlterConfigs: self._amend,
         }
 
-    async def _describe(self, request: m.DescribeConfigsRequest, _: Caller) -> m.DescribeConfigsReply:
+    async def _describe(self, request: m.DescribeConfigsRequest, caller: Caller) -> m.DescribeConfigsReply:
         reply = m.DescribeConfigsReply([])
         for (kind, name), asked in {(r.resource_type, r.resource_name): r for r in request.resources}.items():
             reply.results.append(result := m.ResourceResult(kind, name))
             with noting_failure(result):
                 wanted = set(asked.configuration_keys or ())
-                result.configs = [s for s in self._settings(asked) if not wanted or s.name in wanted]
+                result.configs = [s for s in self._settings(asked, caller) if not wanted or s.name in wanted]
             for setting in result.configs if request.include_synonyms else ():
                 setting.synonyms = [Synonym(setting.name, setting.value, setting.config_source)]
         return reply
@@ -77,12 +80,13 @@ class Configs:
     async def _amend(self, request: m.IncrementalAlterConfigsRequest, _: Caller) -> m.AlterConfigsReply:
         return await self._alter(request.resources, _amended, validate_only=request.validate_only)
 
-    def _settings(self, asked: m.Resource) -> list[DescribedSetting]:
+    def _settings(self, asked: m.Resource, caller: Caller) -> list[DescribedSetting]:
         state, name = self._state, asked.resource_name
         if asked.resource_type == _BROKER:
-            if name not in ("", *map(str, state.servers or [0])):
+            if name not in ("", *map(str, self._brokers.ids())):
                 raise Refusal(Code.INVALID_REQUEST, f"there is no broker {name!r:.100}")
-            return self._of_broker(name) if name else []  # no name asks what was changed for all brokers
+            # No name asks what was changed for all brokers.
+            return self._of_broker(self._brokers.one(int(name), caller.connection)) if name else []
         if asked.resource_type != _TOPIC:
             raise Refusal(Code.INVALID_REQUEST, "only topics and brokers have settings here")
         if view := views.find(state, name):
@@ -91,9 +95,10 @@ class Configs:
             check_topic_name(name)
         return described(settings_of(state.topic(name)))
 
-    def _of_broker(self, number: str) -> list[DescribedSetting]:
+    def _of_broker(self, broker: Broker) -> list[DescribedSetting]:
+        listener = f"PLAINTEXT://{Address(broker.host, broker.port)}"
         facts = {
-            **dict.fromkeys(("broker.id", "node.id"), (Type.INT, number)),
+            **dict.fromkeys(("broker.id", "node.id"), (Type.INT, broker.node_id)),
             **dict.fromkeys(
                 ("auto.create.topics.enable", "delete.topic.enable", "log.cleaner.enable"),
                 (Type.BOOLEAN, "true"),
@@ -116,8 +121,13 @@ class Configs:
             **{name: (RULES[of_topic].type, DEFAULTS[of_topic]) for name, of_topic in _OF_TOPICS.items()},
         }
         return [
-            DescribedSetting(name, str(value), kind, _DEFAULT, is_default=True, read_only=True)
-            for name, (kind, value) in facts.items()
+            DescribedSetting(
+                "advertised.listeners", listener, Type.LIST, _AT_START, is_default=False, read_only=True
+            ),
+            *(
+                DescribedSetting(name, str(value), kind, _DEFAULT, is_default=True, read_only=True)
+                for name, (kind, value) in facts.items()
+            ),
         ]
 
     async def _alter(

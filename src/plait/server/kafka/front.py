@@ -57,7 +57,7 @@ class KafkaFront:
         self._handlers: Handlers = {
             Api.ApiVersions: _list_versions,
             **Topics(log, brokers).handlers,
-            **Configs(log).handlers,
+            **Configs(log, brokers).handlers,
             **Trimming(log, brokers).handlers,
             **Inspection(log, hosts, brokers).handlers,
             **Offsets(log, brokers).handlers,

@@ -9,6 +9,7 @@ from plait.machines.hosts import Hosts
 from plait.server.kafka.calls import Caller, Handlers, coordinator
 from plait.wire import groups as g
 from plait.wire.kafka import group_messages as m
+from plait.wire.kafka import operations
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, coordinator_code_of
 
@@ -124,9 +125,10 @@ class Groups:
             return m.DescribeGroupsReply(
                 [m.DescribedGroup(name, coordinator_code_of(error)) for name in names]
             )
-        return m.DescribeGroupsReply(
-            [_described(groups[name]) if name in groups else m.DescribedGroup(name) for name in names]
-        )
+        described = [_described(groups[name]) if name in groups else m.DescribedGroup(name) for name in names]
+        for group in described if request.include_authorized_operations else ():
+            group.authorized_operations = operations.ON_GROUP
+        return m.DescribeGroupsReply(described)
 
     async def _delete(self, request: m.DeleteGroupsRequest, _: Caller) -> m.DeleteGroupsReply:
         names = list(dict.fromkeys(request.groups_names))

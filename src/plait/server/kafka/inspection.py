@@ -8,6 +8,7 @@ from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers, coordinator
 from plait.wire.groups import COORDINATOR
 from plait.wire.kafka import admin_messages as m
+from plait.wire.kafka import operations
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, coordinator_code_of
 
@@ -50,6 +51,9 @@ class Inspection:
             brokers=[
                 m.ClusterBroker(b.node_id, b.host, b.port) for b in self._brokers.all(caller.connection)
             ],
+            authorized_operations=operations.ON_CLUSTER
+            if request.include_cluster_authorized_operations
+            else None,
         )
 
     async def _log_dirs(self, request: m.DescribeLogDirsRequest, _: Caller) -> m.DescribeLogDirsReply:

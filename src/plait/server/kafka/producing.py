@@ -1,13 +1,19 @@
 """Produce: hands a request's batches to the log, and tells the client what became of them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 
-from plait.errors import Error
+from plait.errors import Error, Invalid
 from plait.log.append import Outcome
 from plait.log.state import State
 from plait.server.connection import Connection
+from plait.wire import records
 from plait.wire.kafka import produce
 from plait.wire.kafka.codes import Code, Refusal
+from plait.wire.messages import OutgoingBatch
+
+MAX_BLAMED_RECORDS = 10_000  # in one batch
 
 _NO_REPLY = 0
 _ACKS = (-1, _NO_REPLY, 1)  # 1 waits as long as -1 does: no setting weakens an acknowledgement
@@ -24,7 +30,12 @@ def serve(state: State, connection: Connection, version: int, correlation: int, 
 
     def reply(outcomes: list[Outcome]) -> None:
         if request.acks != _NO_REPLY:
-            send([o if isinstance(o, Error) else (o.offset, start_of(o.key)) for o in outcomes])
+            send(
+                [
+                    _blame(state, batch, o) if isinstance(o, Error) else (o.offset, start_of(o.key))
+                    for batch, o in zip(request.batches, outcomes, strict=True)
+                ]
+            )
         elif error := next((outcome for outcome in outcomes if isinstance(outcome, Error)), None):
             # The only way to tell such a producer that something is wrong.
             connection.abort(f"a batch sent with acks=0 was refused: {error}")
@@ -37,3 +48,15 @@ def serve(state: State, connection: Connection, version: int, correlation: int, 
         connection.append(frame, request.batches, reply)
     else:
         connection.call(frame, refuse, exclusive=True)
+
+
+def _blame(state: State, batch: OutgoingBatch, error: Error) -> Error | Refusal:
+    """Name the records for which a compacted topic refused a batch: those without a key."""
+    topic = state.find(batch.topic)
+    if type(error) is Invalid and topic and topic.retention.compaction:
+        with suppress(Error):  # it has another fault, and is not safe to take apart
+            records.check_batch(batch.data)
+            found = enumerate(records.records(records.uncompressed(batch.data)))
+            keyless = (place for place, record in found if record.key is None)
+            return produce.BadRecords(str(error), list(islice(keyless, MAX_BLAMED_RECORDS)))
+    return error

@@ -14,6 +14,7 @@ from plait.server.kafka.calls import Caller, Handlers
 from plait.server.kafka.configs import changeable, described
 from plait.server.kafka.topic_settings import checked, retention_of
 from plait.wire.kafka import messages as m
+from plait.wire.kafka import operations
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, Refusal, code_of, invalid_as, noting_failure
 from plait.wire.kafka.fetch import NO_EPOCH
@@ -39,8 +40,14 @@ class Topics:
     async def _metadata_reply(self, request: m.MetadataRequest, caller: Caller) -> m.MetadataReply:
         topics = await self._describe_all(request)
         controller = self._brokers.this(caller.connection).node_id  # any server can change topics
+        for topic in topics if request.include_topic_authorized_operations else ():
+            if topic.name and not topic.error_code:
+                topic.authorized_operations = (
+                    operations.ON_VIEW if views.is_view(topic.name) else operations.ON_TOPIC
+                )
+        allowed = operations.ON_CLUSTER if request.include_cluster_authorized_operations else None
         return m.MetadataReply(
-            self._brokers.all(caller.connection), self._state.cluster_id, controller, topics
+            self._brokers.all(caller.connection), self._state.cluster_id, controller, topics, allowed
         )
 
     async def _describe_all(self, request: m.MetadataRequest) -> list[m.TopicMetadata]:
@@ -119,7 +126,6 @@ class Topics:
             check_topic_name(new.name)
         if new.name in self._state.topics:
             raise Refusal(Code.TOPIC_ALREADY_EXISTS, f"topic {new.name!r} already exists")
-        _refuse_assignments(new.assignments)
         copies = self._brokers.replication_factor
         if new.replication_factor not in (_DEFAULT, *range(1, copies + 1)):  # more than asked does no harm
             raise Refusal(
@@ -127,7 +133,7 @@ class Topics:
                 f"the replication factor of this log is {copies}, and cannot be {new.replication_factor}",
             )
         settings = checked(((setting.name, setting.value) for setting in new.configs), copies)
-        count = 1 if new.num_partitions == _DEFAULT else new.num_partitions
+        count = self._partitions_of(new)
         with invalid_as(Code.INVALID_PARTITIONS):
             check_partition_count(count)
             self._log.check_room(count)
@@ -142,11 +148,34 @@ class Topics:
         topic = changeable(self._state, growth.name)
         if growth.count == len(topic.partitions):
             raise Refusal(Code.INVALID_PARTITIONS, f"the topic already has {growth.count} partition(s)")
-        _refuse_assignments(growth.assignments)
         with invalid_as(Code.INVALID_PARTITIONS):
             self._log.check_growth(topic, growth.count)
+            if growth.assignments:
+                self._check_assignments(growth.assignments, growth.count - len(topic.partitions))
             if not validate_only:
                 await self._log.grow_topic(topic, growth.count)
+
+    def _partitions_of(self, new: m.NewTopic) -> int:
+        if not new.assignments:
+            return 1 if new.num_partitions == _DEFAULT else new.num_partitions
+        if (new.num_partitions, new.replication_factor) != (_DEFAULT, _DEFAULT):
+            raise Refusal(Code.INVALID_REQUEST, "give assignments, or numbers of partitions and replicas")
+        count = len(new.assignments)
+        if {given.partition_index for given in new.assignments} != set(range(count)):
+            raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered 0, 1, 2 and so on")
+        self._check_assignments(new.assignments, count)
+        return count
+
+    def _check_assignments(self, assignments: list[m.Assignment], count: int) -> None:
+        """Plait places partitions by itself, so they hold only where every server has every partition."""
+        code, brokers = Code.INVALID_REPLICA_ASSIGNMENT, self._brokers.ids()
+        if len(brokers) > self._brokers.replication_factor:
+            raise Refusal(code, "Plait places partitions by itself; give only their number")
+        if len(assignments) != count:
+            raise Refusal(code, f"there are {len(assignments)} assignment(s) for {count} new partition(s)")
+        for named in (given.broker_ids for given in assignments):
+            if not named or len(brokers.intersection(named)) < len(named):
+                raise Refusal(code, f"each partition needs different brokers out of {sorted(brokers)}")
 
 
 async def _for_each(
@@ -161,10 +190,3 @@ async def _for_each(
                 raise Refusal(Code.INVALID_REQUEST, "the request names this topic more than once")
             await serve(one, result)
     return results
-
-
-def _refuse_assignments(assignments: list[m.Assignment] | None) -> None:
-    if assignments:
-        raise Refusal(
-            Code.INVALID_REPLICA_ASSIGNMENT, "Plait places partitions by itself; give only their number"
-        )

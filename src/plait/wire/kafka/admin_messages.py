@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from plait.wire.kafka.messages import DescribedSetting, Reply, Request, Setting
+from plait.wire.kafka.operations import Operations
 
 
 class PlainReply(Reply):
@@ -103,6 +104,7 @@ class DeleteRecordsReply(Reply):
 
 
 class DescribeClusterRequest(Request):
+    include_cluster_authorized_operations: bool
     endpoint_type: int = 1
 
 
@@ -118,6 +120,7 @@ class DescribeClusterReply(PlainReply):
     cluster_id: str = ""
     controller_id: int = -1
     brokers: list[ClusterBroker] = []
+    authorized_operations: Operations = None
 
 
 class NamedPartitions(Struct):

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from plait.wire.kafka.messages import Reply, Request
+from plait.wire.kafka.operations import Operations
 
 
 class CodeReply(Reply):
@@ -237,6 +238,7 @@ class ListGroupsReply(Reply):
 
 class DescribeGroupsRequest(Request):
     groups: list[str]
+    include_authorized_operations: bool = False
 
 
 class DescribedMember(Reply):
@@ -255,7 +257,7 @@ class DescribedGroup(Reply):
     protocol_type: str = ""
     protocol_data: str = ""
     members: list[DescribedMember] = []
-    authorized_operations: None = None
+    authorized_operations: Operations = None
 
 
 class DescribeGroupsReply(Reply):

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from plait.wire.kafka.operations import Operations
+
 NO_TOPIC_ID = "0" * 32
 
 
@@ -51,6 +53,8 @@ class NamedTopic(Struct, frozen=True):
 class MetadataRequest(Request):
     topics: list[NamedTopic] | None  # None is all
     allow_auto_topic_creation: bool = True
+    include_cluster_authorized_operations: bool = False
+    include_topic_authorized_operations: bool = False
 
 
 class Broker(Reply):
@@ -76,7 +80,7 @@ class TopicMetadata(Reply):
     topic_id: str = NO_TOPIC_ID
     partitions: list[PartitionMetadata] = []
     is_internal: bool = False
-    authorized_operations: None = None
+    authorized_operations: Operations = None
 
 
 class MetadataReply(Reply):
@@ -84,6 +88,7 @@ class MetadataReply(Reply):
     cluster_id: str
     controller_id: int
     topics: list[TopicMetadata]
+    authorized_operations: Operations = None
 
 
 # ListOffsets
@@ -160,7 +165,8 @@ class OffsetForLeaderEpochReply(Reply):
 
 
 class Assignment(Struct):
-    pass
+    broker_ids: list[int]
+    partition_index: int = -1  # given only for a new topic
 
 
 class Setting(Struct):

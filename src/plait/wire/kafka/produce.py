@@ -6,7 +6,7 @@ from struct import Struct
 import msgspec
 
 from plait.errors import Error, TooLarge
-from plait.wire.kafka.codes import Refusal, code_of, message_of
+from plait.wire.kafka.codes import Code, Refusal, code_of, message_of
 from plait.wire.kafka.reader import INT32, Reader, pack_string
 from plait.wire.messages import MAX_BATCHES_PER_APPEND, OutgoingBatch
 
@@ -15,9 +15,21 @@ _INDEX_AND_SIZE = Struct(">ii")
 _REPLY_HEAD = Struct(">iii")  # length, correlation id, topics
 # Index, error, base offset, append time, start offset, record errors, and the length of the message.
 _PARTITION = Struct(">ihqqqih")
+_RECORD_ERROR = Struct(">ih")  # its place in the batch, and the length of a message of its own
+_NO_MESSAGE = -1
 _PARTITION_BYTES = {3: 22, 4: 22, 5: 30, 6: 30, 7: 30, 8: 36}  # each version has a prefix of those
+_BEFORE_RECORD_ERRORS = 34
 _FIRST_WITH_MESSAGE = 8
 _NO_THROTTLE = bytes(4)
+
+
+class BadRecords(Refusal):
+    """Clients tell the senders of these records apart from those whose records only shared their batch."""
+
+    def __init__(self, message: str, places: list[int]) -> None:
+        super().__init__(Code.INVALID_RECORD, message)
+        self.places = places
+
 
 # A batch's offset and its partition's start offset, or why it was not stored.
 Result = tuple[int, int] | Error | Refusal
@@ -58,9 +70,12 @@ def encode_reply(version: int, correlation: int, request: ProduceRequest, result
             if isinstance(result, tuple):
                 pieces.append(_PARTITION.pack(index, 0, result[0], -1, result[1], 0, -1)[:size])
             else:
-                message = message_of(result).encode() if version >= _FIRST_WITH_MESSAGE else b""
-                fixed = _PARTITION.pack(index, code_of(result), -1, -1, -1, 0, len(message))
-                pieces.append(fixed[:size] + message)
+                places = result.places if isinstance(result, BadRecords) else []
+                head = _PARTITION.pack(index, code_of(result), -1, -1, -1, len(places), 0)
+                pieces.append(head[: min(size, _BEFORE_RECORD_ERRORS)])
+                if version >= _FIRST_WITH_MESSAGE:
+                    pieces += [_RECORD_ERROR.pack(place, _NO_MESSAGE) for place in places]
+                    pieces.append(pack_string(message_of(result)))
         at += count
     pieces.append(_NO_THROTTLE)
     body = b"".join(pieces)
