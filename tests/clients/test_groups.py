@@ -8,8 +8,10 @@ import aiokafka
 import pytest
 from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
+from kafka.protocol import admin
 from kafka.protocol import consumer as protocol
 
+import plait
 from plait.wire.kafka.codes import Code
 from tests.clients.drivers import Confluent, KafkaPython, gather
 from tests.clients.raw import RawClient
@@ -126,16 +128,16 @@ def test_offsets_do_not_outlive_their_topic(server, log):
 
 def test_groups_are_listed_described_and_deleted(server, log):
     fill(log)
-    admin, client = AdminClient({"bootstrap.servers": server.address}), Confluent(server.address)
+    manager, client = AdminClient({"bootstrap.servers": server.address}), Confluent(server.address)
     with client.consumer(client_id="me") as consumer:
         consumer.subscribe(["t"])
         client.take(consumer, 40)
-        assert [group.group_id for group in admin.list_consumer_groups().result(30).valid] == ["g"]
-        [member] = admin.describe_consumer_groups(["g"])["g"].result(30).members
+        assert [group.group_id for group in manager.list_consumer_groups().result(30).valid] == ["g"]
+        [member] = manager.describe_consumer_groups(["g"])["g"].result(30).members
         assert (member.client_id, len(member.assignment.topic_partitions)) == ("me", 4)
         with pytest.raises(KafkaException, match="NON_EMPTY_GROUP"):
-            admin.delete_consumer_groups(["g"])["g"].result(30)
-    admin.delete_consumer_groups(["g"])["g"].result(30)
+            manager.delete_consumer_groups(["g"])["g"].result(30)
+    manager.delete_consumer_groups(["g"])["g"].result(30)
     assert log.groups() == []
 
 
@@ -270,3 +272,30 @@ def test_plaits_own_client_shares_a_group_with_kafkas(server, log):
         theirs = gather(20, lambda: kafka.consume(20, 0.05))
         ours = [next(own).value for _ in range(20)]
     assert sorted([message.value() for message in theirs] + ours) == values
+
+
+def test_a_command_that_could_not_be_replayed_is_refused(member):
+    assert member(instance="i" * 8001).join().error_code == Code.INVALID_REQUEST
+    assert member().join().error_code == Code.NONE
+
+
+def test_members_that_wait_to_join_take_no_room_from_other_replies(member):
+    first = member()
+    first.join()
+    first.sync()
+    for _ in range(16):
+        waiting = member()
+        waiting._fields["protocols"] = [("p", bytes(900_000))]
+        waiting.ask_to_join()
+    wait_until(
+        lambda: (
+            len(first.raw.call(admin.DescribeGroupsRequest(version=0, groups=["g"])).groups[0].members) == 17
+        ),
+        20,
+    )
+
+
+def test_an_offset_past_the_end_is_an_error_for_plaits_client(member, log):
+    assert member().commit(5) == Code.NONE
+    with pytest.raises(plait.Invalid, match="ends at offset 0"), log.subscribe("t", group="g") as records:
+        next(records)

@@ -7,7 +7,7 @@ from confluent_kafka import TopicPartition
 
 from plait.wire.kafka.codes import Code
 from tests.clients.drivers import Aiokafka, Confluent, KafkaPython, Message, gather
-from tests.clients.raw import batch, values_in
+from tests.clients.raw import batch, batches_in, values_in
 from tests.clients.test_transactions import Writer
 
 
@@ -82,3 +82,13 @@ def test_a_view_cannot_be_written_and_a_machines_log_cannot_be_touched(raw, log)
     assert raw.produce("__coordinator", batch(b"x")).error_code == Code.UNKNOWN_TOPIC_OR_PARTITION
     assert raw.fetch("__coordinator", 0).error_code == Code.UNKNOWN_TOPIC_OR_PARTITION
     assert ([topic.name for topic in log.topics()], list(log.read())) == (["t"], [])
+
+
+def test_labels_cannot_make_a_reply_huge(raw, log):
+    log.append_many("t" * 249, [b""] * 30_000)
+    position = 0
+    while position < 30_000:
+        data = raw.fetch("__ordered", position).records
+        offsets = [record.offset for found in batches_in(data) for record in found]
+        assert len(data) < 3 << 20 and offsets == list(range(position, position + len(offsets)))
+        position = offsets[-1] + 1

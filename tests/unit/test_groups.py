@@ -125,3 +125,39 @@ def test_partitions_are_shared_out_as_kafkas_clients_do():
     wishes, counts = {"x": ["a", "b"], "y": ["a", "b"], "z": ["b"]}, {"a": 3, "b": 2}
     assert ranges(wishes, counts) == {"x": {"a": [0, 1], "b": [0]}, "y": {"a": [2], "b": [1]}, "z": {}}
     assert round_robin(wishes, counts) == {"x": {"a": [0, 2]}, "y": {"a": [1], "b": [0]}, "z": {"b": [1]}}
+
+
+def test_a_topic_that_is_made_anew_is_read_from_its_beginning(log):
+    def make_anew():
+        log.delete_topic("t")
+        log.create_topic("t", 4)
+        return log.append_many("t", [b"new"] * 10, partition=0)
+
+    take(log, 20)
+    with log.subscribe("t", group="g") as records:
+        log.append("t", b"old", partition=0)
+        next(records)
+        positions = make_anew()
+        assert [record.position for record in islice(records, 10)] == positions
+        positions = make_anew()  # before the old offsets are committed
+    with log.subscribe("t", group="g") as records:
+        assert next(records).position == positions[0]
+
+
+def test_a_start_behind_a_trim_is_an_error(log):
+    log.trim("t", before=10)
+    with pytest.raises(plait.Trimmed):
+        take(log, 1, start=5)
+    assert take(log, 1, start=5, skip_removed=True) == [10]
+
+
+def test_a_group_passes_aborted_records_at_the_end(log):
+    with pytest.raises(plait.Conflict), log.transaction() as tx:
+        tx.append("t", b"aborted", partition=0)
+        tx.append("t", b"refused", partition=1, expect_offset=99)
+    with log.subscribe("t", group="g") as records:
+        list(islice(records, 20))
+        wait_until(lambda: records.poll(0.05) or not log.describe_group("g").lag)
+    log.trim("t", before=log.tail())
+    log.append("t", b"99", partition=0)
+    assert take(log, 1) == [99]

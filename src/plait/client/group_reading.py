@@ -8,6 +8,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from operator import length_hint
 from typing import Any, Self, cast
 
@@ -22,6 +23,7 @@ from plait.transport.channel import Closed
 from plait.wire import messages as m
 
 BEAT_SECONDS = 0.5
+PASS_GAPS_BEATS = 6
 LEAVE_SECONDS = 5.0
 
 logger = logging.getLogger("plait")
@@ -191,14 +193,26 @@ class GroupReading(Reading[T]):
             await membership.beat()
             await asyncio.sleep(BEAT_SECONDS / 5)
         if starts:
-            seek = replace(self._start, topics=list(starts), position=None, time_ms=None, starts=starts)
+            seek = replace(self._start, topics=list(assignment), position=None, time_ms=None, starts=starts)
             cursor = await self._channel().call(seek)
             self._seek = seek
             self._withdraw(Place(iter(()), m.Page([], memoryview(b""), cursor)))
-        while True:
+        passed = None
+        for beats in count(1):
             await asyncio.sleep(BEAT_SECONDS)
             await membership.beat()
+            position = self._done_below()
             await self._commit()
+            if not beats % PASS_GAPS_BEATS and position is not None and position != passed:
+                async with self._committing:
+                    await membership.pass_gaps(passed := position)
+
+    def _done_below(self) -> int | None:
+        """The position of the next page, if the reader has done with all before it."""
+        with self._moving:
+            rest, dealt = self.place.rest, self._dealt
+            busy = length_hint(self.place.items) or (dealt and dealt.in_hand)
+            return rest.next.position if rest and not (rest.spans or busy) else None
 
     async def _give_back(self, membership: Membership) -> None:
         """Let the reader finish the item that it has, so that the next owner need not repeat it."""

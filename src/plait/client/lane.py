@@ -49,6 +49,10 @@ class Lane:
         self._next_round()
         return items
 
+    def is_spent(self) -> bool:
+        """It was for a transaction that has ended, and has nothing left."""
+        return bool(self.writer and self.writer.done) and not (self.queued or self.unanswered)
+
     def items(self) -> list[Slice]:
         return [*(item for batch in self.unanswered for item in batch.items), *self.queued]
 

@@ -31,7 +31,12 @@ class Membership:
         self._topics = topics
         self._who = g.Who(group, f"plait-{session.random.getrandbits(128):032x}")
         self._beats = 0
-        self._assigned_from: dict[str, tuple[int, int]] = {}  # as the leader: each topic's id and partitions
+        self._assignment: consumer.Assignment = {}
+        self._committed: Progress = {}
+        self._reading: dict[str, tuple[int, int]] = {}  # the id and partitions of each topic in its share
+        self._assigned_from: dict[
+            str, tuple[int, int]
+        ] = {}  # the same of all the group's, if it is the leader
 
     async def join(self) -> consumer.Assignment:
         ask, subscription = self._coordinator.ask, consumer.encode_subscription(self._topics)
@@ -49,34 +54,35 @@ class Membership:
 
     async def starts(self, assignment: consumer.Assignment, start: m.Seek) -> m.Starts | None:
         """Where to go on, or None while an open transaction has an offset for one of the partitions."""
+        # The ids come first, so that offsets can never be applied to a newer topic of the same name.
+        self._assignment, self._reading = assignment, await self._look_up(list(assignment))
         positions = await self._coordinator.ask(g.GetOffsets(self._who.group))
         if any(partition in assignment.get(topic, ()) for topic, partition in positions.undecided):
             return None
-        starts: m.Starts = {topic: dict.fromkeys(partitions) for topic, partitions in assignment.items()}
-        for topic, partitions in starts.items():
-            for partition in partitions:
-                if (found := positions.offsets.get(topic, {}).get(partition)) and found.offset >= 0:
-                    partitions[partition] = found.offset
-        new = [topic for topic, partitions in starts.items() if None in partitions.values()]
-        if new and (start.position, start.time_ms) != (None, None):
-            found_at = await self._coordinator.ask(g.FindOffsets(new, start.position, start.time_ms))
-            first = {
-                (topic, partition): at.offset
-                for topic in new
-                for partition, at in found_at[topic].items()
-                if starts[topic].get(partition, 0) is None
-            }
-            await self.commit(first)  # or else the next member would choose again
-            for (topic, partition), offset in first.items():
-                starts[topic][partition] = offset
-        return starts
+        self._committed = {
+            (topic, partition): found.offset
+            for topic, partitions in positions.offsets.items()
+            for partition, found in partitions.items()
+            if found.offset >= 0
+        }
+        if (start.position, start.time_ms) != (None, None):
+            new = {t: [p for p in assignment[t] if (t, p) not in self._committed] for t in assignment}
+            # Committed, or else the next member would choose again.
+            await self.commit(
+                await self._find(g.FindOffsets(new, start.position, start.time_ms, start.skip_removed))
+            )
+        return {
+            topic_id: {partition: self._committed.get((topic, partition)) for partition in assignment[topic]}
+            for topic, (topic_id, count) in self._reading.items()
+            if count
+        }
 
     async def beat(self) -> None:
         """Raises Rejected once the member must join again."""
         await self._coordinator.ask(g.Beat(self._who))
         self._beats += 1
-        known = self._assigned_from
-        if known and not self._beats % CHECK_TOPICS_BEATS and await self._look_up(list(known)) != known:
+        known = self._assigned_from | self._reading
+        if not self._beats % CHECK_TOPICS_BEATS and await self._look_up(list(known)) != known:
             raise Rejected("the group's topics have changed", Code.REBALANCE_IN_PROGRESS)
 
     async def commit(self, progress: Progress) -> None:
@@ -84,7 +90,14 @@ class Membership:
         for (topic, partition), offset in progress.items():
             offsets.setdefault(topic, {})[partition] = g.Committed(offset)
         if offsets:
-            await self._coordinator.command(g.Commit(self._who, offsets))
+            topic_ids = {topic: self._reading[topic][0] for topic in offsets}
+            await self._coordinator.command(g.Commit(self._who, offsets, topic_ids))
+            self._committed |= progress
+
+    async def pass_gaps(self, position: int) -> None:
+        """All below the position is done. A gap in offsets would show as lag, and once trimmed, as loss."""
+        found = await self._find(g.FindOffsets(self._assignment, position, None, skip_removed=True))
+        await self.commit({at: offset for at, offset in found.items() if offset > self._committed.get(at, 0)})
 
     async def leave(self) -> None:
         with suppress(Rejected):
@@ -97,6 +110,10 @@ class Membership:
         counts = {topic: count for topic, (_, count) in self._assigned_from.items() if count}
         shares = ASSIGNORS[joined.protocol](wishes, counts)
         return {member: consumer.encode_assignment(share) for member, share in shares.items()}
+
+    async def _find(self, call: g.FindOffsets) -> Progress:
+        found = await self._coordinator.ask(call)
+        return {(topic, partition): at.offset for topic in found for partition, at in found[topic].items()}
 
     async def _look_up(self, topics: list[str]) -> dict[str, tuple[int, int]]:
         return await self._coordinator.ask(g.IdentifyTopics(topics)) if topics else {}

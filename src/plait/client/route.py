@@ -13,6 +13,7 @@ from plait.wire.messages import TopicInfo, Topics
 # Takes a topic, with each partition's shard, and a key. Returns a partition, or None for the usual.
 Placement = Callable[[TopicInfo, bytes | None], int | None]
 
+MIN_LANES_TO_PRUNE = 64
 ANY_SERVER = ""  # whichever the client is connected to
 
 
@@ -23,6 +24,7 @@ class Route:
         self._random = random
         self._lanes: dict[tuple[int, int | None], Lane] = {}  # by partition, and transactional producer
         self._topic: TopicInfo | None = None
+        self._prune_at = MIN_LANES_TO_PRUNE
         self._sticky = 0  # takes the records that have no key, and so keeps their order
         self.known = False  # if not, its items wait until its lanes are empty and the topic is looked up
         self.layout = 0
@@ -43,11 +45,8 @@ class Route:
         self._topic, self.layout = topic, found.layout
         self.cause = Unavailable(found.homeless.message, found.homeless.layer) if found.homeless else None
         self.known |= self.is_drained()
-        for name, lane in list(self._lanes.items()):
-            if lane.writer and lane.writer.done and not (lane.queued or lane.unanswered):
-                del self._lanes[name]
-            else:
-                lane.move(topic.partitions[lane.partition].server)
+        for lane in self._lanes.values():
+            lane.move(topic.partitions[lane.partition].server)
 
     def expect(self, partitions: int) -> None:
         """If the topic has grown, its keys move. Their earlier records must be stored first."""
@@ -130,6 +129,9 @@ class Route:
             if partition >= (count := len(self._topic.partitions)):
                 self.known = False  # the topic may have been made anew, so look again next time
                 raise NotFound(f"topic {self.name!r} has partitions 0 to {count - 1}, not {partition}")
+            if item.writer and len(self._lanes) >= self._prune_at:
+                self._lanes = {name: lane for name, lane in self._lanes.items() if not lane.is_spent()}
+                self._prune_at = 2 * len(self._lanes) + MIN_LANES_TO_PRUNE
             server = self._topic.partitions[partition].server
             self._lanes[name] = Lane(self.name, self._topic.id, partition, server, self._random)
         return self._lanes[name]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from plait.errors import Corrupt, NotFound, Trimmed
+from plait.errors import Corrupt, Invalid, NotFound, Trimmed
 from plait.log import shards
 from plait.log.archive import Archive
 from plait.log.queries import Selection, Timed
@@ -82,6 +82,12 @@ class OrderedReader:
                 )
             if (found := await self._archive.first_position(partition, offset or 0)) is not None:
                 position = min(position, found)
+            elif offset and offset > (end := (await self._archive.ends([partition]))[0][0]):
+                name = self._state.topic_of(partition.key).name
+                raise Invalid(
+                    f"partition {partition.index} of topic {name!r} ends at offset {end},"
+                    f" before {offset}; reset the group"
+                )
             await asyncio.sleep(0)
         return position
 
@@ -106,7 +112,7 @@ class OrderedReader:
         return [
             (topic.partitions[index], offset)
             for topic in filter(None, map(self._state.find, starts))
-            for index, offset in starts[topic.name].items()
+            for index, offset in starts[topic.id].items()
             if index < len(topic.partitions)
         ]
 
@@ -146,7 +152,7 @@ class OrderedReader:
         def partitions_of(topic: Topic) -> list[Partition]:
             if starts is None:
                 return topic.partitions
-            started = self._started({topic.name: starts.get(topic.name, {})})
+            started = self._started({topic.id: starts.get(topic.id, {})})
             return [partition for partition, offset in started if partition.start_offset > (offset or 0)]
 
         deleted = state.deleted_topics

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Raw, Struct, msgpack
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Invalid
 from plait.wire import records
 from plait.wire.messages import Once, TransactionId
 
@@ -39,6 +39,16 @@ class Entry(Struct, Generic[Body], array_like=True, gc=False):
     chunk: Chunk | None
 
 
+def checked(command: object, commands: Any) -> Raw:
+    """Encoded. One that could not be read back would stop the machine at every replay, so it is refused."""
+    data = encode(command)
+    try:
+        _decoder(commands).decode(data)
+    except DecodeError as error:
+        raise Invalid(f"the request is past a limit: {error}") from None
+    return Raw(data)
+
+
 def to_batch(entry: Entry[Any]) -> memoryview:
     builder = records.new_builder()
     builder.append(0, entry.time_ms, FORMAT, encode(entry), [])
@@ -51,11 +61,17 @@ def from_batch(batch: memoryview, commands: Any) -> Entry[Any]:
     if record.key != FORMAT:
         raise Corrupt(f"a machine's log is in format {record.key!r}, not {FORMAT!r}; upgrade Plait")
     try:
-        return _decoder(commands).decode(record.value or b"")
+        entry: Entry[Any] = _entry_decoder(commands).decode(record.value or b"")
     except DecodeError as error:
         raise Corrupt(f"a machine's log has a command that this Plait does not know: {error}") from None
+    return entry
 
 
 @cache
-def _decoder(commands: Any) -> msgpack.Decoder[Entry[Any]]:
+def _entry_decoder(commands: Any) -> msgpack.Decoder[Any]:
     return msgpack.Decoder(Entry[commands])
+
+
+@cache
+def _decoder(kind: Any) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(kind)

@@ -1,6 +1,7 @@
 """Runs one machine at its partition's home: logs commands, applies them once ordered, and then answers."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -33,6 +34,8 @@ MAX_QUEUED_COMMANDS = 100_000
 SNAPSHOT_AFTER_BYTES = 1 << 20
 PATIENCE_SECONDS = 2.0  # of a call, while the machine loads or its partition moves
 RETRY_SECONDS = 0.1
+
+logger = logging.getLogger("plait")
 
 
 class _Queued(NamedTuple):
@@ -81,14 +84,18 @@ class Host:
         if len(self._queue) >= MAX_QUEUED_COMMANDS:
             raise NotNow(f"the machine has {MAX_QUEUED_COMMANDS} commands waiting", "replicas")
         result: asyncio.Future[Any] = self._loop.create_future()
-        body = None if command is None else Raw(entries.encode(command))
+        body = None if command is None else entries.checked(command, self._commands)
         self._queue.append(_Queued(body, once, transaction, result))
         self._work.set()
         return result
 
     async def submit_each(self, commands: Sequence[object]) -> list[Any]:
         """The result of each, or its Error."""
-        return await asyncio.gather(*[self.submit(command) for command in commands], return_exceptions=True)
+
+        async def result_of(command: object) -> object:
+            return await self.submit(command)
+
+        return await asyncio.gather(*map(result_of, commands), return_exceptions=True)
 
     def tell(self, command: object) -> None:
         """For a timer's command, which the timer gives again if it fails."""
@@ -127,6 +134,8 @@ class Host:
                     elif self._is_current():
                         await self._work.wait()
                 except Error as error:
+                    if isinstance(error, Corrupt) and str(error) != str(self._trouble):
+                        logger.error("%s cannot go on: %s", self.topic.name, error)
                     self._trouble = error
                     self._fail_queued(error)
                     await asyncio.sleep(RETRY_SECONDS)

@@ -79,6 +79,7 @@ class Commit(GroupCall[list[tuple[str, int, int]]]):
 
     who: Who
     offsets: Offsets
+    topic_ids: dict[str, int] = {}  # of the topics that were read, which may have been made anew since
 
 
 class Positions(Struct, array_like=True):
@@ -138,11 +139,12 @@ class ResetGroup(GroupCall[None]):
 
 
 class FindOffsets(GroupCall[Offsets]):
-    """Where the topics' partitions stand at a position or a time."""
+    """Where these partitions stand at a position or a time. A removal past the position is Trimmed."""
 
-    topics: TopicNames
+    partitions: dict[str, list[int]]
     position: Natural | None
     time_ms: int | None
+    skip_removed: bool
 
 
 class IdentifyTopics(GroupCall[dict[str, tuple[int, int]]]):

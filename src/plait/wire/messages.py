@@ -212,8 +212,8 @@ class Page(Struct, array_like=True):
 
 
 TopicNames = Annotated[list[str], Meta(max_length=MAX_TOPICS_PER_READ)]
-# Narrows a read to some partitions: by topic and partition, the first offset wanted, or None for all.
-Starts = dict[str, dict[Natural, Natural | None]]
+# Narrows a read to some partitions: by topic's id and partition, the first offset, or None for all.
+Starts = dict[Natural, dict[Natural, Natural | None]]
 
 
 class Seek(Request[Cursor]):

@@ -9,7 +9,7 @@ from plait.wire.groups import Committed, Join, Joined, Phase, Who
 from plait.wire.kafka import consumer
 from plait.wire.kafka.codes import Code
 
-MAX_MEMBERS = 10_000
+MAX_MEMBERS = 2000  # each join looks at all the others
 
 
 class Member(Struct, array_like=True, gc=False):

@@ -19,6 +19,7 @@ from plait.wire.messages import TransactionId
 MAX_GROUPS = 100_000
 # Far longer than Kafka's week: records are kept for ever, and a group that lost its place would skip them.
 GROUP_IDLE_MS = 90 * 24 * 3600 * 1000
+UNUSED_GROUP_IDLE_MS = 10 * 60_000  # if it has no offsets either
 OFFSETS_PER_PART = 500
 
 
@@ -51,7 +52,12 @@ class Coordinator:
         return self.group(who.group, Code.UNKNOWN_MEMBER_ID)
 
     def idle_groups(self, time_ms: int) -> list[Group]:
-        return [g for g in self.groups.values() if not g.members and g.used_ms + GROUP_IDLE_MS <= time_ms]
+        return [
+            group
+            for group in self.groups.values()
+            if not group.members
+            and group.used_ms + (GROUP_IDLE_MS if group.offsets else UNUSED_GROUP_IDLE_MS) <= time_ms
+        ]
 
     def apply(self, command: c.Command, step: Step) -> object:
         match command:

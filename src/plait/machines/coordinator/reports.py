@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from plait.errors import Trimmed
 from plait.log import views
 from plait.log.log import Log
 from plait.log.queries import Bounds
@@ -49,6 +50,27 @@ async def offsets_at(log: Log, topics: Sequence[str], position: int | None, time
         else:
             partitions = log.state.topic(name).partitions
             offsets[name] = {p.index: g.Committed(await _offset_at(log, p, at)) for p in partitions}
+    return offsets
+
+
+async def find_offsets(log: Log, call: g.FindOffsets) -> g.Offsets:
+    offsets: g.Offsets = {}
+    for topic in filter(None, map(log.state.find, call.partitions)):
+        position = call.position
+        if position is None:
+            position = await log.ordered.position_at_time([topic.name], call.time_ms or 0)
+        found = offsets[topic.name] = {}
+        for partition in map(topic.partition, call.partitions[topic.name]):
+            found[partition.index] = g.Committed(await _offset_at(log, partition, position))
+            if (
+                position < (below := partition.removal.below)
+                and not call.skip_removed
+                and call.time_ms is None
+            ):
+                raise Trimmed(
+                    f"topic {topic.name!r} was trimmed, so records from position {position} on are gone",
+                    below,
+                )
     return offsets
 
 

@@ -69,7 +69,7 @@ class CoordinatorService(Service):
                 return {topic: views.identify(self._log.state, topic) for topic in call.topics}
             case g.FindOffsets():
                 await self._log.order.fresh()
-                return await reports.offsets_at(self._log, call.topics, call.position, call.time_ms)
+                return await reports.find_offsets(self._log, call)
             case g.ResetGroup():
                 await self.host.fresh()
                 topics = call.topics or list(reports.offsets_of(self._log, self.machine.group(call.name)))
@@ -116,10 +116,10 @@ class CoordinatorService(Service):
         self, call: g.Commit, writer: c.Writer | None = None, origin: int = 0, once: Once | None = None
     ) -> Refused:
         """With a `writer`, the offsets count only if its open transaction commits."""
-        offsets, refused = self._sift(call.offsets)
+        offsets, refused = self._sift(call)
         if refused:  # this server may not have heard of a new topic yet
             await self._log.order.fresh()
-            offsets, refused = self._sift(call.offsets)
+            offsets, refused = self._sift(call)
         if writer:
             await self.transactions.stage(writer, c.SetOffsets(call.who, offsets), origin)
         elif offsets:
@@ -139,13 +139,13 @@ class CoordinatorService(Service):
         ]
         return g.Positions(reports.offsets_of(self._log, group) if group else {}, undecided)
 
-    def _sift(self, offsets: g.Offsets) -> tuple[dict[str, TopicOffsets], Refused]:
+    def _sift(self, call: g.Commit) -> tuple[dict[str, TopicOffsets], Refused]:
         good: dict[str, TopicOffsets] = {}
         refused: Refused = []
-        for topic, partitions in offsets.items():
+        for topic, partitions in call.offsets.items():
             topic_id, count = views.identify(self._log.state, topic)
             for index, committed in partitions.items():
-                if not 0 <= index < count:
+                if not 0 <= index < count or call.topic_ids.get(topic, topic_id) != topic_id:
                     refused.append((topic, index, Code.UNKNOWN_TOPIC_OR_PARTITION))
                 elif len(committed.metadata) > MAX_METADATA_CHARACTERS:
                     refused.append((topic, index, Code.OFFSET_METADATA_TOO_LARGE))

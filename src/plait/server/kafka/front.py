@@ -45,6 +45,7 @@ _SEE_THE_CATALOG = (
     Api.DescribeCluster,
     Api.DescribeLogDirs,
 )
+_WAIT_FOR_OTHERS = (Api.JoinGroup, Api.SyncGroup)
 _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
 
 
@@ -93,13 +94,19 @@ class KafkaFront:
             room += SETTINGS_BYTES_PER_REQUEST_BYTE * len(frame)
         if api in _SEE_THE_CATALOG and not await is_fresh(self._log) and self._state.sequencer == NO_SERVER:
             raise Invalid("this server has not joined its cluster yet")
+        if api in _WAIT_FOR_OTHERS:  # for minutes, and those others need room too
+            reply = await self._answer(connection, api, version, frame)
         async with connection.room_to_reply(room):
-            request, client_id = schemas.decode_request(api, version, frame)
-            try:
-                reply = await self._handlers[api](request, Caller(connection, version, client_id))
-            except LateCall:
-                raise Invalid(f"its {api.name} is older than its producer's open transaction") from None
+            if api not in _WAIT_FOR_OTHERS:
+                reply = await self._answer(connection, api, version, frame)
             connection.send((schemas.encode_reply(api, version, correlation, reply),))
+
+    async def _answer(self, connection: Connection, api: Api, version: int, frame: memoryview) -> m.Reply:
+        request, client_id = schemas.decode_request(api, version, frame)
+        try:
+            return await self._handlers[api](request, Caller(connection, version, client_id))
+        except LateCall:
+            raise Invalid(f"its {api.name} is older than its producer's open transaction") from None
 
 
 async def _list_versions(request: m.ApiVersionsRequest, _: Caller) -> m.ApiVersionsReply:

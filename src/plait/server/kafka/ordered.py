@@ -12,6 +12,7 @@ from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.messages import Cursor, Page, Span
 
 TOPIC_HEADER = "plait.topic"
+LABELLED_BATCH_BYTES = 2 << 20
 
 
 async def read_view(
@@ -28,6 +29,8 @@ async def read_view(
             return batches
         batches.append(batch)
         max_bytes -= len(batch)
+        if read_header(batch).end_offset < span.position + span.stop:
+            return batches
     if not batches or read_header(batches[-1]).end_offset < page.next.position:
         batches.append(empty_batch(page.next.position))
     return batches
@@ -59,16 +62,19 @@ def _restamped(span: Span, stored: memoryview) -> memoryview:
 def _labelled(span: Span, stored: memoryview) -> memoryview:
     base, label = read_header(stored).base_offset, [(TOPIC_HEADER, span.topic.encode())]
     builder = records.new_builder()
-    empty = True
+    empty, stop = True, span.stop
     for record in records.records(records.uncompressed(stored)):
         if span.skip <= (number := record.offset - base) < span.stop:
             builder.append(
                 number, records.timestamp_of(record), record.key, record.value, record.headers + label
             )
             empty = False
+            if builder.size() >= LABELLED_BATCH_BYTES:  # the next fetch goes on within the stored batch
+                stop = number + 1
+                break
     if empty:
         return empty_batch(span.position + span.stop)
     batch = builder.build()
-    header = replace(read_header(batch), base_offset=span.position, last_offset_delta=span.stop - 1)
+    header = replace(read_header(batch), base_offset=span.position, last_offset_delta=stop - 1)
     write_header(batch, header)
     return memoryview(batch)

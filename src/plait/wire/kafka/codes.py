@@ -110,6 +110,8 @@ def coordinator_code_of(error: errors.Error) -> Code:
         return Code.NOT_COORDINATOR
     if isinstance(error, errors.Unavailable | errors.OutcomeUnknown):
         return Code.COORDINATOR_NOT_AVAILABLE
+    if isinstance(error, errors.Invalid):
+        return Code.INVALID_REQUEST
     return code_of(error) if isinstance(error, errors.Rejected) else Code.UNKNOWN_SERVER_ERROR
 
 
