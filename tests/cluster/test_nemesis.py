@@ -37,6 +37,10 @@ def test_the_promises_hold_under_faults(nemesis):
     assert nemesis("--seconds=15", scripts=["lose_a_primary", "depose_the_sequencer"]).returncode == 0
 
 
+def test_a_pipeline_gives_each_output_once_and_does_not_notice_planned_moves(nemesis):
+    assert nemesis("--pipeline", "--seconds=12", "--servers=3").returncode == 0
+
+
 def test_a_stall_names_its_cause_and_a_brief_pause_changes_nothing(nemesis):
     scripts = ["brief_pauses", "replicas_apart", "sequencer_out_of_reach", "etcd_without_quorum"]
     assert nemesis("--seconds=0", "--servers=3", scripts=scripts).returncode == 0

@@ -14,6 +14,7 @@ ROUNDING_SECONDS = 0.002
 def check(history: History) -> None:
     facts = Facts(history)
     check_writes(facts)
+    check_transactions(facts)
     check_real_time(facts)
     check_writers_order(facts)
     check_offsets(facts)
@@ -88,6 +89,23 @@ def check_writes(facts: Facts) -> None:
             require(None in (asked, got) or asked == got, "a record is not where it was sent", write, record)
 
 
+def check_transactions(facts: Facts) -> None:
+    """Once any of a transaction's records is known, a whole read that begins later has them all."""
+    known: dict[int, float] = {}
+    for record in facts.records.values():
+        if (number := facts.writes[record.value].transaction) is not None:
+            known[number] = min(known.get(number, NEVER), record.at)
+    whole = [
+        s for s in facts.history.scans if s.outcome == "complete" and s.position == 0 and s.below == NEVER
+    ]
+    for write in facts.writes.values():
+        if write.transaction in known and write.value not in facts.records:
+            for scan in whole:
+                due = scan.covers(write.topic) and scan.began > known[write.transaction]
+                excused = not due or facts.may_be_removed(write, scan.ended)
+                require(excused, "only a part of a transaction was stored", write, scan)
+
+
 def check_real_time(facts: Facts) -> None:
     """Whatever began after a position was known comes later in the order, and so does the tail."""
     tails = facts.history.tails
@@ -102,7 +120,8 @@ def check_real_time(facts: Facts) -> None:
     for tail in tails:
         require(tail.position >= floors[bisect_left(times, tail.began)], "the tail went back", tail)
         stored = tail.position - sum(wasted < tail.position for wasted in facts.history.wasted_positions)
-        require(stored <= bisect_left(starts, tail.ended), "more was stored than was sent", tail)
+        sent = bisect_left(starts, tail.ended)
+        require(stored <= sent or not facts.history.dense, "more was stored than was sent", tail)
 
 
 def check_writers_order(facts: Facts) -> None:
@@ -138,8 +157,8 @@ def check_scan_contents(facts: Facts, scan: Scan) -> None:
         from_first = record.topic in topics.KEPT and not scan.position and scan.time_ms is None
         expected = offsets.get((record.topic, record.partition), 0 if from_first else record.offset)
         dense = record.offset == expected or (record.topic, record.offset) == (topics.DELETED, 0)
-        require(dense, "offsets have a gap", scan, record[2:], expected)
-        position, offsets[record.topic, record.partition] = record.position + 1, record.offset + 1
+        require(dense or not facts.history.dense, "offsets have a gap", scan, record[2:], expected)
+        position, offsets[record.topic, record.partition] = record.position + 1, (record.offset or 0) + 1
     if scan.time_ms is not None and scan.records:
         first = scan.records[0]
         # If no record is late enough, a read begins at the tail; and the one found may be removed at once.
@@ -176,7 +195,8 @@ def check_trimmed_has_cause(facts: Facts, scan: Scan) -> None:
             if write.began < scan.ended
             and ((position := facts.position(write)) is None or cursor <= position < scan.below)
         )
-        wasted = scan.below == cursor + 1 and cursor in facts.history.wasted_positions
+        empty = not facts.history.dense and all(record.position != cursor for record in facts.ordered)
+        wasted = scan.below == cursor + 1 and (empty or cursor in facts.history.wasted_positions)
         require(
             wasted or any(facts.may_be_removed(w, scan.ended) for w in ahead),
             "Trimmed had no cause",

@@ -2,18 +2,17 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 
 from plait.errors import Conflict, NotFound
-from plait.storage.limits import Limits
 from tests.simulation import knobs, topics
-from tests.simulation.client import Client
+from tests.simulation.client import VALUE_PATTERN, Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.cluster_faults import ClusterFaults
 from tests.simulation.history import require
 from tests.simulation.operations import Operations
 from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventually, insist
-from tests.simulation.workloads import create_topics, finish_work, require_no_failure, start_work
+from tests.simulation.work import Work
+from tests.simulation.workloads import create_topics, require_no_failure
 from tests.simulation.world import World
 
 WORK_SECONDS = {"calm": [1.5, 3], "damage": [1.5, 3], "recover": [2, 3], "faults": [2, 3, 4, 7]}
@@ -23,13 +22,13 @@ SPARE_KEYS = 10
 HARMLESS_PROBLEMS = ("there is no spare server", "the clock of")
 
 
-async def run(world: World, mode: str) -> None:
+async def run(world: World, mode: str, work: Work) -> None:
     random = world.random("scenario")
     size = random.choice([3, 3, 4] if mode == "damage" else [2, 3, 3, 3, 4, 5])
     replicas = min(size, random.choice([2, 2, 3] if mode == "damage" else [1, 2, 2, 2, 3]))
     limits = knobs.small_cluster_limits(random)
-    if mode == "calm":  # a forgotten producer's retry must fail
-        limits = replace(limits, producers=Limits().producers, producer_idle_ms=Limits().producer_idle_ms)
+    if mode == "calm" or work.NEEDS_PRODUCERS_KEPT:  # a forgotten producer's retry must fail
+        limits = knobs.keeping_producers(limits)
     cluster = Cluster(world, limits, replicas, zones=random.randint(1, 3))
     from_single = mode in ("calm", "faults") and random.random() < 0.25
     if from_single:
@@ -38,17 +37,19 @@ async def run(world: World, mode: str) -> None:
         await cluster.start(size)
     await as_client(world, create_topics)
 
-    until = world.now + random.choice(WORK_SECONDS[mode]) + from_single
+    until = world.now + random.choice(WORK_SECONDS[mode]) + from_single + work.EXTRA_SECONDS
     timeouts = [PATIENT_TIMEOUT_SECONDS] if mode == "calm" else [0.5, 2, 8]
-    workloads = start_work(world, 2, until, timeouts)
+    work.start(2, until, timeouts)
     if from_single:
         await asyncio.sleep(0.5)
         await _grow_from_single(world, cluster, size)
-    faults = ClusterFaults(world, workloads)
+    faults = ClusterFaults(world, work.actors)
     await TROUBLES[mode](world, cluster, faults, until)
-    await finish_work(workloads)
+    await work.finish()
     if mode == "calm":
         require_no_failure(world)
+    await cluster.until_whole()
+    await as_client(world, work.conclude)
     await as_client(world, lambda client: after_healing(world, cluster, client))
     for server in world.servers:
         server.verify()
@@ -136,8 +137,9 @@ async def after_healing(world: World, cluster: Cluster, client: Client) -> None:
         with suppress(NotFound):
             await client.remove(topic)
     await _require_rest(world)
+    machines = bool(cluster.state.topics)  # theirs stay
     await eventually(
-        lambda: not any(server.holds_records() for server in world.servers),
+        lambda: not any(s.holds(VALUE_PATTERN) if machines else s.holds_records() for s in world.servers),
         "removed records stay on disk",
         SETTLE_SECONDS,
     )

@@ -7,7 +7,7 @@ from plait.storage.blocks import TEMPORARY_SUFFIX
 from tests.simulation.disk import CHANGES
 from tests.simulation.drive import Inode
 from tests.simulation.server import Server, Trap
-from tests.simulation.workloads import Workload
+from tests.simulation.work import Actor
 from tests.simulation.world import World
 
 FOR_EVER_SECONDS = 1e6
@@ -18,10 +18,10 @@ Fault = Callable[[], Awaitable[None]]
 class Faults:
     """Each fault ends by itself, except that a black hole stays one."""
 
-    def __init__(self, world: World, workloads: Sequence[Workload]) -> None:
+    def __init__(self, world: World, actors: Sequence[Actor]) -> None:
         self._world = world
         self._network = world.network
-        self._workloads = workloads
+        self._actors = actors
         self._random = world.random("faults")
         self._pick = self._random.choice
 
@@ -58,9 +58,9 @@ class Faults:
         self._server().stop()
 
     async def crash_client(self) -> None:
-        workload = self._pick(self._workloads)
-        workload.host.crash(power=self._pick([False, True]))
-        workload.start()
+        actor = self._pick(self._actors)
+        actor.host.crash(power=self._pick([False, True]))
+        actor.start()
 
     async def pause(self) -> None:
         process = self._pick(self._world.hosts).process

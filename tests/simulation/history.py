@@ -43,6 +43,7 @@ class Write:
     outcome: Literal["stored", "refused", "unknown"] = "unknown"
     error: str | None = None
     reason: str = ""
+    transaction: int | None = None
 
 
 @dataclass
@@ -88,6 +89,7 @@ class History:
     tails: list[Tail] = field(default_factory=list)
     # In a cluster, batches can be ordered just after their topic's deletion. They then go again.
     wasted_positions: list[int] = field(default_factory=list)
+    dense: bool = True  # if not, machines and aborted transactions take positions and offsets too
     clock_spread_seconds: float = 0.0  # between the furthest that servers' clocks have been behind and ahead
 
     def digest(self) -> str:

@@ -26,12 +26,37 @@ CLUSTER_CONSTANTS = {
     "plait.ordering.box.CUTS_PER_READ": [1, 5],
     "plait.ordering.box.MAX_WRITE_KEYS": [2],
 }
+MACHINE_CONSTANTS = {
+    "plait.machines.host.ENTRY_BYTES": [1],
+    "plait.machines.host.LOAD_BYTES": [1, 500],
+    "plait.machines.replay.CHUNK_BYTES": [30, 200],
+    "plait.machines.coordinator.machine.OFFSETS_PER_PART": [1],
+}
+# These make calls fail, so a calm run keeps them.
+FORGETFUL_CONSTANTS = {
+    "plait.machines.sessions.SESSION_IDLE_MS": [100, 1000],
+    "plait.machines.sessions.MAX_SESSIONS": [1, 2],
+}
 SLOW_HEARTBEAT_SECONDS = 0.3
 
 
-def shrink_cluster_constants(random: Random, stack: ExitStack, *, calm: bool) -> None:
+def shrink_machine_constants(random: Random, stack: ExitStack, *, calm: bool) -> None:
+    shrink_constants(random, stack, MACHINE_CONSTANTS)
+    stack.enter_context(patch("plait.machines.host.SNAPSHOT_AFTER_BYTES", random.choice([1, 1000, 4000])))
+    if not calm:
+        shrink_constants(random, stack, FORGETFUL_CONSTANTS)
+        # Always, since to wait these out is much of a run's cost.
+        stack.enter_context(patch("plait.client.membership.SESSION_MS", random.choice([1000, 2500])))
+        stack.enter_context(patch("plait.client.transaction.TIMEOUT_SECONDS", random.choice([0.3, 2])))
+
+
+def keeping_producers(limits: Limits) -> Limits:
+    return replace(limits, producers=Limits().producers, producer_idle_ms=Limits().producer_idle_ms)
+
+
+def shrink_cluster_constants(random: Random, stack: ExitStack, *, forgetful: bool) -> None:
     shrink_constants(random, stack, CLUSTER_CONSTANTS)
-    if not calm:  # it makes hand-overs forget producers, whose retries then fail
+    if forgetful:  # it makes hand-overs forget producers, whose retries then fail
         shrink_constants(random, stack, {"plait.cluster.proposals.HAND_OVER_WEIGHT": [1, 3]})
     stack.enter_context(patch("plait.cluster.tree.FAN_IN", random.choice([2, 2, 16])))
     if random.random() < 0.8:  # heartbeats are much of a run's cost

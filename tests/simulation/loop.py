@@ -36,8 +36,12 @@ class Scheduler:
         return main.result()
 
     def unhandled(self) -> list[str]:
-        """The exceptions of callbacks, and of tasks that nobody has asked for their result."""
-        lost = [task.exception() for task in self.tasks if task._log_traceback]
+        """The exceptions of callbacks, and of tasks that nobody has asked, or was just about to ask."""
+        lost = [
+            task.exception()
+            for task in self.tasks
+            if task._log_traceback and not any(task in handle._args for handle in task.get_loop().due())
+        ]
         return self.errors + ["".join(traceback.format_exception(error)) for error in lost]
 
     def close(self) -> None:
@@ -113,6 +117,10 @@ class Process(asyncio.AbstractEventLoop):
         self.frozen = False
         self.scheduler.ready.extendleft((self, handle) for handle in reversed(self.held))
         self.held.clear()
+
+    def due(self) -> list[asyncio.Handle]:
+        """The callbacks that it would run next, but for a crash or a pause."""
+        return [handle for handle in self.held if not handle.cancelled()]
 
     def time(self) -> float:
         return self.scheduler.now

@@ -5,14 +5,43 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from random import Random
 from typing import NamedTuple
+from unittest.mock import patch
 
-from tests.simulation import checkers, cluster_scenario, invariants, knobs, probes, single_scenario
+from plait.server.server import MACHINES
+from tests.simulation import (
+    checkers,
+    cluster_scenario,
+    invariants,
+    knobs,
+    probes,
+    replays,
+    single_scenario,
+    toy,
+)
+from tests.simulation.groups import GroupWork
 from tests.simulation.history import require
+from tests.simulation.pipeline import PipelineWork
+from tests.simulation.work import Work
+from tests.simulation.workloads import RecordWork, TransactionWork
 from tests.simulation.world import World
 
-MODES = [
+# A seed's remainder picks the trouble, and its quotient the work.
+WORKS: list[tuple[str, type[Work]]] = [
+    *[("records", RecordWork)] * 3,
+    ("transactions", TransactionWork),
+    ("machine", toy.ToyWork),
+    ("groups", GroupWork),
+    ("pipeline", PipelineWork),
+]
+TROUBLES = [
     *("calm", "damage", "damage", *["faults"] * 7),
     *("cluster calm", "cluster damage", "cluster recover", "cluster calm", *["cluster faults"] * 6),
+]
+# A single server cannot mend a machine's log, so damage there is for the other kinds of work.
+MODES = [
+    f"{name} {'faults' if trouble == 'damage' and kind.USES_MACHINES else trouble}"
+    for name, kind in WORKS
+    for trouble in TROUBLES
 ]
 
 
@@ -27,12 +56,16 @@ def mode_of(seed: int) -> str:
 
 def simulate(seed: int) -> Result:
     """Raises if the seed breaks a promise."""
-    clustered, _, mode = mode_of(seed).rpartition(" ")
+    name, *clustered, mode = mode_of(seed).split()
+    kind, calm, random = dict(WORKS)[name], mode == "calm", Random(seed)
     with ExitStack() as stack:
         if clustered:
-            knobs.shrink_cluster_constants(Random(seed), stack, calm=mode == "calm")
+            knobs.shrink_cluster_constants(random, stack, forgetful=not (calm or kind.NEEDS_PRODUCERS_KEPT))
+        knobs.shrink_machine_constants(random, stack, calm=calm)
         with judged(seed) as world:
-            world.run((cluster_scenario if clustered else single_scenario).run(world, mode))
+            world.run(
+                (cluster_scenario if clustered else single_scenario).run(world, mode, kind(world, calm=calm))
+            )
     return Result(world.history.digest(), +world.seen)
 
 
@@ -44,6 +77,8 @@ def judged(seed: int) -> Iterator[World]:
         knobs.shrink_constants(world.random("constants"), stack)
         probes.watch(world, stack)
         invariants.watch(world, stack)
+        replays.watch(world, stack)
+        stack.enter_context(patch.dict(MACHINES, {toy.NAME: toy.ToyService}))
         stack.callback(world.scheduler.close)
         try:
             yield world

@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import plait.server.kafka.front  # noqa: F401  or else a server would import it on a real thread
 from plait.errors import Conflict, Corrupt, Invalid, NotFound, Unavailable
 from plait.log.log import Log
 from plait.log.verify import verify
@@ -96,6 +98,9 @@ class Server:
 
     def holds_records(self) -> bool:
         return bool(annexed_shards(self.drive.files) or verify(SimulatedDisk(self.drive)).records)
+
+    def holds(self, pattern: bytes) -> bool:
+        return any(re.search(pattern, inode.cache) for inode in self.drive.files.values())
 
     def verify(self) -> None:
         try:

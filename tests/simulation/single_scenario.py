@@ -10,7 +10,8 @@ from tests.simulation.client import VALUE_PATTERN, Client
 from tests.simulation.faults import Faults
 from tests.simulation.history import require
 from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventually
-from tests.simulation.workloads import create_topics, finish_work, require_no_failure, start_work
+from tests.simulation.work import Work
+from tests.simulation.workloads import create_topics, require_no_failure
 from tests.simulation.world import World
 
 WORK_SECONDS = [1.5, 1.5, 3, 5]
@@ -18,20 +19,21 @@ RECLAIM_SECONDS = 30
 EMPTY_LOG_BYTES = 16 << 10  # a checkpoint, the journal's reserve and its growth, and empty runs
 
 
-async def run(world: World, mode: str) -> None:
+async def run(world: World, mode: str, work: Work) -> None:
     random = world.random("scenario")
-    world.add_server(knobs.small_limits(random))
+    limits = knobs.small_limits(random)
+    world.add_server(knobs.keeping_producers(limits) if work.NEEDS_PRODUCERS_KEPT else limits)
     if mode == "faults" and random.random() < 0.3:
         faults = Faults(world, [])
         await faults.inject([faults.trap], world.now + 0.01)  # into the very first start
     await as_client(world, create_topics)
 
-    seconds = random.choice(WORK_SECONDS)
+    seconds = random.choice(WORK_SECONDS) + work.EXTRA_SECONDS
     until = world.now + seconds
     timeouts = [PATIENT_TIMEOUT_SECONDS] if mode == "calm" else [0.5, 2, 8]
-    workloads = start_work(world, random.randint(2, 3), until, timeouts)
+    work.start(random.randint(2, 3), until, timeouts)
 
-    faults = Faults(world, workloads)
+    faults = Faults(world, work.actors)
     if mode == "faults":
         await faults.inject(faults.some(), until)
     elif mode == "damage":
@@ -39,19 +41,20 @@ async def run(world: World, mode: str) -> None:
         faults.damage()
         # No loss of power here: after one, damage to the very last block looks like a torn write.
         await faults.inject([faults.crash, faults.restart, faults.remove_index, faults.reset], until)
-    await finish_work(workloads)
+    await work.finish()
 
     if mode == "calm":
         require_no_failure(world)
     if mode == "damage":
         await as_client(world, lambda client: _read_what_is_left(world, client))
     else:
-        await as_client(world, lambda client: _after_healing(world, client))
+        await as_client(world, work.conclude)
+        await as_client(world, lambda client: _after_healing(world, client, empties=not work.USES_MACHINES))
     for server in world.servers:
         server.verify()
 
 
-async def _after_healing(world: World, client: Client) -> None:
+async def _after_healing(world: World, client: Client, *, empties: bool) -> None:
     for topic in topics.ALL:
         write = await client.append(topic)
         require(write.outcome == "stored", "an append failed after the faults had ended", write)
@@ -70,7 +73,7 @@ async def _after_healing(world: World, client: Client) -> None:
     for topic in topics.KEPT:
         await client.log.delete_topic(topic)
     await eventually(
-        lambda: all(server.drive.used_bytes() <= EMPTY_LOG_BYTES for server in world.servers),
+        lambda: not empties or all(server.drive.used_bytes() <= EMPTY_LOG_BYTES for server in world.servers),
         "the space of an emptied log does not come back",
         RECLAIM_SECONDS,
     )

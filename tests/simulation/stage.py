@@ -1,13 +1,13 @@
-"""For scripted scenarios: a whole cluster with its real heartbeats, its topics, and a client."""
+"""For scripted scenarios: a server or a whole cluster with its real heartbeats, topics, and a client."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from plait.storage.limits import Limits
 from tests.simulation import knobs
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.scenario import judged
+from tests.simulation.server import Server
 from tests.simulation.waiting import as_client
 from tests.simulation.workloads import create_topics
 from tests.simulation.world import World
@@ -22,8 +22,16 @@ def play(script: Script, *, servers: int = 3, replicas: int = 2, seed: int = 0, 
         await as_client(world, lambda client: script(world, cluster, client))
 
     with judged(seed) as world:
-        limits = {"producers": Limits().producers, "producer_idle_ms": Limits().producer_idle_ms, **limits}
-        cluster = Cluster(
-            world, replace(knobs.small_cluster_limits(world.random("limits")), **limits), replicas
-        )
+        small = knobs.keeping_producers(knobs.small_cluster_limits(world.random("limits")))
+        cluster = Cluster(world, replace(small, **limits), replicas)
+        world.run(main())
+
+
+def play_alone(script: Callable[[World, Server, Client], Awaitable[None]], *, seed: int = 0) -> None:
+    async def main() -> None:
+        await as_client(world, create_topics)
+        await as_client(world, lambda client: script(world, server, client))
+
+    with judged(seed) as world:
+        server = world.add_server(knobs.keeping_producers(knobs.small_limits(world.random("limits"))))
         world.run(main())

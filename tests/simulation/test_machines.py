@@ -68,6 +68,26 @@ def test_a_pause_holds_timers_and_a_crash_runs_no_cleanup(world):
     assert events == [1, 5]
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+def test_an_error_is_unhandled_unless_a_crash_kept_its_waiter_from_it(awaited):
+    """As when a removed server is switched off just as it finds out."""
+
+    async def fail():
+        host.process.call_soon(host.crash)
+        raise ValueError
+
+    async def run():
+        task = asyncio.create_task(fail())
+        await (task if awaited else asyncio.Event().wait())
+
+    world = World(0)
+    with closing(world.scheduler):
+        host = world.add_host("a")
+        host.spawn(run())
+        world.run(asyncio.sleep(1))
+        assert bool(world.scheduler.unhandled()) != awaited
+
+
 def test_a_reader_that_pauses_holds_up_the_writer(world, pair):
     a, b = pair
     data = Random(0).randbytes(3 * world.network.window_bytes)

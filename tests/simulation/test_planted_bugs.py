@@ -1,16 +1,25 @@
 """Each test breaks the product from outside, and some seed must then fail for the right reason."""
 
 import re
+from itertools import count, islice
 from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
 
+from plait.client.group_reading import _Dealt
 from plait.cluster.member import Member
-from plait.log import producers
+from plait.log import producers, transactions
 from plait.log.intake import Intake
 from plait.log.ordered_reads import OrderedReader
+from plait.log.timeouts import Timeouts
+from plait.machines.coordinator.machine import Coordinator
+from plait.machines.coordinator.writers import Writers
+from plait.machines.host import Host
+from plait.machines.replay import Replay
+from plait.machines.sessions import Sessions
 from plait.ordering.sequencer import Tally
+from plait.server.kafka import fetching
 from plait.storage import batches
 from plait.storage.journal import Journal, Mark
 from plait.storage.store import Store
@@ -21,6 +30,8 @@ from tests.simulation.history import Violation
 from tests.simulation.scenario import mode_of, simulate
 
 LOSS = r"lost or skipped|one position|stored twice|went back|went before|verify found damage|rolled back"
+SHOWN = r"refused record was stored|only a part of a transaction"
+MAX_SEEDS = 200
 
 
 def no_journal_sync():
@@ -78,7 +89,7 @@ def no_compare_and_swap():
 
 
 def no_producers_handed_over():
-    return patch.object(producers, "with_latest", lambda end, count: replace(end, producers={}))
+    return patch.object(producers, "with_latest", lambda state, end, count: replace(end, producers={}))
 
 
 def no_fresh_read():
@@ -88,19 +99,91 @@ def no_fresh_read():
     return patch.object(Member, "fresh", stale)
 
 
+def no_wait_for_open_transactions():
+    return patch.object(transactions, "is_undecided", lambda *_: False)
+
+
+def no_stable_offset():
+    return patch.object(fetching, "stable_offset", lambda state, partition: partition.end.offset)
+
+
+def no_list_of_aborts():
+    return patch.object(transactions, "is_aborted", lambda *_: False)
+
+
+def no_timeout_of_transactions():
+    return patch.object(Timeouts, "overdue", lambda _: [])
+
+
+def no_fencing_by_epoch():
+    return patch.object(Writers, "check", lambda writers, writer: writers.all[writer.name])
+
+
+def no_fencing_by_generation():
+    return patch.object(Coordinator, "_check_may_commit", lambda *_, **__: None)
+
+
+def no_wait_for_the_reader_before_a_commit():
+    settle = _Dealt.settle
+    return patch.object(_Dealt, "settle", lambda dealt, progress, **_: settle(dealt, progress, last_too=True))
+
+
+def no_verdicts_in_snapshots():
+    snapshot = Replay.snapshot
+
+    def forgetful(replay):
+        with patch.object(replay._step, "verdicts", {}):
+            return snapshot(replay)
+
+    return patch.object(Replay, "snapshot", forgetful)
+
+
+def no_receipts_in_snapshots():
+    return patch.object(Sessions, "receipts", lambda *_: iter(()))
+
+
+def no_sessions():
+    return patch.object(Sessions, "apply", lambda sessions, once, step, work: work())
+
+
+def no_fresh_read_of_a_machine():
+    return patch.object(Host, "fresh", Host.ready)
+
+
 # With the faults that are named, a bug shows within a few seeds. With none, the seed picks them.
 BUGS = [
-    (no_journal_sync, "faults", ["lose_power"], LOSS),
-    (no_directory_sync, "faults", ["lose_power"], LOSS + "|directory is empty"),
-    (no_deduplication, "faults", [], "stored twice|more was stored|refused record was stored"),
-    (no_rewriting_in_recovery, "faults", ["fail_sync"], LOSS),
-    (no_trimmed_error, "calm", [], "lost or skipped|offsets have a gap"),
-    (no_checksum_on_reads, "damage", [], "nobody wrote|has moved"),
-    (no_removal_of_files, "calm", [], "stay on disk"),
-    (no_wait_for_backups, "cluster calm", [], "acknowledged before .* had synced it"),
-    (no_compare_and_swap, "cluster faults", ["doubt_etcd", "pause_server"], "servers disagree|" + LOSS),
-    (no_producers_handed_over, "cluster faults", ["crash", "stall"], "stored twice|more was stored"),
-    (no_fresh_read, "cluster faults", ["bridge"], "tail went back|lost or skipped"),
+    (no_journal_sync, "records faults", ["lose_power"], LOSS),
+    (no_directory_sync, "records faults", ["lose_power"], LOSS + "|directory is empty"),
+    (no_deduplication, "records faults", [], "stored twice|more was stored|refused record was stored"),
+    (no_rewriting_in_recovery, "records faults", ["fail_sync"], LOSS),
+    (no_trimmed_error, "records calm", [], "lost or skipped|offsets have a gap"),
+    (no_checksum_on_reads, "records damage", [], "nobody wrote|has moved"),
+    (no_removal_of_files, "records calm", [], "stay on disk"),
+    (no_wait_for_backups, "records cluster calm", [], "acknowledged before .* had synced it"),
+    (
+        no_compare_and_swap,
+        "records cluster faults",
+        ["doubt_etcd", "pause_server"],
+        "servers disagree|" + LOSS,
+    ),
+    (no_producers_handed_over, "records cluster faults", ["crash", "stall"], "stored twice|more was stored"),
+    (no_fresh_read, "records cluster faults", ["bridge"], "tail went back|lost or skipped"),
+    (no_wait_for_open_transactions, "transactions calm", [], SHOWN),
+    (no_list_of_aborts, "transactions calm", [], SHOWN),
+    (no_timeout_of_transactions, "transactions faults", ["crash_client"], "is stuck|made no progress"),
+    (no_stable_offset, "pipeline calm", [], SHOWN),
+    (no_fencing_by_epoch, "pipeline faults", ["pause"], "not exactly one|lost or skipped|" + SHOWN),
+    (no_fencing_by_generation, "pipeline faults", ["pause"], "not exactly one|offset went back"),
+    (
+        no_wait_for_the_reader_before_a_commit,
+        "groups faults",
+        ["crash_client"],
+        "group never|group skipped|before its record",
+    ),
+    (no_verdicts_in_snapshots, "machine faults", ["crash"], "differs from the live one.*verdicts"),
+    (no_receipts_in_snapshots, "machine calm", [], "differs from the live one.*results"),
+    (no_sessions, "machine faults", ["reset", "stall"], "took effect twice"),
+    (no_fresh_read_of_a_machine, "machine cluster faults", ["split", "pause_server"], "was stale"),
 ]
 
 
@@ -109,7 +192,7 @@ def test_it_is_caught(bug, mode, faults, symptom, monkeypatch):
     if faults:
         monkeypatch.setattr(Faults, "some", lambda self: [getattr(self, name) for name in faults])
     with bug():
-        for seed in (seed for seed in range(800) if mode_of(seed) == mode):
+        for seed in islice((seed for seed in count() if mode_of(seed) == mode), MAX_SEEDS):
             try:
                 simulate(seed)
             except Violation as violation:

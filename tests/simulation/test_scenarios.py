@@ -10,6 +10,7 @@ from plait.server import connection
 from tests.simulation import knobs, topics
 from tests.simulation.scenario import judged
 from tests.simulation.single_scenario import RECLAIM_SECONDS
+from tests.simulation.stage import play_alone
 from tests.simulation.waiting import as_client, eventually
 from tests.simulation.workloads import create_topics
 
@@ -72,3 +73,17 @@ def test_a_connection_that_waits_for_reply_memory_does_not_wait_for_its_own():
         world.network.window_bytes = 512
         world.add_server(knobs.small_limits(world.random("limits")))
         world.run(main())
+
+
+def test_a_condition_that_failed_after_a_lost_attempt_is_no_conflict_while_that_may_yet_be_stored():
+    async def script(world, server, client):
+        await client.append(topics.KEPT[0])
+        [socket] = [s for s in world.network.sockets if s.process is client.host.process]
+        socket.stall(15)
+        early = await client.append(topics.KEPT[0], expect_offset=2)
+        assert early.error == "OutcomeUnknown" and "next offset is 1, not 2" in early.reason
+        await client.append(topics.KEPT[0])
+        await asyncio.sleep(15)
+        assert (await client.read()).records[2].value == early.value
+
+    play_alone(script)

@@ -1,19 +1,19 @@
 """What clients do: each writes, reads, subscribes and administers, all at once over one connection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import re
 from contextlib import suppress
 from datetime import timedelta
 
-from plait.errors import Conflict, Corrupt, NotFound, OutcomeUnknown, Unavailable
+from plait.errors import Conflict, Corrupt, NotFound, Unavailable
 from plait.log.archive import Wanted
+from plait.log.transactions import stable_offset
 from plait.wire import records
 from tests.simulation import topics
 from tests.simulation.client import Client
-from tests.simulation.history import Sighting, require
-from tests.simulation.host import Host
+from tests.simulation.history import Sighting, Write, require
 from tests.simulation.server import Server
-from tests.simulation.waiting import eventually
+from tests.simulation.work import Action, Actor, Work
 from tests.simulation.world import World
 
 KEYS = [None, None, b"a", b"b", b"c", b"d"]
@@ -30,50 +30,40 @@ async def create_topics(client: Client) -> None:
         )
 
 
-class Workload:
-    def __init__(self, world: World, host: Host, until: float, timeouts: list[float]) -> None:
-        self.host = host
-        self._world = world
-        self._random = host.random
-        self._until = until
-        self._timeouts = timeouts
+class RecordWork(Work):
+    USES_MACHINES = False
 
-    def start(self) -> None:
-        """In a new process, if the last has crashed."""
-        self.task = self.host.spawn(self._run())
+    def cast(self, clients: int) -> list[Actor]:
+        self.world.outside.create_task(_keep_fetching(self.world, self.until))
+        return [self.actor() for _ in range(clients)]
 
-    async def _run(self) -> None:
-        self._client = Client(self._world, self.host, self._random.choice(self._timeouts))
-        self._log = self._client.log
-        writes = [self._append, self._send, self._append_many, self._race]
+    def actor(self) -> Actor:
+        return Workload(self)
+
+    async def conclude(self, client: Client) -> None:
+        """The scenarios' last reads and the checkers do all that it needs."""
+
+
+class TransactionWork(RecordWork):
+    """The same, with transactions among the writes."""
+
+    def actor(self) -> Actor:
+        return TransactionWorkload(self)
+
+
+class Workload(Actor):
+    async def act(self) -> None:
         reads = [self._read, self._record_at, self._client.tail, self._log.status]
         changes = [self._trim, self._trim, self._delete, self._create, self._configure, self._reshard]
         await asyncio.gather(
-            self._repeat(writes, self._random.choice([0.05, 0.2])),  # one task, so its records have an order
+            self._repeat(self._writes(), self._random.choice([0.05, 0.2])),  # one task, so they have an order
             self._repeat(reads, 0.3),
             self._repeat([self._subscribe], 0.5),
             self._repeat(changes, 0.6),
         )
-        try:
-            await self._log.close()
-        except (Unavailable, OutcomeUnknown):  # of a send that was cancelled while it waited for room
-            self._world.seen["call failed"] += 1
 
-    async def _repeat(self, actions: list[Callable[[], Awaitable]], pause_seconds: float) -> None:
-        random = self._random
-        while self._world.now < self._until:
-            await asyncio.sleep(random.expovariate(1 / pause_seconds))
-            cancel_after = random.expovariate(100) if random.random() < 0.1 else None
-            try:
-                async with asyncio.timeout(cancel_after):
-                    await random.choice(actions)()
-            except TimeoutError:
-                self._world.seen["cancellation"] += 1
-            except (Unavailable, OutcomeUnknown):
-                self._world.seen["call failed"] += 1
-            except Corrupt:
-                if not self._world.damaged:
-                    raise
+    def _writes(self) -> list[Action]:
+        return [self._append, self._send, self._append_many, self._race]
 
     async def _append(self) -> None:
         pick = self._random.choice
@@ -142,36 +132,40 @@ class Workload:
     async def _configure(self) -> None:
         await self._log.configure_topic(topics.AGED, retention=self._random.choice([AGE, AGE, None]))
 
-    async def _reshard(self) -> None:
-        if self._random.random() < 0.5:
-            await self._log.add_shard()
-        else:
-            with suppress(NotFound):  # it was spent, and is no longer listed
-                await self._log.finalize_shard(self._random.choice(await self._log.shards()).id)
-        self._world.seen["reconfiguration"] += 1
 
+class TransactionWorkload(Workload):
+    def _writes(self) -> list[Action]:
+        return [self._append, self._send, self._transact, self._transact, self._transact, self._doom]
 
-def start_work(world: World, clients: int, until: float, timeouts: list[float]) -> list[Workload]:
-    workloads = [Workload(world, world.add_host(f"client-{n}"), until, timeouts) for n in range(clients)]
-    for workload in workloads:
-        workload.start()
-    world.outside.create_task(_keep_fetching(world, until))
-    return workloads
+    async def _transact(self) -> None:
+        pick, names = self._random.choice, [*topics.KEPT, *topics.ALL]
+        await self._client.transact([(pick(names), pick(KEYS)) for _ in range(self._random.randint(1, 8))])
 
-
-async def finish_work(workloads: list[Workload]) -> None:
-    await eventually(lambda: all(workload.task.done() for workload in workloads), "a client is stuck")
+    async def _doom(self) -> None:
+        """Its last condition fails, when its other records may be stored already."""
+        writes = self._client.begin_together([(topic, None, 0) for topic in (*topics.KEPT, topics.TRIMMED)])
+        writes[-1].expect_offset = 1 << 40
+        await self._client.commit(writes)
 
 
 def require_no_failure(world: World) -> None:
-    """In a cluster a batch may have to go twice. If its topic is deleted between, its fate is unknown."""
+    """In a cluster a batch may have to go twice, and then two things leave its fate unknown.
+
+    Its topic is deleted between; or it expects an offset yet to come, which the first copy may still get.
+    """
     failed = [
         write
         for write in world.history.writes.values()
-        if write.error not in (None, "Conflict")
-        and not (world.etcd.data and write.topic == topics.DELETED and "has been deleted" in write.reason)
+        if write.error not in (None, "Conflict") and not (world.etcd.data and _may_be_in_doubt(write))
     ]
     require(not failed and not world.seen["call failed"], "a call failed without a fault", *failed[:3])
+
+
+def _may_be_in_doubt(write: Write) -> bool:
+    deleted = write.topic == topics.DELETED or write.transaction is not None
+    if ahead := re.search(r"next offset is (\d+), not (\d+)", write.reason):
+        return int(ahead[1]) < int(ahead[2])
+    return deleted and "has been deleted" in write.reason
 
 
 async def _keep_fetching(world: World, until: float) -> None:
@@ -187,19 +181,19 @@ async def _fetch(world: World, server: Server) -> None:
     log, random = server.log, server.host.random
     if log is None:
         return
-    partitions = list(log.state.partitions.values())
+    partitions = [partition for topic in log.state.visible_topics() for partition in topic.partitions]
     wanted = [
         Wanted(
             p,
             random.randint(p.start_offset, max(p.start_offset, p.end.offset)),
-            p.end.offset,
+            stable_offset(log.state, p),
             random.choice([1, 500, 5000]),
         )
         for p in random.sample(partitions, min(3, len(partitions)))
     ]
     names = [log.state.topic_of(partition.key).name for partition, *_ in wanted]
     behind = [want for want in wanted if want.offset < want.end]
-    results = await log.archive.fetch(wanted, random.choice([1, 5000]))
+    results = await log.archive.fetch(wanted, random.choice([1, 5000]), committed=True)
     for name, (partition, offset, *_), batches in zip(names, wanted, results, strict=True):
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)
@@ -208,7 +202,8 @@ async def _fetch(world: World, server: Server) -> None:
         elif found := [record for batch in batches for record in records.records(batch)]:
             offsets = [record.offset for record in found]
             dense = offsets == list(range(offsets[0], offsets[-1] + 1))
-            require(dense and offset in offsets, "a fetch skipped records", name, offset, offsets)
+            whole = (dense and offset in offsets) or not world.history.dense
+            require(whole, "a fetch skipped records", name, offset, offsets)
             world.seen["fetch"] += 1
             world.history.sightings += [
                 Sighting(world.now, r.value, name, None, partition.index, r.offset, r.timestamp)

@@ -30,6 +30,7 @@ class World:
         self.hosts: list[Host] = []
         self.servers: list[Server] = []
         self.retired: list[Server] = []
+        self._counts: Counter[str] = Counter()
 
     @property
     def now(self) -> float:
@@ -41,6 +42,11 @@ class World:
 
     def random(self, purpose: str) -> Random:
         return Random(f"{self.seed} {purpose}")
+
+    def count(self, kind: str) -> int:
+        """0 the first time, then 1, and so on."""
+        self._counts[kind] += 1
+        return self._counts[kind] - 1
 
     def add_host(self, name: str) -> Host:
         self.hosts.append(Host(name, self.scheduler, self.network, self.random(name)))

@@ -56,14 +56,17 @@ class Machine:
         await channel.call(m.Abort(self.name, transaction))
 
     async def _connect(self) -> Channel:
-        home = await self._find()
-        self._channel = self._channel or (
-            self._servers.following(self._locate) if home else self._servers.any
-        )
+        """A channel of its own even to a single server, which may become one of a cluster."""
+        await self._find()
+        self._channel = self._channel or self._servers.following(self._locate)
         return self._channel
 
     async def _locate(self) -> Address:
-        return Address.parse(await self._find())
+        if home := await self._find():
+            return Address.parse(home)
+        if link := self._servers.any.link:
+            return link.address
+        raise self._servers.any.unavailable()
 
     async def _find(self) -> str:
         home = await self._servers.any.call(m.FindMachine(self.name))

@@ -28,6 +28,7 @@ def main() -> int:
     parser.add_argument(
         "--script", action="append", default=[], choices=campaign.SCRIPTS, help="run it first"
     )
+    parser.add_argument("--pipeline", action="store_true", help="test groups and transactions, not appends")
     parser.add_argument("--bug", choices=BUGS, help="plant it in every server; the run should then fail")
     parser.add_argument("--patience", type=float, default=45, help="seconds to wait for progress")
     parser.add_argument("--scratch", type=Path, help="where to make the run's folder")
@@ -39,7 +40,9 @@ def main() -> int:
         network.isolate()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # process 1 would ignore it
-    plan = campaign.Plan(given.seed, given.seconds, given.script, given.servers, given.bug, given.patience)
+    plan = campaign.Plan(
+        given.seed, given.seconds, given.script, given.servers, given.bug, given.patience, given.pipeline
+    )
     folder = Path(tempfile.mkdtemp(prefix="plait-nemesis-", dir=given.scratch))
     print(f"seed {plan.seed}, in {folder}", flush=True)
     if not _report(asyncio.run(campaign.run(plan, folder))):
@@ -51,11 +54,12 @@ def main() -> int:
 def _report(history: History) -> bool:
     """Returns whether the history is sound."""
     outcomes = Counter(append.outcome for append in history.appends)
-    print(
-        f"appends: {outcomes['acknowledged']} acknowledged, {outcomes['refused']} refused,"
-        f" {outcomes['unknown']} unknown; {sum(read.finished for read in history.reads)} reads,"
-        f" {len(history.tails)} tails, {len(history.final_reads)} final reads"
-    )
+    if outcomes:
+        print(
+            f"appends: {outcomes['acknowledged']} acknowledged, {outcomes['refused']} refused,"
+            f" {outcomes['unknown']} unknown; {sum(read.finished for read in history.reads)} reads,"
+            f" {len(history.tails)} tails, {len(history.final_reads)} final reads"
+        )
     kinds: Counter[str] = Counter()
     for kind, example in violations(history):
         kinds[kind] += 1

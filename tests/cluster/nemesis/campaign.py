@@ -13,6 +13,7 @@ import plait
 from tests.cluster.nemesis import clients, diagnoses, faults, kafka_clients, scripts
 from tests.cluster.nemesis.cluster import Cluster
 from tests.cluster.nemesis.history import History
+from tests.cluster.nemesis.pipeline import PARTITIONS, Pipeline
 from tests.cluster.nemesis.stage import Stage, Stalled
 
 SCRIPTS = {
@@ -35,6 +36,7 @@ class Plan:
     servers: int
     bug: str | None
     patience: float  # in seconds, for anything that must happen
+    pipeline: bool
 
 
 async def run(plan: Plan, folder: Path) -> History:
@@ -44,9 +46,12 @@ async def run(plan: Plan, folder: Path) -> History:
         async with plait.aconnect(cluster.addresses, timeout=3, connect_timeout=START_SECONDS) as admin:
             stage = Stage(cluster, admin, history, Random(plan.seed), START_SECONDS)
             await stage.heal()
-            for topic, partitions in clients.TOPICS.items():
+            for topic, partitions in (PARTITIONS if plan.pipeline else clients.TOPICS).items():
                 await stage.until("a topic", partial(admin.create_topic, topic, partitions))
-            await _observe(stage, plan)
+            if plan.pipeline:
+                await Pipeline(stage, folder).run(plan.seconds, plan.patience)
+            else:
+                await _observe(stage, plan)
     return history
 
 
@@ -91,7 +96,7 @@ async def _write_through_harm(stage: Stage, plan: Plan) -> None:
             for script in plan.scripts:
                 stage.say(script)
                 await SCRIPTS[script](stage)
-            await faults.torment(stage, plan.seconds)
+            await faults.torment(stage, plan.seconds, faults.FAULTS, stage.sequencer)
             await stage.heal()
             await _require_progress(stage)
         except Stalled as stall:

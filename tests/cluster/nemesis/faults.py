@@ -1,12 +1,15 @@
 """Random faults. Each lasts until the cluster is healed, and the seed decides which come, and when."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import plait
 from tests.cluster.nemesis.cluster import ETCD_HOSTS, Node, hosts
 from tests.cluster.nemesis.network import CLIENTS
 from tests.cluster.nemesis.stage import Stage
+
+Fault = Callable[[Stage, Node], Awaitable[None]]
 
 
 async def kill(stage: Stage, victim: Node) -> None:
@@ -94,22 +97,29 @@ FAULTS = (
 )
 
 
-async def torment(stage: Stage, seconds: float) -> None:
+async def torment(
+    stage: Stage,
+    seconds: float,
+    kinds: Sequence[Fault],
+    find_favourite: Callable[[], Awaitable[Node | None]],
+    revive_clients: Callable[[], None] = lambda: None,
+) -> None:
     """Rounds of one to three faults at once. Some rounds begin before the last one's damage is repaired."""
     random, loop = stage.random, asyncio.get_running_loop()
     deadline, deck = loop.time() + seconds, []
     while loop.time() < deadline:
-        sequencer = await stage.sequencer()
+        favourite = await find_favourite()
         for _ in range(random.randint(1, 3)):
-            deck = deck or random.sample(FAULTS, len(FAULTS))  # so that a short run has all kinds
+            deck = deck or random.sample(kinds, len(kinds))  # so that a short run has all kinds
             fault, victim = deck.pop(), random.choice(stage.cluster.servers)
-            if random.random() < 0.4 and sequencer:
-                victim = sequencer
-            stage.say(f"{fault.__name__}, aimed at {victim.host}{', the sequencer' * (victim is sequencer)}")
+            if random.random() < 0.4 and favourite:
+                victim = favourite
+            stage.say(f"{fault.__name__}, aimed at {victim.host}{', the favourite' * (victim is favourite)}")
             await fault(stage, victim)
             await asyncio.sleep(random.uniform(0, 0.7))
         await asyncio.sleep(random.choice([0.2, 1, 2, 5]))
         stage.say("healing")
+        revive_clients()
         if random.random() < 0.5:
             await stage.heal()
             stage.say("whole again")

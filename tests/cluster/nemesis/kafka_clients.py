@@ -11,6 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 
 from tests.cluster.nemesis.clients import KEYS, TOPICS
 from tests.cluster.nemesis.history import Append, History
+from tests.cluster.nemesis.worker import settings
 
 WRITER = "kafka"
 MAX_UNACKNOWLEDGED = 2000
@@ -27,7 +28,8 @@ def produce(
             append.outcome, append.place = "acknowledged", (message.partition(), message.offset())
 
     producer = Producer(
-        _settings(addresses) | {"enable.idempotence": True, "request.timeout.ms": 2000, "linger.ms": 2}
+        settings(",".join(addresses))
+        | {"enable.idempotence": True, "request.timeout.ms": 2000, "linger.ms": 2}
     )
     numbers = count()
     try:
@@ -46,10 +48,10 @@ def produce(
 
 
 def fetch_all(history: History, addresses: Sequence[str], patience: float) -> None:
-    settings = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True}
+    options = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True}
     unfinished = {(topic, n) for topic, partitions in TOPICS.items() for n in range(partitions)}
     fetched, deadline = set(), monotonic() + patience
-    with closing(Consumer(_settings(addresses) | settings | {"fetch.wait.max.ms": 20})) as consumer:
+    with closing(Consumer(settings(",".join(addresses)) | options | {"fetch.wait.max.ms": 20})) as consumer:
         consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for topic, n in unfinished])
         while unfinished and monotonic() < deadline:
             for message in consumer.consume(10_000, 0.1):
@@ -61,14 +63,3 @@ def fetch_all(history: History, addresses: Sequence[str], patience: float) -> No
         history.stalls.append(f"Kafka's consumer did not reach the end of {sorted(unfinished)}")
     else:
         history.fetched = fetched
-
-
-def _settings(addresses: Sequence[str]) -> dict[str, object]:
-    """Short waits, so that it retries in the middle of faults and does not sleep through them."""
-    return {
-        "bootstrap.servers": ",".join(addresses),
-        "socket.timeout.ms": 3000,
-        "socket.connection.setup.timeout.ms": 1000,
-        "reconnect.backoff.max.ms": 500,
-        "log_level": 0,
-    }

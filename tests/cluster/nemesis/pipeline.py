@@ -1,0 +1,232 @@
+"""A run of groups and transactions: each input must give one output, while servers and workers die."""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import aclosing, closing, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from threading import Event
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+import plait
+from plait.wire.groups import COORDINATOR
+from plait.wire.messages import FindMachine
+from tests.cluster.nemesis import faults, worker
+from tests.cluster.nemesis.cluster import Node
+from tests.cluster.nemesis.stage import Stage, Stalled
+from tests.cluster.nemesis.worker import DOOMED, INPUT, OUTPUT
+
+PARTITIONS = {INPUT: 4, OUTPUT: 3}
+WORKERS = 2
+NATIVE_GROUP = "natives"
+FEED_SECONDS = 0.05
+VIEW = f"{OUTPUT}.ordered"
+
+
+@dataclass
+class Tally:
+    """The values that were seen, each list in the order of its reader."""
+
+    acknowledged: list[bytes] = field(default_factory=list)
+    handled: list[bytes] = field(default_factory=list)  # by a group of Plait's own
+    watched: dict[str, list[bytes]] = field(default_factory=lambda: {OUTPUT: [], VIEW: [], "subscribe": []})
+    errors: list[str] = field(default_factory=list)  # that faults may cause, and planned moves may not
+    inputs: list[bytes] = field(default_factory=list)  # these two are read at the end
+    outputs: list[bytes] = field(default_factory=list)
+
+    def violations(self) -> Iterator[str]:
+        made = Counter(map(source_of, self.outputs))
+        yield from (f"{value} has {made[value]} outputs" for value in self.inputs if made[value] != 1)
+        yield from (f"{value} was lost" for value in set(self.acknowledged) - set(self.inputs))
+        yield from (f"Plait's group skipped {value}" for value in set(self.inputs) - set(self.handled))
+        for reader, values in {"read": self.outputs, **self.watched}.items():
+            yield from (f"{reader} showed the aborted {value}" for value in values if value.endswith(DOOMED))
+            arranged = sorted if reader == OUTPUT else list  # only partitions have no order between them
+            if arranged(values) != arranged(self.outputs):
+                yield f"{reader} showed {len(values)} outputs, not the {len(self.outputs)} that count"
+
+
+def source_of(output: bytes) -> bytes:
+    return output.partition(b"/")[0]
+
+
+class Pipeline:
+    def __init__(self, stage: Stage, folder: Path) -> None:
+        self._stage = stage
+        self._tally = Tally()
+        self._servers = ",".join(stage.cluster.addresses)
+        self._workers = [
+            Node(
+                name, "", [sys.executable, "-m", worker.__name__, name, self._servers], folder, stage.history
+            )
+            for name in map("worker{}".format, range(WORKERS))
+        ]
+        self._feeding = True
+
+    async def run(self, seconds: float, patience: float) -> None:
+        stage, tally, ended = self._stage, self._tally, Event()
+        async with plait.aconnect(self._servers) as log, asyncio.TaskGroup() as tasks:
+            feeder = tasks.create_task(self._feed(log))
+            readers = [
+                tasks.create_task(_collect(log.subscribe(OUTPUT), tally.watched["subscribe"])),
+                tasks.create_task(_collect(log.subscribe(INPUT, group=NATIVE_GROUP), tally.handled)),
+            ]
+            tasks.create_task(asyncio.to_thread(self._watch, ended))
+            try:
+                await self._heal()
+                stage.patience = patience
+                await self._move_as_planned()
+                await faults.torment(stage, seconds, self._faults(), self._home, self._revive)
+                await self._heal()
+                self._feeding = False
+                await feeder
+                await self._drain(log)
+            except Stalled as stall:
+                stage.history.stalls.append(str(stall))
+            finally:
+                ended.set()
+                for task in (feeder, *readers):
+                    task.cancel()
+                for node in self._workers:
+                    node.kill()
+        stage.say(
+            f"{len(tally.inputs)} inputs, {len(tally.outputs)} outputs, {len(self._errors())} errors met"
+        )
+        if tally.inputs:
+            stage.history.failures += tally.violations()
+
+    async def _feed(self, log) -> None:
+        for number in count():
+            if not self._feeding:
+                return
+            values = [b"%d.%d" % (number, partition) for partition in range(PARTITIONS[INPUT])]
+            try:
+                async with log.transaction() as transaction:
+                    for partition, value in enumerate(values):
+                        transaction.append(INPUT, value, partition=partition)
+                self._tally.acknowledged += values
+            except (plait.Unavailable, plait.OutcomeUnknown) as error:
+                self._tally.errors.append(repr(error))
+            await asyncio.sleep(FEED_SECONDS)
+
+    def _watch(self, ended: Event) -> None:
+        options = {"group.id": "unused", "enable.auto.commit": False, "isolation.level": "read_committed"}
+        places = [(VIEW, 0), *((OUTPUT, partition) for partition in range(PARTITIONS[OUTPUT]))]
+        with closing(Consumer(worker.settings(self._servers) | options)) as consumer:
+            consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in places])
+            while not ended.is_set():
+                for message in consumer.consume(1000, 0.2):
+                    if message.error():
+                        self._tally.errors.append(str(message.error()))
+                    else:
+                        self._tally.watched[message.topic()].append(message.value())
+
+    async def _move_as_planned(self) -> None:
+        """No client may see an error, and no group may rebalance."""
+        stage, admin = self._stage, self._stage.admin
+
+        async def drain(home: Node) -> None:
+            number = next(s.id for s in (await admin.status()).servers if s.address == home.address)
+            await admin.drain_server(number)
+            await self._until_moved(home)
+            await admin.undrain_server(number)
+
+        async def stop(home: Node) -> None:
+            await home.stop()
+            await self._until_moved(home)
+
+        async def add_shard(home: Node) -> None:
+            await admin.add_shard()
+            for shard in await admin.shards():  # one of these has the coordinator
+                if (shard.state, shard.primary) == ("open", home.address):
+                    await admin.finalize_shard(shard.id)
+
+        for move in (drain, stop, add_shard):
+            before = await self._generations(), self._errors()
+            stage.say(f"{move.__name__}, aimed at the coordinator")
+            await move(await stage.until("a coordinator", self._home))
+            await self._heal()
+            if (after := (await self._generations(), self._errors())) != before:
+                stage.history.failures.append(f"clients noticed {move.__name__}: {before} became {after}")
+
+    def _faults(self) -> list[faults.Fault]:
+        async def kill_a_worker(stage: Stage, victim: Node) -> None:
+            stage.random.choice(self._workers).kill()
+
+        async def pause_a_worker(stage: Stage, victim: Node) -> None:
+            """At times until it has lost its partitions, so that it wakes as a zombie."""
+            stage.random.choice(self._workers).pause()
+            await asyncio.sleep(stage.random.choice([0, worker.SESSION_MS / 1000 + 1]))
+
+        return [
+            *(kill_a_worker, pause_a_worker, faults.kill, faults.pause, faults.kill_every_server),
+            *(faults.kill_and_restart, faults.isolate, faults.cut_from_clients),
+        ]
+
+    def _revive(self) -> None:
+        for node in self._workers:
+            node.revive()
+
+    async def _heal(self) -> None:
+        """Until every worker is in the group, and records that are fed from now on come through."""
+        stage, tally = self._stage, self._tally
+        self._revive()
+        await stage.heal()
+        fed = len(tally.acknowledged)
+
+        async def flowing() -> bool:
+            with suppress(plait.NotFound):
+                group = await stage.admin.describe_group(worker.GROUP)
+                assert (group.state, len(group.members)) == ("Stable", WORKERS), group
+                new = set(tally.acknowledged[fed : fed + PARTITIONS[INPUT]])
+                return bool(new) and new <= set(map(source_of, tally.watched[OUTPUT])) & set(tally.handled)
+            return False
+
+        await stage.until("new outputs", flowing)
+
+    async def _drain(self, log) -> None:
+        stage, tally = self._stage, self._tally
+        tally.inputs = [record.value async for record in log.read(INPUT)]
+
+        async def through() -> bool:
+            tally.outputs = [record.value async for record in log.read(OUTPUT)]
+            assert set(tally.inputs) <= set(map(source_of, tally.outputs)), "some inputs have no output"
+            assert set(tally.inputs) <= set(tally.handled), "Plait's group is behind"
+            return all(len(values) >= len(tally.outputs) for values in tally.watched.values())
+
+        await stage.until("the last outputs", through)
+        written = sum(partition.end_offset for partition in (await log.describe_topic(OUTPUT)).partitions)
+        stage.say(f"{written - len(tally.outputs)} outputs were aborted")
+        if written == len(tally.outputs):
+            stage.history.failures.append("no transaction was aborted, so the run shows nothing")
+
+    async def _home(self) -> Node | None:
+        with suppress(plait.Unavailable):
+            return self._stage.cluster.at(
+                (await self._stage.admin._channel().call(FindMachine(COORDINATOR))).server
+            )
+        return None
+
+    async def _until_moved(self, home: Node) -> None:
+        async def moved() -> bool:
+            return await self._home() not in (None, home)
+
+        await self._stage.until("the coordinator to move", moved)
+
+    async def _generations(self) -> dict[str, int]:
+        groups = await self._stage.until("the groups", self._stage.admin.groups)
+        return {group.name: group.generation for group in groups}
+
+    def _errors(self) -> list[str]:
+        lines = [line for node in self._workers for line in node.output.read_text().splitlines()]
+        return [*self._tally.errors, *(line for line in lines if line.startswith(worker.ERROR))]
+
+
+async def _collect(reader, values: list[bytes]) -> None:
+    async with aclosing(reader):
+        async for record in reader:
+            values.append(record.value)
