@@ -8,6 +8,7 @@ from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
 from plait.wire.kafka.codes import Code
 from tests.clients import raw
+from tests.simulation.history import require
 from tests.simulation.host import Host
 from tests.simulation.world import World
 
@@ -103,8 +104,10 @@ class KafkaClient:
         request.topics[0].partitions[0].partition = place[1]
         reply = await self._insist("Fetch", request, place, lambda: self._find_leader(place))
         batches = raw.batches_in(_PARTS["Fetch"](reply)[0].records or b"")
-        records = [record for batch in batches for record in batch if record.offset >= offset]
-        return records, max([offset, *(batch.next_offset for batch in batches)])
+        records = [r for b in batches if not b.is_control_batch for r in b if r.offset >= offset]
+        following = batches[-1].next_offset if batches else offset
+        require(following > offset or not batches, "a fetch gave only what the consumer had", place, offset)
+        return records, following
 
     def close(self) -> None:
         for connection in self._connections.values():

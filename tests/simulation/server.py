@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -98,9 +97,6 @@ class Server:
 
     def holds_records(self) -> bool:
         return bool(annexed_shards(self.drive.files) or verify(SimulatedDisk(self.drive)).records)
-
-    def holds(self, pattern: bytes) -> bool:
-        return any(re.search(pattern, inode.cache) for inode in self.drive.files.values())
 
     def verify(self) -> None:
         try:

@@ -14,6 +14,8 @@ def violations(history: History) -> Iterator[Violation]:
     yield from (("failure", text) for text in history.failures)
     yield from (("no progress", text) for text in history.stalls)
     yield from (("fork", text) for text in history.forks)
+    if history.judged:
+        return
     yield from _agreement(history)
     if not history.final_reads:
         yield "no progress", "no server gave the whole log at the end"

@@ -60,3 +60,4 @@ class History:
     stalls: list[str] = field(default_factory=list)  # what did not resume after healing
     forks: list[str] = field(default_factory=list)  # servers that found etcd at odds with their own cuts
     failures: list[str] = field(default_factory=list)  # crashes, surprising errors and wrong diagnoses
+    judged: bool = False  # a pipeline holds its own records to account, and adds to the failures

@@ -23,7 +23,7 @@ from tests.cluster.nemesis.worker import DOOMED, INPUT, OUTPUT
 PARTITIONS = {INPUT: 4, OUTPUT: 3}
 WORKERS = 2
 NATIVE_GROUP = "natives"
-FEED_SECONDS = 0.05
+FEED_SECONDS = 0.1
 VIEW = f"{OUTPUT}.ordered"
 
 
@@ -96,7 +96,9 @@ class Pipeline:
         stage.say(
             f"{len(tally.inputs)} inputs, {len(tally.outputs)} outputs, {len(self._errors())} errors met"
         )
-        if tally.inputs:
+        stage.say(f"{len(self._printed(worker.HUNG))} producers hung, and were replaced")
+        stage.history.judged = True
+        if tally.inputs:  # or else it stalled before the end
             stage.history.failures += tally.violations()
 
     async def _feed(self, log) -> None:
@@ -121,7 +123,7 @@ class Pipeline:
             while not ended.is_set():
                 for message in consumer.consume(1000, 0.2):
                     if message.error():
-                        self._tally.errors.append(str(message.error()))
+                        self._tally.errors.append(f"{message.topic()}: {message.error()}")
                     else:
                         self._tally.watched[message.topic()].append(message.value())
 
@@ -183,7 +185,13 @@ class Pipeline:
                 group = await stage.admin.describe_group(worker.GROUP)
                 assert (group.state, len(group.members)) == ("Stable", WORKERS), group
                 new = set(tally.acknowledged[fed : fed + PARTITIONS[INPUT]])
-                return bool(new) and new <= set(map(source_of, tally.watched[OUTPUT])) & set(tally.handled)
+                assert new, "no input is acknowledged"
+                assert new <= set(tally.handled), "Plait's group is behind"
+                assert new <= set(map(source_of, tally.watched["subscribe"])), (
+                    f"the workers are behind: {group}"
+                )
+                assert new <= set(map(source_of, tally.watched[OUTPUT])), "Kafka's consumer is behind"
+                return True
             return False
 
         await stage.until("new outputs", flowing)
@@ -222,8 +230,11 @@ class Pipeline:
         return {group.name: group.generation for group in groups}
 
     def _errors(self) -> list[str]:
+        return [*self._tally.errors, *self._printed(worker.ERROR)]
+
+    def _printed(self, start: str) -> list[str]:
         lines = [line for node in self._workers for line in node.output.read_text().splitlines()]
-        return [*self._tally.errors, *(line for line in lines if line.startswith(worker.ERROR))]
+        return [line for line in lines if line.startswith(start)]
 
 
 async def _collect(reader, values: list[bytes]) -> None:

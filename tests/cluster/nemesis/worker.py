@@ -3,6 +3,7 @@
 import secrets
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
 
@@ -10,11 +11,12 @@ from confluent_kafka import Consumer, KafkaException, Message, Producer, TopicPa
 
 INPUT, OUTPUT, GROUP = "in", "out", "workers"
 DOOMED = b"doomed"  # marks the outputs of a transaction that is aborted on purpose
-ERROR = "error:"
+ERROR, HUNG = "error:", "hung"
 ABORT_CHANCE = 0.2
-BATCH_RECORDS = 5
+BATCH_RECORDS = 200
 SESSION_MS = 5000
 CALL_SECONDS = 10
+HUNG_SECONDS = 3
 
 
 def settings(servers: str) -> dict[str, object]:
@@ -32,9 +34,7 @@ class Worker:
     def __init__(self, name: str, servers: str) -> None:
         # Once librdkafka has bootstrapped anew, it never sends a transaction's offsets.
         shared = settings(servers) | {"metadata.recovery.strategy": "none"}
-        self._producer = Producer(
-            shared | {"transactional.id": name, "transaction.timeout.ms": 2 * SESSION_MS}
-        )
+        self._producing = shared | {"transactional.id": name, "transaction.timeout.ms": 2 * SESSION_MS}
         self._consumer = Consumer(
             shared
             | {
@@ -52,7 +52,7 @@ class Worker:
     def run(self) -> None:
         """Until an error that only new clients can get past."""
         with closing(self._consumer):
-            _insist(self._producer.init_transactions)
+            self._new_producer()
             self._consumer.subscribe([INPUT], on_revoke=lambda *_: self._batch.clear())
             while True:
                 message = self._consumer.poll(0 if self._batch else 0.2)
@@ -63,6 +63,11 @@ class Worker:
                 if self._batch and (message is None or len(self._batch) == BATCH_RECORDS):
                     self._transact()
                     self._batch.clear()
+
+    def _new_producer(self) -> None:
+        """It aborts what the last one left open."""
+        self._producer = Producer(self._producing)
+        _insist(self._producer.init_transactions)
 
     def _transact(self) -> None:
         producer, doomed = self._producer, self._random.random() < ABORT_CHANCE
@@ -75,17 +80,28 @@ class Worker:
                 attempt = DOOMED if doomed else secrets.token_hex(6).encode()
                 producer.produce(OUTPUT, message.value() + b"/" + attempt, key=message.value())
             producer.flush(CALL_SECONDS)
-            _insist(lambda seconds: producer.send_offsets_to_transaction(offsets, member, seconds))
+            _unless_hung(lambda seconds: producer.send_offsets_to_transaction(offsets, member, seconds))
+            _insist(producer.abort_transaction if doomed else producer.commit_transaction)
             if not doomed:
-                _insist(producer.commit_transaction)
                 return
+        except TimeoutError:
+            print(HUNG, flush=True)
+            self._new_producer()
         except KafkaException as error:
             if not error.args[0].txn_requires_abort():
                 raise
             print(ERROR, error, flush=True)
-        _insist(producer.abort_transaction)
+            _insist(producer.abort_transaction)
         for place in {message.partition(): message.offset() for message in reversed(self._batch)}.items():
             self._consumer.seek(TopicPartition(INPUT, *place))
+
+
+def _unless_hung(call: Callable[[float], object]) -> None:
+    """librdkafka waits for ever for a group's coordinator that has left the metadata (its issue 5511)."""
+    thread = ThreadPoolExecutor(1)
+    done = thread.submit(_insist, call)
+    thread.shutdown(wait=False)
+    done.result(HUNG_SECONDS)
 
 
 def _insist(call: Callable[[float], object]) -> None:
