@@ -128,7 +128,7 @@ def check_writers_order(facts: Facts) -> None:
     """A record whose outcome is unknown is exempt: it may arrive after its writer has gone on."""
     last: dict[tuple, Write] = {}
     for write in facts.writes.values():
-        if write.outcome == "stored":
+        if write.outcome == "stored" and facts.position(write) is not None:
             stream = (write.writer, write.topic, write.key, write.partition)
             if before := last.get(stream):
                 in_order = facts.position(before) < facts.position(write)

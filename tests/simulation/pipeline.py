@@ -20,7 +20,9 @@ from tests.simulation.work import Actor
 INPUT = topics.KEPT[1]
 OUTPUTS = (topics.KEPT[0], topics.TRIMMED)  # which this work never trims
 OUTPUT_PLACES = [(topic, index) for topic in OUTPUTS for index in range(topics.PARTITIONS[topic])]
-IMPATIENT_MS = [1000, 2500]
+SHORT_SESSIONS_MS = [1000, 1000, 1000, 2000]
+SHORT_TRANSACTIONS_MS = [1000, 5000]
+WAKING_SECONDS = 2  # after the work's end, so that zombies get their turn
 PATIENT_MS = PATIENT_TIMEOUT_SECONDS * 1000
 OUT_OF_GROUP = (Code.REBALANCE_IN_PROGRESS, Code.ILLEGAL_GENERATION, Code.UNKNOWN_MEMBER_ID)
 FENCED = (Code.PRODUCER_FENCED, Code.INVALID_PRODUCER_EPOCH)
@@ -54,6 +56,9 @@ class PipelineWork(GroupWork):
             await draining
         await self.look(client)
         outputs = (await client.read(*OUTPUTS, position=0)).records
+        shown = {output.value for output in outputs}
+        for write in map(self.world.history.writes.get, self.sources):
+            require(write.outcome != "stored" or write.value in shown, "a committed output was lost", write)
         made = Counter(self.sources[output.value] for output in outputs)
         for record in inputs:
             count = made[record.value]
@@ -75,7 +80,7 @@ class Worker(Actor):
         work = self._work
         transformer = Transformer(work, self._client, self.host, self._name, hostile=not work.calm)
         with suppress(TimeoutError):
-            async with asyncio.timeout(work.until - self._world.now):
+            async with asyncio.timeout(work.until - self._world.now + (0 if work.calm else WAKING_SECONDS)):
                 await transformer.run()
         await transformer.leave()
 
@@ -165,7 +170,8 @@ class Transformer:
                 await self._kafka.coordinate("LeaveGroup", group_id=GROUP, member_id=self._member)
 
     async def init(self) -> None:
-        reply = await self._as_writer("InitProducerId", transaction_timeout_ms=self._patience_ms())
+        timeout_ms = self._patience_ms(SHORT_TRANSACTIONS_MS)
+        reply = await self._as_writer("InitProducerId", transaction_timeout_ms=timeout_ms)
         self._producer, self._epoch = reply.producer_id, reply.producer_epoch
         self._sequences.clear()
         self._kafka.unanswered = 0
@@ -188,7 +194,7 @@ class Transformer:
                 raise
 
     async def _join(self) -> None:
-        self.offsets, patience_ms = {}, self._patience_ms()
+        self.offsets, patience_ms = {}, self._patience_ms(SHORT_SESSIONS_MS)
         joined = await self._kafka.coordinate(
             "JoinGroup",
             group_id=GROUP,
@@ -223,7 +229,7 @@ class Transformer:
 
     async def transact(self, inputs: list[bytes], partition: int, following: int) -> bool:
         writes = await self.produce(inputs)
-        await self._dawdle()
+        await self._dawdle(0.2)
         await self._as_writer("AddOffsetsToTxn", group_id=GROUP)
         try:
             await self._as_writer(
@@ -235,7 +241,7 @@ class Transformer:
                 self._world.seen["call failed"] += 1
                 await self.init()  # which aborts
             raise
-        await self._dawdle()
+        await self._dawdle(0.05)
         commit = self._random.random() < 0.8
         await self.end(writes, commit=commit)
         return commit
@@ -276,12 +282,17 @@ class Transformer:
         mark("stored")
         self._world.seen[f"Kafka transaction {'committed' if commit else 'aborted'}"] += 1
 
-    async def _dawdle(self) -> None:
-        if self._hostile and self._random.random() < 0.05:
-            await asyncio.sleep(self._random.uniform(0.5, 3))
+    async def _dawdle(self, chance: float) -> None:
+        """With heartbeats only its transaction times out, and without them its session may."""
+        if self._hostile and self._random.random() < chance:
+            beats = self._random.random() < 0.3
+            for _ in range(self._random.randint(5, 10)):
+                await asyncio.sleep(0.3)
+                with suppress(Refused):
+                    await (self._as_member("Heartbeat") if beats else asyncio.sleep(0))
 
-    def _patience_ms(self) -> int:
-        return self._random.choice(IMPATIENT_MS) if self._hostile else PATIENT_MS
+    def _patience_ms(self, short: list[int]) -> int:
+        return self._random.choice(short) if self._hostile else PATIENT_MS
 
     def _identity(self) -> dict[str, object]:
         return {"transactional_id": self._name, "producer_id": self._producer, "producer_epoch": self._epoch}

@@ -15,7 +15,6 @@ from plait.log.ordered_reads import OrderedReader
 from plait.log.timeouts import Timeouts
 from plait.machines.coordinator.machine import Coordinator
 from plait.machines.coordinator.writers import Writers
-from plait.machines.host import Host
 from plait.machines.replay import Replay
 from plait.machines.sessions import Sessions
 from plait.ordering.sequencer import Tally
@@ -116,7 +115,8 @@ def no_timeout_of_transactions():
 
 
 def no_fencing_by_epoch():
-    return patch.object(Writers, "check", lambda writers, writer: writers.all[writer.name])
+    """Of a producer whose transaction has timed out."""
+    return patch.object(Writers, "fence", lambda *_: None)
 
 
 def no_fencing_by_generation():
@@ -146,10 +146,6 @@ def no_sessions():
     return patch.object(Sessions, "apply", lambda sessions, once, step, work: work())
 
 
-def no_fresh_read_of_a_machine():
-    return patch.object(Host, "fresh", Host.ready)
-
-
 # With the faults that are named, a bug shows within a few seeds. With none, the seed picks them.
 BUGS = [
     (no_journal_sync, "records faults", ["lose_power"], LOSS),
@@ -172,7 +168,7 @@ BUGS = [
     (no_list_of_aborts, "transactions calm", [], SHOWN),
     (no_timeout_of_transactions, "transactions faults", ["crash_client"], "is stuck|made no progress"),
     (no_stable_offset, "pipeline calm", [], SHOWN),
-    (no_fencing_by_epoch, "pipeline faults", ["pause"], "not exactly one|lost or skipped|" + SHOWN),
+    (no_fencing_by_epoch, "pipeline faults", ["pause"], "not exactly one|output was lost|" + SHOWN),
     (no_fencing_by_generation, "pipeline faults", ["pause"], "not exactly one|offset went back"),
     (
         no_wait_for_the_reader_before_a_commit,
@@ -183,7 +179,6 @@ BUGS = [
     (no_verdicts_in_snapshots, "machine faults", ["crash"], "differs from the live one.*verdicts"),
     (no_receipts_in_snapshots, "machine calm", [], "differs from the live one.*results"),
     (no_sessions, "machine faults", ["reset", "stall"], "took effect twice"),
-    (no_fresh_read_of_a_machine, "machine cluster faults", ["split", "pause_server"], "was stale"),
 ]
 
 

@@ -7,7 +7,12 @@ import pytest
 
 from tests.simulation import probes, scenario
 
-QUICK_SEEDS = range(60)
+# Every seed of the first work, and some of each other.
+QUICK_SEEDS = [
+    seed
+    for seed, mode in enumerate(scenario.MODES)
+    if mode.startswith("records") or seed % len(scenario.TROUBLES) in (0, 3, 4, 5, 6, 10, 14, 15)
+]
 RARE_PATHS = {
     *(path for path, *_ in probes.CALLS),
     *("index rebuilt", "index evicted", "disk full", "disk has room again", "fetch", "reconfiguration"),
@@ -24,6 +29,9 @@ RARE_PATHS = {
     ),
     *("server added", "server drained and removed", "server lost and removed", "rolling restart", "pin"),
     "single server made a member",
+    *("transaction committed", "transaction failed", "record handled again", "ordered view read"),
+    *("Kafka transaction committed", "Kafka transaction aborted", "producer fenced", "member fenced"),
+    *("machine loaded from a snapshot", "snapshot in chunks", "snapshot cut short"),
 }
 
 simulate = cache(scenario.simulate)
@@ -43,10 +51,12 @@ def test_a_seed_gives_the_same_history_again():
     assert scenario.simulate(3) == simulate(3) != simulate(4)
 
 
-@pytest.mark.parametrize("hash_seed", ["1", "2"])
-def test_a_seed_gives_the_same_history_in_another_process(hash_seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("hash_seed", "first", "seeds"), [("1", 8, 7), ("2", 8, 7), ("1", 103, 3), ("2", 123, 3)]
+)
+def test_a_seed_gives_the_same_history_in_another_process(hash_seed, first, seeds, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
-    command = [sys.executable, "-m", "tests.simulation", "--first=8", "--seeds=7", "--digests"]
+    command = [sys.executable, "-m", "tests.simulation", f"--first={first}", f"--seeds={seeds}", "--digests"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     digests = [line.split()[2] for line in output.splitlines() if line.startswith("digest")]
-    assert digests == [simulate(seed).digest for seed in range(8, 15)]
+    assert digests == [simulate(seed).digest for seed in range(first, first + seeds)]

@@ -80,6 +80,7 @@ class Pipeline:
                 await self._heal()
                 stage.patience = patience
                 await self._move_as_planned()
+                await self._strike()
                 await faults.torment(stage, seconds, self._faults(), self._home, self._revive)
                 await self._heal()
                 self._feeding = False
@@ -154,6 +155,25 @@ class Pipeline:
             await self._heal()
             if (after := (await self._generations(), self._errors())) != before:
                 stage.history.failures.append(f"clients noticed {move.__name__}: {before} became {after}")
+
+    async def _strike(self) -> None:
+        """Whatever the seed: the coordinator dies with one worker, and another sleeps past its session."""
+        stage = self._stage
+        stage.say("kill, aimed at the coordinator and a worker")
+        (await stage.until("a coordinator", self._home)).kill()
+        self._workers[0].kill()
+        await self._heal()
+        stage.say("pause, aimed at the coordinator and a worker")
+        (home := await stage.until("a coordinator", self._home)).pause()
+        self._workers[1].pause()
+
+        async def expelled() -> bool:
+            return len((await stage.admin.describe_group(worker.GROUP)).members) < WORKERS
+
+        await self._until_moved(home)
+        home.revive()
+        await stage.until("the sleeper's session to end", expelled)
+        self._revive()
 
     def _faults(self) -> list[faults.Fault]:
         async def kill_a_worker(stage: Stage, victim: Node) -> None:
