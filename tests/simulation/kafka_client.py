@@ -83,7 +83,6 @@ class KafkaClient:
         self._host = host
         self._connections: dict[Address, _Connection] = {}
         self._homes: dict[Place | None, Address] = {}  # the leaders, and the coordinator
-        self.unanswered = 0  # requests that may yet arrive
 
     async def coordinate(self, name: str, **fields):
         request = _request(name, **fields)
@@ -155,7 +154,6 @@ class KafkaClient:
                     frame = await connection.frames.get()
         finally:
             if connection and frame is None:
-                self.unanswered += 1
                 connection.transport.abort()
         if frame is None:
             return None

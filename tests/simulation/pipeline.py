@@ -174,7 +174,6 @@ class Transformer:
         reply = await self._as_writer("InitProducerId", transaction_timeout_ms=timeout_ms)
         self._producer, self._epoch = reply.producer_id, reply.producer_epoch
         self._sequences.clear()
-        self._kafka.unanswered = 0
 
     async def _serve_generation(self) -> None:
         try:
@@ -222,9 +221,6 @@ class Transformer:
             self._work.note(self._client.sighted(seen))
         if not found or await self.transact([record.value for record in found], partition, following):
             self.offsets[partition] = following
-        # In this version of the protocol, a late request would count towards the epoch's next transaction.
-        if self._kafka.unanswered:
-            await self.init()
         return bool(found)
 
     async def transact(self, inputs: list[bytes], partition: int, following: int) -> bool:

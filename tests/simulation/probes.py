@@ -56,6 +56,7 @@ EXPECTED_LOGS = {
     "group outlasts an outage": r"^group \S+ is still waiting",
     "group left without a commit": r"^group \S+ may repeat some records",
     "Kafka client turned away": r"closing the connection .* has not joined its cluster yet",
+    "late call refused": r"closing the connection .* older than its producer's open transaction",
     "hoarder closed": r"closing the connection .* others need the memory",
     "etcd does not answer": r"^(no etcd endpoint is reachable|etcd has no quorum)$",
     "etcd answers again": r"etcd answers again",

@@ -1,19 +1,19 @@
 """A machine that is loaded from its log must equal the live one. This holds for every kind of machine."""
 
+from collections import deque
 from contextlib import ExitStack
 from copy import deepcopy
 from unittest.mock import patch
 
-import msgspec
-
-from plait.errors import Error
 from plait.machines.entries import Entry, encode
 from plait.machines.host import Host
 from plait.machines.replay import Replay
-from plait.wire.messages import Failure
+from plait.machines.sessions import Sessions
 from tests.simulation.world import World
 
-NOT_STATE = {"touched"}  # a machine's notes for its service
+# A machine's notes for its service, and a heap in which some entries are out of date.
+NOT_STATE = {"touched", "changed", "granted", "_deadlines"}
+_receipts = Sessions.receipts  # as it is before any bug is planted
 
 
 def watch(world: World, stack: ExitStack) -> None:
@@ -69,16 +69,22 @@ def _state(replay: Replay) -> dict[str, object]:
         "time": replay._step.time_ms,
         "verdicts": dict(replay.verdicts),
         "sessions": encode([sessions.known_from, list(sessions.all.values())]),
-        "results": _frozen({client: results for client, results in sessions._results.items() if results}),
+        "results": {(r.client, r.sequence): encode(r) for r in _receipts(sessions, encode)},
     }
-
-
-def _plain(thing: object) -> object:
-    if isinstance(thing, Error):
-        return Failure.of(thing)
-    return {name: value for name, value in vars(thing).items() if name not in NOT_STATE}
 
 
 def _frozen(thing: object) -> object:
     """As plain values, in which the order of a dict does not count."""
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(thing, enc_hook=_plain))
+    if isinstance(thing, dict):
+        return {key: _frozen(value) for key, value in thing.items()}
+    if isinstance(thing, list | tuple | deque):
+        return list(map(_frozen, thing))
+    if isinstance(thing, set):
+        return frozenset(thing)
+    if (
+        names := getattr(thing, "__struct_fields__", None)
+        or getattr(thing, "__slots__", None)
+        or getattr(thing, "__dict__", None)
+    ):
+        return {name: _frozen(getattr(thing, name)) for name in names if name not in NOT_STATE}
+    return thing

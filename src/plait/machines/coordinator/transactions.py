@@ -90,6 +90,8 @@ class Transactions:
             await self._host.fresh()
         found = self._log.state.transactions.get(writer.producer)
         ours = found and (found.id.epoch, found.judge) == (writer.epoch, self._host.topic.number)
-        if ours and origin < self._begun_on.get(writer.producer, 0):
+        if ours and writer.producer not in self._begun_on:  # an earlier home began it, who knows how lately
+            self._note_origin(writer, origin + 1)
+        if ours and origin < self._begun_on[writer.producer]:
             raise LateCall
         return found.id if found and ours else None
