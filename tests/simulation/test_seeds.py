@@ -29,7 +29,7 @@ RARE_PATHS = {
     ),
     *("server added", "server drained and removed", "server lost and removed", "rolling restart", "pin"),
     "single server made a member",
-    *("transaction committed", "transaction failed", "record handled again", "ordered view read"),
+    *("transaction committed", "transaction failed", "ordered view read"),
     *("Kafka transaction committed", "Kafka transaction aborted", "producer fenced", "member fenced"),
     *("machine loaded from a snapshot", "snapshot in chunks", "snapshot cut short"),
 }
