@@ -1,0 +1,178 @@
+"""Run the objects' workloads on real servers and clients, under partitions, pauses and kills.
+
+It needs root and Go. The seed fixes the faults, but not the timing. A failed run keeps its folder.
+"""
+
+import argparse
+import asyncio
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from random import Random
+from time import monotonic
+
+from msgspec import DecodeError, json
+
+import plait
+from plait.wire.messages import FindMachine
+from tests.cluster.nemesis import faults, network
+from tests.cluster.nemesis.cluster import Cluster, Node
+from tests.cluster.nemesis.history import History
+from tests.cluster.nemesis.stage import Stage
+from tests.linearizability import available, bugs, checks, porcupine, worker
+from tests.linearizability.history import Call, Recorder
+from tests.linearizability.workloads import LEDGER, Workload
+
+ROLES = ("writer", "writer", "writer", "reader")
+SERVERS = 3
+PATIENCE_SECONDS = 90
+
+
+class Run:
+    def __init__(self, stage: Stage, folder: Path) -> None:
+        self._stage = stage
+        self._files = [folder / f"{role}{number}.calls" for number, role in enumerate(ROLES)]
+        self.workers: list[Node] = []
+        addresses = stage.cluster.addresses
+        for number, (role, file) in enumerate(zip(ROLES, self._files, strict=True)):
+            file.touch()
+            first = number % SERVERS  # so that available objects are written on every server
+            servers = ",".join(addresses[first:] + addresses[:first])
+            command = [sys.executable, "-m", worker.__name__, str(file), servers, role]
+            self.workers.append(Node(file.stem, "", command, folder, stage.history))
+
+    async def do_harm(self, seconds: float) -> None:
+        stage = self._stage
+        await stage.until("a topic", partial(stage.admin.create_topic, LEDGER, 2))
+        self._revive_workers()
+        await self._require_progress()
+        await self._depose_the_home()
+        kinds = [*faults.FAULTS, *[self.kill_a_client, self.pause_a_client] * 2]
+        await faults.torment(stage, seconds, kinds, self._home, self._revive_workers)
+        await stage.heal()
+        await self._require_progress()
+        await asyncio.gather(*(node.stop() for node in self.workers))
+
+    async def judge(self) -> list[str]:
+        calls, random = self._calls(), self._stage.random
+        async with plait.aconnect(self._stage.cluster.addresses, timeout=PATIENCE_SECONDS) as log:
+            recorder = Recorder(random, monotonic, lambda call: calls.setdefault(call.id, call))
+            last = Workload(log, recorder, random, worker.ERA_SECONDS, worker.LAG_SECONDS)
+            await asyncio.wait_for(last.conclude(list(calls.values())), 2 * PATIENCE_SECONDS)
+        total, members, _ = await self._stage.until("the available objects to converge", self._agreed_state)
+        counts = Counter((call.model, call.outcome) for call in calls.values())
+        print(", ".join(f"{model} {outcome}: {n}" for (model, outcome), n in sorted(counts.items())))
+        others = [call for call in calls.values() if call.model == "available"]
+        return [*checks.violations(calls.values()), *available.violations(others, total, members)]
+
+    async def kill_a_client(self, stage: Stage, victim: Node) -> None:
+        stage.random.choice(self.workers).kill()
+
+    async def pause_a_client(self, stage: Stage, victim: Node) -> None:
+        stage.random.choice(self.workers).pause()
+
+    async def _depose_the_home(self) -> None:
+        """The writers go on at a new home, while the reader still reaches the old one."""
+        stage = self._stage
+        stage.say("deposing the namespace's home")
+        await faults.isolate(stage, await stage.until("a home", self._home))
+        await self._require_progress("writer")
+        await stage.heal()
+
+    async def _require_progress(self, role: str = "") -> None:
+        began = monotonic()
+
+        async def all_at_work() -> bool:
+            for file in self._files:
+                done = [c for c in _read(file).values() if c.model == "register" and c.outcome == "done"]
+                new = [call for call in done if call.began > began * 1e9]
+                if "writer" in file.stem:
+                    new = [call for call in new if call.action != "read"]
+                assert len(new) >= 10 or role not in file.stem, f"{file.stem} is idle"
+            return True
+
+        await self._stage.until("the clients to make progress", all_at_work)
+        self._stage.say("the clients make progress")
+
+    async def _agreed_state(self) -> tuple:
+        states = []
+        for address in self._stage.cluster.addresses:
+            async with plait.aconnect(address) as log:
+                states.append(await available.state(log))
+        assert all(state == states[0] for state in states), "the servers differ"
+        return states[0]
+
+    async def _home(self) -> Node | None:
+        with suppress(plait.Unavailable):
+            found = await self._stage.admin._channel().call(FindMachine("objects.default"))
+            return self._stage.cluster.at(found.server)
+        return None
+
+    def _revive_workers(self) -> None:
+        for node in self.workers:
+            node.revive()
+
+    def _calls(self) -> dict[int, Call]:
+        return {id: call for file in self._files for id, call in _read(file).items()}
+
+
+def _read(file: Path) -> dict[int, Call]:
+    """The last word on each call."""
+    calls = {}
+    for line in file.read_bytes().splitlines():
+        with suppress(DecodeError):  # a kill cut it short
+            call = json.decode(line, type=Call)
+            calls[call.id] = call
+    return calls
+
+
+async def run(folder: Path, seed: int, seconds: float, *, stale_reads: bool) -> list[str]:
+    history = History()
+    with closing(Cluster(folder, SERVERS, None, history)) as cluster, ExitStack() as stack:
+        for server in cluster.servers if stale_reads else ():
+            server._command[server._command.index("-m") + 1] = bugs.__name__
+        cluster.heal()
+        async with plait.aconnect(cluster.addresses, timeout=3, connect_timeout=PATIENCE_SECONDS) as admin:
+            stage = Stage(cluster, admin, history, Random(seed), PATIENCE_SECONDS)
+            await stage.heal()
+            this = Run(stage, folder)
+            for node in this.workers:
+                stack.callback(node.kill)
+            await this.do_harm(seconds)
+            found = await this.judge()
+    return [*found, *history.failures, *history.forks]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tests.linearizability.real", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=120, help="of random faults (default %(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stale-reads", action="store_true", help="plant that bug; the run should then fail")
+    parser.add_argument("--scratch", type=Path, help="where to make the run's folder")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if not given.isolated:
+        if obstacle := network.obstacle():
+            parser.error(obstacle)
+        porcupine.fetch()
+        network.isolate()
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # process 1 would ignore it
+    folder = Path(tempfile.mkdtemp(prefix="plait-objects-", dir=given.scratch))
+    print(f"seed {given.seed}, in {folder}", flush=True)
+    found = asyncio.run(run(folder, given.seed, given.seconds, stale_reads=given.stale_reads))
+    for violation in found[:20]:
+        print(f"VIOLATION {violation}")
+    print(f"violations: {len(found) or 'none'}")
+    if not found:
+        shutil.rmtree(folder)
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
