@@ -1,7 +1,8 @@
-"""Measure Plait beside Kafka, Redis and NATS, and print the figures as Markdown."""
+"""Measure Plait beside its peers, and print the figures as Markdown."""
 
 import argparse
 import json
+import resource
 import signal
 import sys
 import time
@@ -24,6 +25,8 @@ def main() -> int:
         case_filter=arguments.case,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for many connections
     print(f"{report.machine()}. Runs to a median: {plan.runs}. CPU s/M is CPU seconds a million records.")
     rows: dict[str, object] = {}
     failed = False
@@ -63,11 +66,11 @@ def _parse_arguments() -> argparse.Namespace:
         "--only",
         action="append",
         default=[],
-        choices=("plait", "kafka", "redis", "nats"),
+        choices=("plait", "kafka", "redis", "nats", "etcd", "hazelcast"),
         help="measure only this system; may be repeated",
     )
     parser.add_argument(
-        "--case", default="", metavar="TEXT", help="in L1 to L6 and C1 to C3, only cases with TEXT"
+        "--case", default="", metavar="TEXT", help="in rows that compare sides, only cases with TEXT"
     )
     parser.add_argument(
         "--scratch",

@@ -16,15 +16,22 @@ import plait
 from benchmarks.errors import BenchmarkError
 from benchmarks.local_etcd import running_etcd
 from benchmarks.server_process import START_TIMEOUT_SECONDS, ServerProcess, prepared
-from benchmarks.servers import COPIES, HOST, Kafka, Plait, Server, free_port
+from benchmarks.servers import COPIES, HOST, SYNCED, Hazelcast, Kafka, Plait, Server, free_port
 from benchmarks.usage import Usage
 
 SERVERS = 3
 
 
 @dataclass(frozen=True)
+class Etcd:
+    nodes: int
+    name = "etcd"
+    durability = SYNCED
+
+
+@dataclass(frozen=True)
 class Cluster:
-    member: Plait | Kafka
+    member: Plait | Kafka | Hazelcast | Etcd
 
     @property
     def name(self) -> str:
@@ -32,7 +39,11 @@ class Cluster:
 
     @property
     def durability(self) -> str:
-        return f"{self.member.durability}, {COPIES} copies"
+        member = self.member
+        if member == Etcd(1):
+            return member.durability
+        copies = COPIES if isinstance(member, Plait | Kafka) else f"2 of {SERVERS}"
+        return f"{member.durability}, {copies} copies"
 
 
 class RunningCluster(ABC):
@@ -54,9 +65,9 @@ class RunningCluster(ABC):
                 raise BenchmarkError(f"the servers at {self.address} did not form a cluster")
             time.sleep(0.1)
 
-    @abstractmethod
     def coordinator(self) -> ServerProcess:
         """Plait's sequencer, or Kafka's active controller."""
+        raise NotImplementedError
 
     @abstractmethod
     def _is_whole(self) -> bool: ...
@@ -110,10 +121,32 @@ class RunningKafka(RunningCluster):
             return False
 
 
+class RunningHazelcast(RunningCluster):
+    def __init__(self, stack: ExitStack, member: Hazelcast, scratch: Path) -> None:
+        ports = tuple(free_port() for _ in range(SERVERS))
+        super().__init__(stack, [replace(member, node=n, ports=ports) for n in range(SERVERS)], scratch)
+
+    def _is_whole(self) -> bool:
+        return all("CP Subsystem is initialized" in member.output() for member in self.members)
+
+
+class RunningEtcd(RunningCluster):
+    def __init__(self, stack: ExitStack, member: Etcd, scratch: Path) -> None:
+        super().__init__(stack, [], scratch)
+        self.etcd, _ = stack.enter_context(running_etcd(scratch, member.nodes))
+        self.address = ",".join(self.etcd.urls)
+
+    def _is_whole(self) -> bool:
+        return True  # it serves once it has been entered
+
+    def _pids(self) -> list[int]:
+        return list(map(self.etcd.pid, range(len(self.etcd.urls))))
+
+
+_RUNNING = {Plait: RunningPlait, Kafka: RunningKafka, Hazelcast: RunningHazelcast, Etcd: RunningEtcd}
+
+
 @contextmanager
 def prepared_cluster(cluster: Cluster, scratch: Path) -> Iterator[RunningCluster]:
     with ExitStack() as stack:
-        if isinstance(cluster.member, Plait):
-            yield RunningPlait(stack, cluster.member, scratch)
-        else:
-            yield RunningKafka(stack, cluster.member, scratch)
+        yield _RUNNING[type(cluster.member)](stack, cluster.member, scratch)

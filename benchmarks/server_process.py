@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.servers import HOST, Server, free_port
+from benchmarks.servers import HOST, Server
 from benchmarks.usage import Usage
 
 START_TIMEOUT_SECONDS = 90
@@ -25,7 +25,7 @@ class ServerProcess:
     def __init__(self, server: Server, folder: Path, sync_delay_us: int) -> None:
         self.server = server
         self.folder = folder
-        self._port = free_port()
+        self._port = server.choose_port()
         self.address = f"{HOST}:{self._port}"
         self._traced = sync_delay_us > 0
         self._command = _slow_syncs(sync_delay_us) + server.prepare(folder, self._port)
@@ -69,8 +69,8 @@ class ServerProcess:
         self._process.wait()
         self._process = None
 
-    def last_output(self) -> str:
-        return self._output.read_text(errors="replace")[-2000:] if self._output.exists() else ""
+    def output(self) -> str:
+        return self._output.read_text(errors="replace") if self._output.exists() else ""
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def prepared(server: Server, scratch: Path, sync_delay_us: int = 0) -> Iterator[
         try:
             yield process
         except BenchmarkError as error:
-            error.add_note(f"--- {server.name}'s last output ---\n{process.last_output()}")
+            error.add_note(f"--- {server.name}'s last output ---\n{process.output()[-2000:]}")
             raise
         finally:
             process.kill()

@@ -1,5 +1,6 @@
 """How each server is configured, and what an acknowledgement from it promises."""
 
+import json
 import socket
 import subprocess
 import sysconfig
@@ -8,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from benchmarks import kafka_jars
+from benchmarks import jars, kafka_jars
 
 HOST = "127.0.0.1"
 SYNCED = "synced"
 COPIES = 2  # in a cluster
+HAZELCAST_VERSION = "5.4.0"  # the last whose CP subsystem is free
 
 
 def free_port() -> int:
@@ -26,6 +28,9 @@ class Server(ABC):
     @property
     @abstractmethod
     def durability(self) -> str: ...
+
+    def choose_port(self) -> int:
+        return free_port()
 
     @abstractmethod
     def prepare(self, folder: Path, port: int) -> list[str]:
@@ -98,6 +103,9 @@ class Kafka(Server):
             # Delete a finished run's files now, and not in the middle of a later run.
             "log.segment.delete.delay.ms": 50,
             "log.initial.task.delay.ms": 50,
+            "group.initial.rebalance.delay.ms": 0,
+            # A transaction that meets the last one's markers would wait 20 ms before it tried again.
+            "add.partitions.to.txn.retry.backoff.ms": 1,
         }
         if self.controllers:
             settings["controller.quorum.voters"] = ",".join(
@@ -106,11 +114,69 @@ class Kafka(Server):
             settings["replica.socket.receive.buffer.bytes"] = -1
         else:
             settings["controller.quorum.bootstrap.servers"] = controller
+            settings["offsets.topic.replication.factor"] = 1
+            settings["transaction.state.log.replication.factor"] = 1
+            settings["transaction.state.log.min.isr"] = 1
         if self.sync:
             settings["log.flush.interval.messages"] = 1  # every topic's flush.messages
             if self.controllers:
                 settings["min.insync.replicas"] = COPIES  # like Plait, it never acknowledges with fewer
         return settings
+
+
+@dataclass(frozen=True)
+class Hazelcast(Server):
+    """One member. The CP subsystem needs three, and only the paid edition writes it to disk."""
+
+    name = "Hazelcast"
+    node: int = 0
+    ports: tuple[int, ...] = ()  # of all members
+
+    @property
+    def durability(self) -> str:
+        return "in memory only"
+
+    def choose_port(self) -> int:
+        return self.ports[self.node]
+
+    def prepare(self, folder: Path, port: int) -> list[str]:
+        network = {
+            "port": {"port": port, "auto-increment": False},
+            "interfaces": {"enabled": True, "interfaces": [HOST]},
+            "join": {
+                "auto-detection": {"enabled": False},
+                "multicast": {"enabled": False},
+                "tcp-ip": {"enabled": True, "member-list": [f"{HOST}:{each}" for each in self.ports]},
+            },
+        }
+        properties = {
+            "hazelcast.phone.home.enabled": "false",
+            "hazelcast.socket.bind.any": "false",
+            "hazelcast.local.localAddress": HOST,
+            "hazelcast.wait.seconds.before.join": "0",
+        }
+        settings = {
+            "network": network,
+            "properties": properties,
+            "cp-subsystem": {"cp-member-count": len(self.ports)},
+            "metrics": {"enabled": False},
+        }
+        config = folder / "hazelcast.yaml"
+        config.write_text(json.dumps({"hazelcast": settings}))
+        return [
+            *("java", "-cp", jars.classpath("com.hazelcast", ["hazelcast"], HAZELCAST_VERSION)),
+            *("-Xms1g", "-Xmx1g", "-XX:+UseParallelGC", f"-Dhazelcast.config={config}"),
+            *(f"--add-opens={package}=ALL-UNNAMED" for package in _HAZELCAST_OPENS),
+            "--add-exports=java.base/jdk.internal.ref=ALL-UNNAMED",
+            "com.hazelcast.core.server.HazelcastMemberStarter",
+        ]
+
+
+# Hazelcast asks for these, for its best speed.
+_HAZELCAST_OPENS = (
+    *("java.base/java.lang", "java.base/sun.nio.ch", "java.management/sun.management"),
+    "jdk.management/com.sun.management.internal",
+)
 
 
 @dataclass(frozen=True)

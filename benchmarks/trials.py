@@ -13,7 +13,7 @@ from benchmarks.clusters import Cluster
 from benchmarks.load import Load
 from benchmarks.results import Result, Sample
 from benchmarks.rig import Rig
-from benchmarks.servers import Kafka, Server
+from benchmarks.servers import Hazelcast, Kafka, Server
 from benchmarks.usage import Usage, machine_cpu_seconds
 
 MAX_RUN_BYTES = 600_000_000
@@ -94,10 +94,10 @@ class _Trial:
         """Work for half a run; much longer if a JVM is meeting this workload for the first time."""
         plan = self._rig.plan
         goal = self._client.worked_seconds + plan.run_seconds / 2
-        on_kafka = self.side.server.name == Kafka.name
-        if on_kafka and not self.side.reads:
+        on_jvm = self.side.server.name in (Kafka.name, Hazelcast.name)
+        if on_jvm and not self.side.reads:
             goal = max(goal, plan.jvm_warmup_seconds)
-        elif on_kafka or self.side.client == clients.JAVA:
+        elif on_jvm or self.side.client in (clients.JAVA, clients.JAVA_GROUPS):
             goal = max(goal, plan.jvm_warmup_seconds / 2)  # far less code to compile than a broker's writes
         while self._client.worked_seconds < goal:
             self._client.worked_seconds += self._rehearse()

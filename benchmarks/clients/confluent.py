@@ -34,8 +34,11 @@ class ConfluentClient(Client):
 
     def create(self, load: Load) -> None:
         self._admin.create_topics([NewTopic(load.topic, load.partitions, load.copies)])[load.topic].result()
-        # Kafka answers before it leads the partitions, and a first batch refused then can wedge a producer.
-        deadline = perf_counter() + TIMEOUT_SECONDS
+        self.wait_until_served(load, TIMEOUT_SECONDS)
+
+    def wait_until_served(self, load: Load, seconds: float) -> None:
+        """Kafka answers before it leads the partitions, and a batch refused then can wedge a producer."""
+        deadline = perf_counter() + seconds
         while not self._is_served(load):
             if perf_counter() > deadline:
                 raise BenchmarkError(f"{load.topic} was created but is not served")
@@ -56,7 +59,7 @@ class ConfluentClient(Client):
 
     def batches(self, load: Load) -> Iterator[Sequence[bytes]]:
         with closing(Consumer(self._settings(**_CONSUMER))) as consumer:
-            consumer.assign([TopicPartition(load.topic, n, OFFSET_BEGINNING) for n in range(load.partitions)])
+            consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in self._places(load)])
             remaining = load.records
             while remaining > 0:
                 messages = consumer.consume(min(remaining, 1000), TIMEOUT_SECONDS)
@@ -105,6 +108,9 @@ class ConfluentClient(Client):
                 produce(topic, value, None, 0, partial(delivered, sent_at=perf_counter()))
         _flush(producer)
         return watch.stop()
+
+    def _places(self, load: Load) -> list[tuple[str, int]]:
+        return [(load.topic, number) for number in range(load.partitions)]
 
     def _is_served(self, load: Load) -> bool:
         topic = self._admin.list_topics(load.topic, TIMEOUT_SECONDS).topics[load.topic]

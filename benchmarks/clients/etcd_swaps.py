@@ -10,25 +10,27 @@ from benchmarks.clients.base import Client, Timing, expect, time_each
 from benchmarks.errors import BenchmarkError
 from benchmarks.load import Load
 
+OPTIONS = [("grpc.enable_http_proxy", 0)]
+
+
+def leader(urls: str) -> str:
+    for target in urls.replace("http://", "").split(","):
+        with grpc.insecure_channel(target, OPTIONS) as channel:
+            status = rpc_pb2_grpc.MaintenanceStub(channel).Status(rpc_pb2.StatusRequest())
+        if status.leader == status.header.member_id:
+            return target
+    raise BenchmarkError("etcd has no leader")
+
 
 class EtcdClient(Client):
     """A topic is one key, and each record replaces the one before."""
 
     def __init__(self, address: str) -> None:
         super().__init__(address)
-        self._channels = [
-            grpc.insecure_channel(url.removeprefix("http://"), [("grpc.enable_http_proxy", 0)])
-            for url in address.split(",")
-        ]
+        self._store = rpc_pb2_grpc.KVStub(grpc.insecure_channel(leader(address), OPTIONS))
 
     def create(self, load: Load) -> None:
-        for channel in self._channels:
-            status = rpc_pb2_grpc.MaintenanceStub(channel).Status(rpc_pb2.StatusRequest())
-            if status.leader == status.header.member_id:
-                self._store = rpc_pb2_grpc.KVStub(channel)
-                self._store.Put(rpc_pb2.PutRequest(key=load.topic.encode()))
-                return
-        raise BenchmarkError("etcd has no leader")
+        self._store.Put(rpc_pb2.PutRequest(key=load.topic.encode()))
 
     def delete(self, load: Load) -> None:
         self._store.DeleteRange(rpc_pb2.DeleteRangeRequest(key=load.topic.encode()))

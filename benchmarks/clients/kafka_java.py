@@ -22,7 +22,7 @@ from benchmarks.load import Load, payloads
 
 # A roomy young generation, or else collecting the records that wait in the producer would be its main work.
 _JVM_OPTIONS = ("-Xms3g", "-Xmx3g", "-Xmn2g", "-XX:+UseParallelGC", "-XX:+AlwaysPreTouch")
-_PRODUCER = {
+PRODUCER = {
     "acks": "all",
     "compression.type": "none",
     "send.buffer.bytes": -1,
@@ -30,7 +30,7 @@ _PRODUCER = {
     "request.timeout.ms": 20_000,
 }
 # The client looks for a new leader at once and often, so that a pause is the servers' and not its own.
-_EAGER = {
+EAGER = {
     "key.serializer": "org.apache.kafka.common.serialization.ByteArraySerializer",
     "value.serializer": "org.apache.kafka.common.serialization.ByteArraySerializer",
     "linger.ms": 0,
@@ -39,7 +39,7 @@ _EAGER = {
     "reconnect.backoff.max.ms": 20,
     "delivery.timeout.ms": 60_000,
 }
-_CONSUMER = {
+CONSUMER = {
     "key.deserializer": "org.apache.kafka.common.serialization.ByteArrayDeserializer",
     "value.deserializer": "org.apache.kafka.common.serialization.ByteArrayDeserializer",
     "check.crcs": "true",
@@ -67,7 +67,7 @@ class JavaClient(ConfluentClient):
             super().write_bulk(replace(load, records=load.partitions, records_per_call=1, settings={}))
 
     def write_bulk(self, load: Load) -> Timing:
-        settings = self._java_settings(_PRODUCER | dict(load.settings))
+        settings = self._java_settings(PRODUCER | dict(load.settings))
         with tempfile.NamedTemporaryFile() as payload_file:
             payload_file.write(b"\n".join(_text_payloads(load.record_bytes)))
             payload_file.flush()
@@ -82,7 +82,7 @@ class JavaClient(ConfluentClient):
         return Timing(load.records / float(summary[2]), float(summary[3]), float(summary[4]))
 
     def start_pulse(self, load: Load) -> None:
-        settings = jpype.java.util.HashMap(self._java_settings(_PRODUCER | _EAGER))
+        settings = jpype.java.util.HashMap(self._java_settings(PRODUCER | EAGER))
         self._sender = jpype.JClass("org.apache.kafka.clients.producer.KafkaProducer")(settings)
         record = jpype.JClass("org.apache.kafka.clients.producer.ProducerRecord")
         java_bytes = jpype.JArray(jpype.JByte)
@@ -109,7 +109,7 @@ class JavaClient(ConfluentClient):
         partitions = jpype.java.util.ArrayList(
             [topic_partition(load.topic, n) for n in range(load.partitions)]
         )
-        settings = jpype.java.util.HashMap(self._java_settings(_CONSUMER))
+        settings = jpype.java.util.HashMap(self._java_settings(CONSUMER))
         timeout = jpype.java.time.Duration.ofSeconds(TIMEOUT_SECONDS)
         with jpype.JClass("org.apache.kafka.clients.consumer.KafkaConsumer")(settings) as consumer:
             consumer.assign(partitions)

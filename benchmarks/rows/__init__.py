@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from benchmarks.plan import Plan
 from benchmarks.results import Outcome
-from benchmarks.rows import cluster, kafka_client, memory, ordering, pauses, python_client, startup
+from benchmarks.rows import (
+    big_map,
+    cluster,
+    groups,
+    kafka_client,
+    memory,
+    objects,
+    ordering,
+    pauses,
+    python_client,
+    startup,
+)
 
 
 @dataclass(frozen=True)
@@ -27,5 +38,10 @@ ROWS = {
     "C3": Row("The longest pause after kill -9", pauses.after_a_crash),
     "C4": Row("The longest pause while a shard is added or retired", pauses.while_reconfiguring),
     "C5": Row("Emulated shards through the real ordering code", ordering.emulated_shards),
+    "O1": Row("Counters, maps and locks from 64 tasks; a record is one operation", objects.operations),
+    "map": Row("A map of a million entries: restarts, and stalls in a snapshot", big_map.million_entries),
+    "groups": Row("Kafka's Java consumer in a group, with Kafka not syncing", groups.consumption),
+    "transactions": Row("Transactions, with both sides syncing; a record is one", groups.transactions),
+    "crowd": Row("10,000 partitions and 1,000 connections", groups.crowd),
     "memory": Row("Memory and restart time as the log grows", memory.growing_log),
 }

@@ -1,6 +1,7 @@
 """Ratios of Plait's medians to its best peer's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benchmarks.results import Outcome, Result, Target, Verdict
 from benchmarks.servers import Plait
@@ -21,6 +22,11 @@ def by_throughput(results: list[Result], target: Target) -> Outcome:
         return Outcome(results, [])
     best = max(peers, key=lambda peer: peer.figure("records_per_second"))
     return Outcome(results, [ratio("records/s", "records_per_second", own, best, target) for own in ours])
+
+
+def without_bytes(results: list[Result]) -> list[Result]:
+    """For work that is counted in operations."""
+    return [replace(r, runs=[replace(run, mb_per_second=None) for run in r.runs]) for r in results]
 
 
 def ratio(label: str, figure: str, above: Result, below: Result, target: Target) -> Verdict:
