@@ -33,7 +33,7 @@ async def work(path: Path, servers: str, *, only_reads: bool) -> None:
             await asyncio.sleep(random.expovariate(CALLS_PER_SECOND))
 
     # Not awaited, since that would fail while every server is down.
-    log = plait.aconnect(servers, timeout=random.choice([0.7, 2]), lease=LEASE_SECONDS)
+    log = plait.aconnect(servers, timeout=random.choice([1, 3]), lease=LEASE_SECONDS)
     with path.open("ab", buffering=0) as file:
         recorder = Recorder(random, monotonic, lambda call: file.write(b"\n" + json.encode(call)))
         workload = Workload(log, recorder, random, ERA_SECONDS, LAG_SECONDS)
