@@ -11,7 +11,7 @@ import pytest
 from tests.cluster.clusters import run_plait
 from tests.servers import PLAIT, wait_until
 
-SLEEP = [sys.executable, "-c", "import os, time; print(os.getpid(), flush=True); time.sleep(100)"]
+SLEEP = ["sh", "-c", "sleep 100 & echo $!; wait"]  # tells the id of a process that the command has started
 
 
 def is_running(pid):
@@ -50,15 +50,21 @@ def test_available_objects_are_listed(plait_log):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_command_does_not_outlive_its_holder(plait_log, number):
     command = [*PLAIT, "lock", "l", "--server", plait_log.address, "--", *SLEEP]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as holder:
         pid = int(holder.stdout.readline())
+        parents = ["ps", "-A", "-o", "ppid="]
+        wait_until(
+            lambda: subprocess.check_output(parents).split().count(b"%d" % holder.pid) == 2
+        )  # and its guard
         holder.send_signal(number)
     wait_until(lambda: not is_running(pid))
 
 
 def test_the_command_is_ended_when_the_lock_is_lost(server):
     command = [*PLAIT, "lock", "l", "--lease", "1s", "--server", server.address, "--", *SLEEP]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as holder:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as holder:
         pid = int(holder.stdout.readline())
         server.kill()
         assert "was lost" in holder.communicate(timeout=60)[1]

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import plait
+from plait.errors import NotNow
+from plait.machines.judge import Judge
 
 
 def test_transfers_keep_the_total_and_each_is_logged_once(plait_log, other):
@@ -101,3 +103,29 @@ def test_many_tasks_on_one_key_all_finish(plait_log):
             assert await log.reference("r").get() == 100 and len(runs) <= 200
 
     asyncio.run(main())
+
+
+def test_tasks_within_one_transaction_see_each_others_writes(plait_log):
+    async def twice(tx):
+        return await asyncio.gather(tx.counter("n").add(1), tx.counter("n").add(1))
+
+    async def main():
+        async with plait.aconnect(plait_log.address) as log:
+            assert sorted(await log.atomically(twice)) == [1, 2]
+
+    asyncio.run(main())
+
+
+def test_a_commit_is_not_reported_as_refused_when_its_marker_is_late(plait_log, monkeypatch):
+    async def refuse(*_):
+        raise NotNow("the sequencer is away", "sequencer")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(Judge, "settle", refuse)
+        plait_log.atomically(lambda tx: tx.append("t", b"paid"))
+    assert [record.value for record in plait_log.read()] == [b"paid"]
+
+
+def test_a_stale_fence_refuses_even_one_that_only_reads(plait_log):
+    with pytest.raises(plait.LockLost):
+        plait_log.atomically(lambda tx: tx.counter("n").get(), fence=7)

@@ -239,3 +239,20 @@ def test_a_latch_opens_for_all_at_zero(plait_log, other):
             None,
             None,
         )
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_on_the_way_in_or_out_leaves_nothing_held(plait_log, other, interrupt):
+    def interrupted(*_):
+        raise interrupt
+
+    plait_log.queue("q").put("job")
+    for begin in (plait_log.lock("l").hold, plait_log.queue("q").take):
+        entering = begin(30)
+        run = entering._run
+        entering._run = lambda work, run=run: interrupted(run(work))  # just after it was granted
+        with pytest.raises(interrupt):
+            entering.__enter__()
+        with pytest.raises(interrupt), (leaving := begin(30)):
+            leaving._run = interrupted  # before the client's thread has heard of it
+    wait_until(lambda: not any(found.holders for found in other.objects()), 5)

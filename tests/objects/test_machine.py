@@ -56,15 +56,16 @@ def test_a_machine_that_is_restored_again_and_again_equals_one_that_never_is(see
         (tables, "HISTORY_CHANGES", 5),
         (tables, "EXPIRED_AT_ONCE", 2),
         (namespace, "MAX_IDLE_PERMITS", 1),
+        (namespace, "MAX_DELETIONS_LISTED", 3),
         (namespace, "MAX_BYTES", 1200),
         (snapshots, "PART_BYTES", 200),
     ]:
         monkeypatch.setattr(module, name, value)
     chance, step, live, restored = random.Random(seed), Step(), Objects(), Objects()
-    for step.time_ms in range(600):
+    for step.wall_ms in range(600):
         command, before, parts = random_command(chance), state_of(live), restored.snapshot()
         reply = live.apply(command, step)
-        if not step.time_ms % 7:
+        if not step.wall_ms % 7:
             restored.apply(command, step)  # a snapshot must not see what comes while it is read
             restored = Objects()
             for part in parts:

@@ -2,11 +2,12 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
 import plait
+from plait.machines.objects.machine import Objects
 from tests.objects.test_locks import program, waiters
 from tests.servers import wait_until
 
@@ -88,3 +89,38 @@ def test_takers_that_give_up_lose_no_item_and_use_up_no_delivery(plait_log):
         assert sorted(taken) == list(range(300))
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_blocked_writers_do_not_all_try_for_each_free_place(plait_log, monkeypatch):
+    tries, fits = [], Objects._fits
+    monkeypatch.setattr(Objects, "_fits", lambda *args: tries.append(1) or fits(*args))
+
+    async def main():
+        async with AsyncExitStack() as stack:
+            clients = [await stack.enter_async_context(plait.aconnect(plait_log.address)) for _ in range(8)]
+            puts = asyncio.gather(*(clients[n % 8].queue("q", capacity=1).put(n) for n in range(64)))
+            for _ in range(64):
+                async with clients[0].queue("q").take(30):
+                    pass
+            await puts
+
+    asyncio.run(main())
+    assert len(tries) < 3 * 64
+
+
+def test_a_capacity_holds_even_if_the_queue_is_past_it(plait_log, other):
+    plait_log.queue("q").put_many(range(3))
+    for jobs in (plait_log.queue("q", capacity=2), other.queue("q")):
+        with pytest.raises(TimeoutError):
+            jobs.put("more", timeout=0.05)
+
+
+def test_an_item_that_went_to_a_dead_worker_is_no_dead_letter(plait_log):
+    jobs = plait_log.queue("q", max_deliveries=1)
+    jobs.put("first")
+    drain(jobs)
+    with program(plait_log.address, "log.queue('q').take().__enter__()"):
+        wait_until(lambda: waiters(plait_log, "q"))
+    jobs.put("job")
+    with jobs.take(30) as item:
+        assert item == "job"

@@ -10,6 +10,7 @@ import pytest
 import plait
 from plait.machines import hosts
 from plait.machines.objects import namespace, tables
+from plait.runtime.system import SystemRuntime
 from tests.servers import wait_until
 
 
@@ -72,6 +73,15 @@ def test_a_key_goes_at_its_time_unless_it_is_put_again(plait_log):
     assert dict(cache.items()) == {"renewed": 2, "later": 3}
 
 
+def test_a_clock_that_was_ahead_does_not_hold_up_expiry(plait_log, monkeypatch):
+    cache, now_ms = plait_log.map("cache"), SystemRuntime.now_ms
+    with monkeypatch.context() as ahead:
+        ahead.setattr(SystemRuntime, "now_ms", lambda self: now_ms(self) + 3600_000)
+        cache.put("other", 1)
+    cache.put("k", 1, ttl=0.05)
+    wait_until(lambda: cache.get("k") is None)
+
+
 def test_a_watch_goes_on_from_a_position_or_says_that_it_cannot(plait_log, monkeypatch):
     monkeypatch.setattr(tables, "HISTORY_CHANGES", 20)
     watched, quiet = plait_log.map("watched"), plait_log.reference("quiet")
@@ -85,8 +95,10 @@ def test_a_watch_goes_on_from_a_position_or_says_that_it_cannot(plait_log, monke
         next(watched.watch(start))
     quiet.set("news")
     assert next(quiet.watch(start)).value == "news"
-    changes = quiet.watch()
+    changes, unrelated = quiet.watch(), plait_log.reference("not yet").watch()
     plait_log.delete_object("quiet")
+    plait_log.reference("not yet").set(1)
+    assert next(unrelated).value == 1
     with pytest.raises(plait.Trimmed):
         next(changes)
 
@@ -136,6 +148,7 @@ def test_bad_input_is_named_and_changes_nothing(plait_log, monkeypatch):
         ("in use for a map", lambda: plait_log.counter("things").add(1)),
         ("in use for a map", lambda: plait_log.lock("things").hold().__enter__()),
         ("overflow", lambda: counter.add(1)),
+        ("hashable", lambda: things.put({"a": 1}, 1)),
         ("takes an int", lambda: counter.add(0.5)),
         ("printable", lambda: plait_log.map("")),
         ("namespace's name", lambda: plait_log.namespace("a b")),

@@ -79,7 +79,7 @@ def put(draft: Draft, put: m.Put, now_ms: int, side: int) -> Version:
     if after.node or max(after.wall_ms, after.counter) >= _STAMP_LIMIT:
         raise Invalid("the time that a put is to follow is out of range")
     _admit(draft, put.target, size - size_of(cell))
-    # A clock for each write, so that one which has jumped ahead drags only the keys that it touched.
+    # A clock for each write, so that one which has jumped ahead drags only the objects that it touched.
     clock = HybridClock(wall_ms=lambda: now_ms, max_ahead_ms=None)
     stamp = clock.observe(max([after, *(version.stamp for version in cell if version.stamp)]))
     version = Version(name, put.key, *draft.take_dots(1), put.value, stamp, side)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any
@@ -17,7 +18,7 @@ from plait.runtime.child import Child
 
 LOOK_SECONDS = 0.05
 KILL_AFTER_SECONDS = 2.0
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def lock(
@@ -49,9 +50,12 @@ def lock(
             )
         with hold as held:
             environment = os.environ | {"PLAIT_FENCE": str(held.fence), "PLAIT_NAMESPACE": namespace}
-            child = Child(command, None, environment)
+            signals: list[int] = []
+            for number in _PASSED_ON:  # the lock must not be released while the command runs
+                signal.signal(number, lambda number, _: signals.append(number))
+            child = Child(command, None, environment, apart=not os.isatty(0))
             try:
-                status = _outlast(child.process, held)
+                status = _outlast(child, held, signals)
             finally:
                 child.kill()
             if held.lost.is_set():
@@ -59,17 +63,19 @@ def lock(
     return status if status >= 0 else 128 - status
 
 
-def _outlast(child: subprocess.Popen[bytes], held: plait.Held[Any]) -> int:
-    """The lock must not be released while the command runs, so signals go to the command."""
-    for number in _PASSED_ON:
-        signal.signal(number, lambda number, _: child.send_signal(number))
-    at_a_terminal = any(map(os.isatty, (0, 1, 2)))  # which sends Ctrl-C to the command itself
-    signal.signal(signal.SIGINT, lambda number, _: None if at_a_terminal else child.send_signal(number))
-    while not held.lost.is_set():
+def _outlast(child: Child, held: plait.Held[Any], signals: list[int]) -> int:
+    passed = 0
+    while not held.lost.is_set() and child.process.poll() is None:
+        for number in signals[passed:]:
+            passed += 1
+            if number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the command itself
+                child.signal(number)
         with suppress(subprocess.TimeoutExpired):
-            return child.wait(LOOK_SECONDS)
-    child.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        return child.wait(KILL_AFTER_SECONDS)
-    child.kill()
-    return child.wait()
+            child.process.wait(LOOK_SECONDS)
+    if signals or held.lost.is_set():  # what it has started must end too
+        deadline, running = time.monotonic() + KILL_AFTER_SECONDS, child.signal(signal.SIGTERM)
+        while running and time.monotonic() < deadline:
+            time.sleep(LOOK_SECONDS)
+            running = child.signal(0)
+        child.signal(signal.SIGKILL)
+    return child.process.wait()

@@ -64,6 +64,7 @@ def connect(
             connect_timeout,
             placement,
             threaded=True,
+            may_block=True,
             lease=lease,
         )
     )
@@ -96,7 +97,13 @@ def open(
         server = ServerThread(Path(data), Settings(listen=address, shards=shards))
         resources.callback(server.close)
         options = Options(
-            SystemRuntime(), [server.address], timeout, placement=placement, threaded=True, lease=lease
+            SystemRuntime(),
+            [server.address],
+            timeout,
+            placement=placement,
+            threaded=True,
+            may_block=True,
+            lease=lease,
         )
         return Log(options, resources.pop_all())
 

@@ -28,11 +28,11 @@ class Machine:
     async def ask(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
         """A call that is safe to repeat. `waits` is how many seconds the server may hold it on purpose."""
         channel = self._channel or await self._connect()
-        return _decoded(call, await channel.call(m.CallMachine(self.name, _encoded(call), None), waits=waits))
+        return _decoded(call, await channel.call(m.CallMachine(self.name, encoded(call), None), waits=waits))
 
     async def command(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
         """A call that takes effect once, however often it must be sent."""
-        channel, body = self._channel or await self._connect(), _encoded(call)
+        channel, body = self._channel or await self._connect(), encoded(call)
         while True:
             sequence = next(self._sequences)
             self._open[sequence] = None
@@ -74,9 +74,9 @@ class Machine:
         return home.server
 
 
-def _encoded(call: m.Call[m.Reply]) -> Raw:
+def encoded(argument: object) -> Raw:
     try:
-        return Raw(_encode(call))
+        return Raw(_encode(argument))
     except (OverflowError, TypeError, UnicodeError) as error:
         raise Invalid(f"an argument cannot be sent: {error}") from None
 

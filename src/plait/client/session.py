@@ -39,7 +39,7 @@ class Options:
     placement: Placement | None = None
     threaded: bool = False  # whether callers are on other threads than the loop
     lease: float = DEFAULT_LEASE_SECONDS
-    may_block: bool = False  # whether the loop is the user's, whose code may hold it up
+    may_block: bool = False  # whether users' code may hold up the loop, so that leases need a thread
 
     def __post_init__(self) -> None:
         if not (self.timeout > 0 and self.connect_timeout > 0):

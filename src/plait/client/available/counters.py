@@ -1,13 +1,11 @@
 """The available counter."""
 
-import operator
-
 from plait.available import messages as m
 from plait.available.causality import time_of
 from plait.client.available.handle import Handle
 from plait.client.objects.faces import Face, blocking
+from plait.client.objects.values import as_int64
 from plait.clocks.vector import VectorTime
-from plait.errors import Invalid, WrongType
 
 _NOTHING = VectorTime()
 
@@ -19,13 +17,7 @@ class AsyncAvailableCounter(Handle):
 
     async def add(self, amount: int = 1) -> int:
         """Returns the value as now known. It is never sent twice: a lost reply raises OutcomeUnknown."""
-        try:
-            amount = int(operator.index(amount))
-        except TypeError:
-            raise WrongType(f"a counter adds an int, not {type(amount).__name__}") from None
-        if not -m.COUNTER_LIMIT <= amount < m.COUNTER_LIMIT:
-            raise Invalid("the amount would overflow the counter, which has 64 bits")
-        return self._view().count(await self._call(m.Add(self._to_write, amount)))
+        return self._view().count(await self._call(m.Add(self._to_write, as_int64(amount))))
 
     async def get(self) -> int:
         """It includes every addition that this client has seen before, whichever server answers."""

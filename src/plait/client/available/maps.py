@@ -8,7 +8,6 @@ from plait.available import messages as m
 from plait.available.causality import Cell, Dot, Version
 from plait.client.available.handle import Handle, Protect
 from plait.client.available.policies import CHOICES, ConcurrentValues, Merge, Siblings, age
-from plait.client.available.sets import hashable_key
 from plait.client.objects.faces import Face, blocking
 from plait.client.objects.values import Codec, KeyCodec
 from plait.client.session import Session
@@ -76,7 +75,7 @@ class AsyncAvailableMap(Handle):
 
     async def put(self, key: Any, value: Any, *, replacing: Siblings | None = None) -> None:
         """With `replacing`, from `get_all`, it replaces just those, whatever else has been read since."""
-        data, encoded = hashable_key(self._keys, key), self._values.encode(value)
+        data, encoded = self._keys.encode(key), self._values.encode(value)
         view, dots = self._view(), self._replaced(data, replacing)
         if dots is None and not self._choose:
             dots = []

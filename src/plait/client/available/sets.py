@@ -59,20 +59,7 @@ class AsyncAvailableSet(Handle):
             await self._remove(list(page.keys))
 
     def _encode(self, member: Any) -> bytes:
-        return hashable_key(self._members, member)
-
-
-def hashable_key(codec: KeyCodec[Any], key: Any) -> bytes:
-    """One that could not be put in a set or a dict would spoil every reader's result."""
-    data = codec.encode(key)
-    if type(key) not in (str, int, bytes):
-        try:
-            hash(codec.decode(data))
-        except TypeError:
-            raise WrongType(
-                f"a {type(key).__name__} would not be hashable when read; use a tuple, or a frozen type"
-            ) from None
-    return data
+        return self._members.encode(member)
 
 
 class AvailableSet(Face[AsyncAvailableSet]):

@@ -20,14 +20,15 @@ from plait.client.objects.tables import (
     Map,
     Reference,
     Set,
-    as_int64,
 )
+from plait.client.objects.values import as_int64
 from plait.client.reading import Run
 from plait.client.transaction import Appending, Appends
 from plait.errors import Conflict, Invalid, TooLarge
 from plait.wire import objects as o
 
 MAX_READS = 1000
+MAX_READ_BYTES = 1 << 20  # the server does them all again at each read
 MAX_BACKOFF_SECONDS = 0.05
 
 
@@ -43,12 +44,13 @@ class Draft:
         self.appends = Appends(space.session)
         self.conditions: list[o.Condition] = []
         self.writes: list[o.Put | o.Enqueue | o.Check] = []
+        self._read_bytes = 0
         self.stale = self.ended = False
         self._written: dict[tuple[str, o.TableKind], dict[bytes, bytes | None]] = {}
 
     async def read(self, op: o.Read) -> Any:
         if isinstance(op, o.Get):
-            mine = self._written.get((op.name, op.kind), {})
+            mine = self._written.setdefault((op.name, op.kind), {})  # other tasks may add to it meanwhile
             others = [key for key in op.keys if key not in mine]
             known = (
                 dict(zip(others, await self._fetch(o.Get(op.name, op.kind, others)), strict=False))
@@ -89,8 +91,10 @@ class Draft:
     async def _fetch(self, op: o.Read) -> Any:
         """Every read checks the earlier ones too, so the function never sees a state that did not exist."""
         self._check_open()
-        if len(self.conditions) >= MAX_READS:
-            raise TooLarge(f"a transaction may make at most {MAX_READS} reads; get_many counts as one")
+        if len(self.conditions) >= MAX_READS or self._read_bytes > MAX_READ_BYTES:
+            raise TooLarge(
+                f"a transaction may make at most {MAX_READS} reads, of {MAX_READ_BYTES} bytes in all"
+            )
         while True:
             checked = len(self.conditions)
             if (reply := await self.space.read(o.ReadIf(self.conditions, op))) is None:
@@ -98,6 +102,7 @@ class Draft:
                 raise _Stale
             if checked == len(self.conditions):  # or else another task of this run has read meanwhile
                 self.conditions.append((op, reply[1]))
+                self._read_bytes += len(msgpack.encode((op, reply[0])))
                 return reply[0]
 
     def _check_open(self) -> None:
@@ -200,7 +205,13 @@ class Runs:
             self._draft = None
             self._conflicts += 1
             if not self._turn:
-                await space.retrying.acquire()
+                try:
+                    async with asyncio.timeout(space.session.options.timeout):
+                        await space.retrying.acquire()
+                except TimeoutError:
+                    raise Conflict(
+                        "the transaction met a conflict, and its turn to try again never came"
+                    ) from None
                 self._turn, self._deadline = space.retrying, now() + space.session.options.timeout
             elif now() >= self._deadline:
                 raise Conflict(f"others changed what the transaction read {self._conflicts} times running")
@@ -218,7 +229,7 @@ class Runs:
         draft = self._draft
         assert draft
         draft.ended = True
-        if draft.stale or not (draft.writes or draft.appends):
+        if draft.stale or not (draft.writes or draft.appends or self._fence is not None):
             return not draft.stale  # its last read saw all the others still hold
         writes: Sequence[o.Check] = [] if self._fence is None else [o.Check(self._fence)]
         return await draft.space.commit(o.Commit(draft.conditions, [*writes, *draft.writes]), draft.appends)

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from copy import copy
 from typing import Any, TypeVar
 
-from msgspec import Raw, msgpack
+from msgspec import Raw
 
-from plait.errors import Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
+from plait.client import machines
+from plait.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from plait.transport.channel import Channel, Closed
 from plait.wire.objects import Results
 
@@ -18,17 +19,12 @@ ITEM_OVERHEAD_BYTES = 16
 
 T = TypeVar("T")
 
-_encode = msgpack.Encoder().encode
-
 
 def encoded(op: object) -> Raw:
-    try:
-        data = _encode(op)
-    except (OverflowError, TypeError, UnicodeError) as error:
-        raise Invalid(f"an argument cannot be sent: {error}") from None
+    data = machines.encoded(op)
     if len(data) > MAX_OP_BYTES:
         raise TooLarge(f"the change has {len(data)} bytes; the limit is {MAX_OP_BYTES}")
-    return Raw(data)
+    return data
 
 
 def in_requests(items: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -58,6 +58,7 @@ class Claim:
         self._place: tuple[Lease, o.Ticket] | None = None
         self._grant: o.Grant | None = None
         self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
         self._in_hand = False
         self.loss: str | None = None
 
@@ -106,6 +107,12 @@ class Claim:
             release.add_done_callback(give_up_lease)
             return ignored(asyncio.shield(release))
         return None
+
+    def on_its_loop(self, callback: Callable[[], object]) -> None:
+        """From another thread, in a way that no interrupt can cancel."""
+        if self.space.is_ours:
+            with suppress(RuntimeError):  # the client has closed
+                self._loop.call_soon_threadsafe(callback)
 
     async def finish(self, ending: o.Ending) -> None:
         """Raises LockLost if it had passed on."""

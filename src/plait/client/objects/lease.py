@@ -19,6 +19,7 @@ from plait.errors import Error, LockLost, Unavailable
 from plait.wire import objects as o
 
 RENEWALS_PER_LEASE = 5
+LOOK_SECONDS = 1.0  # at whether the lease has ended
 LISTEN_SECONDS = 2.0
 CLOCK_RATE_ERROR = 0.01  # by which this machine's clock may run slower than the server's
 
@@ -134,7 +135,9 @@ class Lease:
     async def _renew(self, machine: Machine) -> None:
         renewed = self._valid_until - self._seconds
         while not self._ended:
-            await asyncio.sleep(renewed + self._seconds / RENEWALS_PER_LEASE - self._now())
+            if (seconds := renewed + self._seconds / RENEWALS_PER_LEASE - self._now()) > 0.001:
+                await asyncio.sleep(min(seconds, LOOK_SECONDS))
+                continue
             if (asked := self._now()) >= self._valid_until:
                 raise TimeoutError
             with suppress(Unavailable):

@@ -3,13 +3,14 @@
 import asyncio
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from plait.client.objects.claim import Claim, Event, Held, as_timeout
 from plait.client.objects.faces import Face, blocking
 from plait.client.objects.handle import Handle, Spaces, as_count
 from plait.client.objects.lease import this_process
-from plait.client.objects.values import KeyCodec
+from plait.client.objects.values import Codec
 from plait.client.reading import Run
 from plait.errors import Invalid, LockLost, OutcomeUnknown, Unavailable
 from plait.transport.channel import Closed
@@ -54,19 +55,23 @@ class _Hold(Generic[Event]):
 
     async def _exit(self, *, quietly: bool) -> None:
         """A loss that the holder has not been told of is raised here."""
-        claim, owner, self._owner = self._claim, self._owner, None
+        claim = self._claim
         if claim is None or not claim.space.is_ours:  # a forked child leaves it to its parent
             return
-        if owner:
-            claim.space.holdings[owner] -= self._count
-            if not claim.space.holdings[owner]:
-                del claim.space.holdings[owner]
+        self._disown(claim)
         try:
             with suppress(Unavailable, OutcomeUnknown):  # the lease is given up, which releases it too
                 await claim.finish("done")
         except LockLost:
             if not (quietly or self._held._told):
                 raise
+
+    def _disown(self, claim: Claim) -> None:
+        owner, self._owner, holdings = self._owner, None, claim.space.holdings
+        if owner:
+            holdings[owner] -= self._count
+            if not holdings[owner]:
+                del holdings[owner]
 
 
 class AsyncHold(_Hold[asyncio.Event]):
@@ -81,17 +86,27 @@ class Hold(_Hold[threading.Event]):
     _run: Run
 
     def __enter__(self) -> Held[threading.Event]:
-        thread = threading.current_thread()
+        thread, used = threading.current_thread(), self._claim
         try:
             held: Held[threading.Event] = self._run(lambda: self._enter(thread))
-        except KeyboardInterrupt as interrupt:  # it may have been granted just then
-            self.__exit__(KeyboardInterrupt, interrupt, None)
+        except BaseException:  # at an interrupt, it may have been granted just then
+            if not used:
+                self._let_go()
             raise
         return held
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        with suppress(Closed):
-            self._run(lambda: self._exit(quietly=kind is not None))
+        try:
+            with suppress(Closed):
+                self._run(lambda: self._exit(quietly=kind is not None))
+        except BaseException:
+            self._let_go()
+            raise
+
+    def _let_go(self) -> None:
+        if claim := self._claim:
+            claim.on_its_loop(partial(self._disown, claim))
+            claim.on_its_loop(partial(claim.end, "done"))
 
 
 class AsyncPermits(Handle):
@@ -152,7 +167,7 @@ class AsyncElection(AsyncPermits):
 
     def __init__(self, spaces: Spaces, name: str, type: Any) -> None:
         super().__init__(spaces, name)
-        self.codec: KeyCodec[Any] = KeyCodec(type, "candidate")
+        self.codec: Codec[Any] = Codec(type, o.MAX_KEY_BYTES, "candidate")
 
     def hold(self, timeout: float | None = None, *, candidate: Any = None) -> AsyncHold:
         """Wait to be the leader, and be it for the block. By default the candidate is "HOST:PID"."""
@@ -193,7 +208,12 @@ class AsyncLatch(Handle):
     async def wait(self, timeout: float | None = None) -> None:
         """Raises TimeoutError if it does not open in time."""
         if await self.get():
-            await self.spaces.get().until(o.Await(self.name, "latch"), as_timeout(timeout), "did not open")
+            space = self.spaces.get()
+            line = space.line(self.name)
+            opened = line.openings
+            async with line.turn(as_timeout(timeout), f"latch {self.name!r} did not open"):
+                while line.openings == opened:
+                    line.openings += await space.wait(o.Await(self.name, "latch"))
 
 
 class Latch(Face[AsyncLatch]):

@@ -63,16 +63,27 @@ class Take(_Take[T]):
         self._run = run
 
     def __enter__(self) -> T:
+        used = self._claim
         try:
             item: T = self._run(self._enter)
-        except KeyboardInterrupt:  # it may have been granted just then
-            self._run(lambda: self._exit("unused"))
+        except BaseException:  # at an interrupt, it may have been granted just then
+            if not used:
+                self._let_go("unused")
             raise
         return item
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        with suppress(*() if kind is None else (Error,)):
-            self._run(lambda: self._exit("done" if kind is None else "failed"))
+        ending: o.Ending = "done" if kind is None else "failed"
+        try:
+            with suppress(*() if kind is None else (Error,)):
+                self._run(lambda: self._exit(ending))
+        except BaseException:
+            self._let_go(ending)
+            raise
+
+    def _let_go(self, ending: o.Ending) -> None:
+        if claim := self._claim:
+            claim.on_its_loop(lambda: claim.end(ending))
 
 
 class AsyncQueue(Handle, Generic[T]):
@@ -96,11 +107,7 @@ class AsyncQueue(Handle, Generic[T]):
 
     async def put(self, item: T, timeout: float | None = None) -> None:
         """Waits while the queue is full, and raises TimeoutError if it stays so."""
-        space, op = self.spaces.get(), o.Enqueue(self.name, [self.codec.encode(item)], self.limits)
-        now = asyncio.get_running_loop().time
-        deadline = None if as_timeout(timeout) is None else now() + (timeout or 0)
-        while not await space.write(op):
-            await space.until(o.Await(self.name, "queue"), deadline and deadline - now(), "had no room")
+        await self._put(self.codec.encode(item), as_timeout(timeout))
 
     async def put_many(self, items: Iterable[T]) -> None:
         """In order, and not atomic. All are checked first."""
@@ -108,8 +115,22 @@ class AsyncQueue(Handle, Generic[T]):
         for some in in_requests(values, len):
             if not await space.write(o.Enqueue(self.name, some, self.limits)):
                 for value in some:
-                    while not await space.write(o.Enqueue(self.name, [value], self.limits)):
-                        await space.until(o.Await(self.name, "queue"), None, "had no room")
+                    await self._put(value, None)
+
+    async def _put(self, value: bytes, timeout: float | None) -> None:
+        """The time limit never cuts a write short, so TimeoutError means that the item is not there."""
+        space, op = self.spaces.get(), o.Enqueue(self.name, [value], self.limits)
+        line, now = space.line(self.name), asyncio.get_running_loop().time
+        deadline = None if timeout is None else now() + timeout
+        if line.is_empty() and await space.write(op):
+            return
+        async with line.turn(deadline and deadline - now(), f"queue {self.name!r} had no room") as limit:
+            while True:
+                if await space.wait(o.Await(self.name, "queue")):
+                    limit.reschedule(None)
+                    if await space.write(op):
+                        return
+                    limit.reschedule(deadline)
 
     def take(self, timeout: float | None = None) -> AsyncTake[T]:
         """For `async with`. The item is delivered again unless the block ends well."""

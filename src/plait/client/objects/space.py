@@ -3,9 +3,10 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from plait.client.objects.batcher import Batcher, encoded
 from plait.client.objects.lease import Lease
@@ -23,6 +24,25 @@ class _Failed(Exception):
     """A commit's conditions."""
 
 
+class Line:
+    """Those in this process who wait for one latch or queue. Only the first asks the server."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self.openings = 0  # of a latch, that the first has heard of
+
+    def is_empty(self) -> bool:
+        return not self._lock.locked()
+
+    @asynccontextmanager
+    async def turn(self, timeout: float | None, failure: str) -> AsyncIterator[asyncio.Timeout]:
+        try:
+            async with asyncio.timeout(timeout) as limit, self._lock:
+                yield limit
+        except TimeoutError:
+            raise TimeoutError(f"{failure} in the time given") from None
+
+
 class Space:
     def __init__(self, session: Session, name: str) -> None:
         self.session = session
@@ -32,6 +52,7 @@ class Space:
         self.retrying = asyncio.Lock()  # transactions that have met a conflict take turns
         self.holdings: Counter[tuple[str, object]] = Counter()  # permits, by object and thread or task
         self.on_write: dict[str, Callable[[Iterable[bytes]], None]] = {}  # by map: to be told of changed keys
+        self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
         self._process = os.getpid()
         self._lease: Lease | None = None
 
@@ -64,13 +85,8 @@ class Space:
     async def wait(self, call: o.ObjectCall[Any]) -> Any:
         return await self.machine.ask(call, waits=WAIT_SECONDS)
 
-    async def until(self, call: o.Await, timeout: float | None, failure: str) -> None:
-        try:
-            async with asyncio.timeout(timeout):
-                while not await self.wait(call):
-                    pass
-        except TimeoutError:
-            raise TimeoutError(f"{call.kind} {call.name!r} {failure} in the time given") from None
+    def line(self, name: str) -> Line:
+        return self._lines.setdefault(name, Line())
 
     async def commit(self, op: o.Commit, appends: Appends) -> bool:
         """The op's writes and the appends, all or none. Returns whether its conditions held."""

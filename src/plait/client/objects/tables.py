@@ -1,7 +1,6 @@
 """Counters, references, sets and maps: linearizable, so cut off from the majority their calls fail."""
 
 import asyncio
-import operator
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -10,10 +9,10 @@ from plait.client.objects.claim import Held, as_timeout
 from plait.client.objects.faces import Face, blocking, in_steps
 from plait.client.objects.handle import Duration, Fence, Handle, Spaces, as_ttl_ms
 from plait.client.objects.locks import AsyncHold, AsyncSemaphore, Hold, Semaphore
-from plait.client.objects.values import Codec, KeyCodec
+from plait.client.objects.values import Codec, KeyCodec, as_int64
 from plait.client.objects.watching import AsyncWatch, Change, Changes, NearCache, Watch
 from plait.client.values import as_natural
-from plait.errors import Invalid, TooLarge, WrongType
+from plait.errors import TooLarge, WrongType
 from plait.wire import objects as o
 
 DEFAULT_NEAR_ENTRIES = 10_000
@@ -294,16 +293,6 @@ def _as_prefixes(prefixes: Iterable[str] | None) -> tuple[bytes, ...] | None:
     if len(encoded) > o.MAX_PREFIXES or any(len(prefix) > o.MAX_KEY_BYTES for prefix in encoded):
         raise TooLarge(f"give at most {o.MAX_PREFIXES} prefixes, of at most {o.MAX_KEY_BYTES} bytes")
     return encoded
-
-
-def as_int64(number: int) -> int:
-    try:
-        plain = operator.index(number)
-    except TypeError:
-        raise WrongType(f"a counter takes an int, not {type(number).__name__}") from None
-    if not -(1 << 63) <= plain < 1 << 63:
-        raise Invalid("the number would overflow a counter, which has 64 bits")
-    return plain
 
 
 class Counter(Face[AsyncCounter]):

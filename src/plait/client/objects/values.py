@@ -1,5 +1,6 @@
 """Turns objects' keys and values into bytes and back. Equal ones get equal bytes, which servers compare."""
 
+import operator
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any, Generic, TypeVar
@@ -60,9 +61,31 @@ class KeyCodec(Codec[T]):
     def __init__(self, type: Any = Any, what: str = "key") -> None:
         super().__init__(type, MAX_KEY_BYTES, what)
 
+    def encode(self, value: T) -> bytes:
+        """One that could not be put in a set or a dict would spoil every reader's result."""
+        data = super().encode(value)
+        if type(value) not in (str, int, bytes):
+            try:
+                hash(self.decode(data))
+            except TypeError:
+                raise WrongType(
+                    f"a {type(value).__name__} would not be hashable when read; use a tuple, or a frozen type"
+                ) from None
+        return data
+
     def decode(self, data: bytes) -> T:
         key: T = _frozen(super().decode(data))
         return key
+
+
+def as_int64(number: int) -> int:
+    try:
+        plain = int(operator.index(number))
+    except TypeError:
+        raise WrongType(f"a counter takes an int, not {type(number).__name__}") from None
+    if not -(1 << 63) <= plain < 1 << 63:
+        raise Invalid("the number would overflow a counter, which has 64 bits")
+    return plain
 
 
 def as_name(name: str) -> str:

@@ -40,9 +40,8 @@ class Objects:
 
     def apply(self, command: Command, step: Step) -> o.Results | None:
         if isinstance(command, Expire):
-            for lease in command.leases:
-                self._close(lease)
-            self.space.tables.expire(step.time_ms)
+            self._close(command.leases)
+            self.space.tables.expire(step.wall_ms)
             self._take_grants(None)
             return None
         if command.transaction and not step.transaction:
@@ -89,7 +88,11 @@ class Objects:
                 if claim := space.leases.get(op.ticket.lease).claims.get(op.ticket.number):
                     self._serve(self._release(claim, op.ending))
             case o.Enqueue():
-                return self._commit(o.Commit([], [op]), step) if self._fits([op]) else False
+                self._check([op])
+                queue = self._queue(op.name, op.limits)
+                if fits := self._fits([op]):
+                    self._enqueue(queue, op.values)
+                return fits
             case o.Take():
                 return self._take(op)
             case o.Commit():
@@ -104,7 +107,7 @@ class Objects:
             case o.OpenLease():
                 space.leases.open(Lease(op.id, op.ms, op.owner))
             case o.CloseLease():
-                self._close(op.id)
+                self._close([op.id])
             case o.Delete():
                 self._delete(op.name)
             case _:
@@ -143,7 +146,7 @@ class Objects:
         space = self.space
         table = space.objects.get(op.name) or space.add(Table(op.name, op.kind))
         assert isinstance(table, Table)
-        deadline = None if op.ttl_ms is None else step.time_ms + op.ttl_ms
+        deadline = None if op.ttl_ms is None else step.wall_ms + op.ttl_ms
         return sum([space.tables.put(table, key, value, deadline) for key, value in op.items])
 
     def _add(self, op: o.Add) -> int:
@@ -177,7 +180,7 @@ class Objects:
         if isinstance(found, Table):
             space.tables.drop(found)
             if found.kind in ("map", "reference"):  # its watchers are told that they have missed something
-                space.deleted_before = space.tables.position = space.tables.position + 1
+                space.note_deletion(name)
         elif isinstance(found, Queue):
             space.queued_bytes -= sum(weight(b"", value) for value, _ in found.items)
         del space.objects[name]
@@ -236,7 +239,8 @@ class Objects:
         self.space.queued_bytes += sum(weight(b"", value) for value in values)
         self._serve(queue)
 
-    def _release(self, claim: Claim, ending: o.Ending) -> Permits | Queue:
+    def _release(self, claim: Claim, ending: o.Ending, *, unseen: bool = False) -> Permits | Queue:
+        """An item may have gone `unseen` to a worker that was already dead."""
         space = self.space
         target = space.objects[claim.name]
         assert isinstance(target, Permits | Queue)
@@ -244,7 +248,11 @@ class Objects:
         if target.name.endswith(o.FOLLOWERS_SUFFIX):
             self.news[target.name] = None
         if isinstance(target, Queue) and claim.fence is not None:
-            dead = ending == "failed" and claim.deliveries >= target.deliveries and self._dead_letters(target)
+            dead = (
+                ending == "failed"
+                and claim.deliveries >= max(target.deliveries, 1 + unseen)
+                and self._dead_letters(target)
+            )
             if dead or ending == "done":
                 space.queued_bytes -= weight(b"", claim.value)
                 self.news[target.name] = None
@@ -267,17 +275,21 @@ class Objects:
         if isinstance(target, Permits):
             self.space.note_use(target)
 
-    def _close(self, lease_id: int) -> None:
-        if lease := self.space.leases.all.get(lease_id):
-            # Its waiters go first, so that nothing is granted to it again. Its oldest item ends up in front.
-            claims = sorted(
-                lease.claims.values(), key=lambda c: (c.fence is not None, -(c.fence or c.ticket.number))
-            )
-            targets = {claim.name: self._release(claim, "failed") for claim in claims}
-            del self.space.leases.all[lease_id]
-            for target in targets.values():
-                self._serve(target)
+    def _close(self, lease_ids: list[int]) -> None:
+        leases = self.space.leases.all
+        claims = [
+            claim
+            for lease in filter(None, map(leases.get, set(lease_ids)))
+            for claim in lease.claims.values()
+        ]
+        # Waiters go first, so that nothing is granted to them. The oldest item ends up in front.
+        claims.sort(key=lambda c: (c.fence is not None, -(c.fence or 0), c.ticket.lease, c.ticket.number))
+        targets = {claim.name: self._release(claim, "failed", unseen=True) for claim in claims}
+        for lease_id in lease_ids:
+            leases.pop(lease_id, None)
             self.news[lease_id] = None
+        for target in targets.values():
+            self._serve(target)
 
     def _take_grants(self, caller: int | None) -> list[o.Grant]:
         """The caller's go back with its reply, which spares them a round trip."""

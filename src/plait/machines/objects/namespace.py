@@ -14,6 +14,7 @@ from plait.wire import objects as o
 
 MAX_OBJECTS = 100_000
 MAX_BYTES = 256 << 20  # of keys, values and items, with their overhead
+MAX_DELETIONS_LISTED = 1000
 MAX_IDLE_PERMITS = 10_000  # locks that nobody holds are forgotten, the oldest first
 
 
@@ -35,7 +36,8 @@ class Namespace:
         self.leases = Leases()
         self.queued_bytes = 0
         self.idle: OrderedDict[str, None] = OrderedDict()
-        self.deleted_before = 0  # the position at the last deletion of a map or reference
+        # The positions at which maps and references were deleted. The name "" stands for the oldest.
+        self.deleted: dict[str, int] = {"": 0}
 
     def find(self, name: str, kind: o.Kind) -> Any:
         """The object, which is of the class for that kind; or None."""
@@ -53,8 +55,18 @@ class Namespace:
     def add(self, new: Object) -> Any:
         self.objects[new.name] = new
         if isinstance(new, Table):
-            self.tables.all[new.name], new.changes_from = new, self.deleted_before
+            self.tables.all[new.name], new.changes_from = new, self.deleted_at(new.name)
         return new
+
+    def deleted_at(self, name: str) -> int:
+        return self.deleted.get(name, self.deleted[""])
+
+    def note_deletion(self, name: str) -> None:
+        self.tables.position += 1
+        self.deleted.pop(name, None)
+        self.deleted[name] = self.tables.position
+        if len(self.deleted) > MAX_DELETIONS_LISTED:
+            self.deleted[""] = self.deleted.pop(next(filter(None, self.deleted)))
 
     def check_room(self, objects: int, size: int) -> None:
         if objects and len(self.objects) + objects > MAX_OBJECTS:

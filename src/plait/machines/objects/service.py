@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from plait.errors import Error, Invalid, LockLost, NotFound, Trimmed
@@ -19,6 +20,7 @@ from plait.wire import objects as o
 from plait.wire.messages import Failure, Once
 
 WAIT_SECONDS = 1.0  # of a call that waits; its client then asks again, and so learns of any move
+PROMISE_SECONDS = 0.5
 REPLY_BYTES = 2 << 20
 OBJECTS_PER_PAGE = 5000
 
@@ -33,6 +35,8 @@ class ObjectService(Service):
         super().__init__(log, runtime, topic, self.machine, Command)
         self._space = self.machine.space
         self._watchers = Watchers()
+        self._expiry = asyncio.Lock()
+        self._promised: dict[str, list[float]] = {}  # by queue: when writers were told of room
         self._uptime = Uptime()
         self._renewed: dict[int, float] = {}  # by lease
         self._expiring: set[int] = set()
@@ -44,13 +48,20 @@ class ObjectService(Service):
         if isinstance(call, o.Submit):
             await self._expire_keys()
             if call.transaction is None:
-                return await host.submit(call, once)
+                results = await host.submit(call, once)
+                for op in call.ops if self._promised else ():
+                    if isinstance(op, o.Enqueue) and (promised := self._promised.get(op.name)):
+                        promised.pop(0)
+                        self._watchers.wake([op.name])
+                return results
             await host.log.order.reach(call.transaction.cut)
             results = await host.submit(call, once, call.transaction)
-            await self.judge.settle(call.transaction)
+            with suppress(Error):  # the verdict stands, and the judge goes on until it is in a cut
+                await self.judge.settle(call.transaction)
             return results
         await host.fresh()
-        await self._expire_keys()
+        if not isinstance(call, o.Renew | o.Listen):
+            await self._expire_keys()
         match call:
             case o.Query():
                 return self._read(call.ops)
@@ -84,6 +95,11 @@ class ObjectService(Service):
             await self._uptime.tick()
             if self.host.loaded:
                 now = self._uptime.seconds()
+                self._promised = {
+                    name: times
+                    for name, times in self._promised.items()
+                    if times and now - times[0] < PROMISE_SECONDS
+                }
                 self._renewed = {lease: self._renewed.get(lease, now) for lease in leases}
                 self._progress = {f: p for f, p in self._progress.items() if f in self._space.leases.fences}
                 self._expiring = {
@@ -96,7 +112,9 @@ class ObjectService(Service):
         """Time reaches the machine only as a command, so that a key which one read misses stays gone."""
         now_ms = self.host.runtime.now_ms()
         while self._space.tables.has_due(now_ms):
-            await self.host.submit(Expire([]))
+            async with self._expiry:
+                if self._space.tables.has_due(now_ms):
+                    await self.host.submit(Expire([]))
             now_ms = min(now_ms, self.host.runtime.now_ms())
 
     def _read(self, ops: list[o.Read | o.ReadIf]) -> o.Results:
@@ -115,7 +133,14 @@ class ObjectService(Service):
         found = self._space.find(call.name, call.kind)
         if call.kind == "latch":
             return found is not None and not found.remaining
-        return found is None or found.capacity is None or found.size < found.capacity
+        if found is None or found.capacity is None:
+            return True
+        if found.size + len(self._promised.get(call.name, ())) >= found.capacity:
+            return False
+        self._promised.setdefault(call.name, []).append(
+            self._uptime.seconds()
+        )  # so that only one is woken for it
+        return True
 
     async def _watch(self, call: o.Watch) -> o.Changes:
         space, start = self._space, call.start
@@ -160,7 +185,7 @@ class ObjectService(Service):
         table, position = self._space.find(call.name, call.kind), self._space.tables.position
         if start > position:
             raise Invalid(f"position {start} has not been given yet; the next is {position}")
-        if start < (kept := table.changes_from if table else self._space.deleted_before):
+        if start < (kept := table.changes_from if table else self._space.deleted_at(call.name)):
             raise Trimmed(f"the changes of {call.name!r} before position {kept} are no longer kept", kept)
         return table.changes_since(start) if table else []
 

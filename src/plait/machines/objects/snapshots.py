@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
-from typing import TypeVar, assert_never
+from itertools import chain, starmap
+from typing import Any, TypeVar, assert_never
 
 from msgspec import Struct, msgpack
 
@@ -23,7 +23,7 @@ class _Part(Struct, tag=True, array_like=True, gc=False):
 
 class _Counts(_Part):
     position: int
-    deleted_before: int
+    deleted: dict[str, int]
     last_fence: int
 
 
@@ -106,8 +106,8 @@ def take(space: Namespace) -> Iterator[bytes]:
     claims += [claim for found in claimed for claim in found.waiters.values()]
     owners = [(lease.id, lease.ms, lease.owner) for lease in leases.all.values()]
     parts = chain(
-        [_Counts(tables.position, space.deleted_before, leases.last_fence)],
-        *map(_parts_of, space.objects.values()),
+        [_Counts(tables.position, dict(space.deleted), leases.last_fence)],
+        chain.from_iterable(starmap(_parts_of, list(map(_capture, space.objects.values())))),
         map(_History, _pages(tables.history(), lambda change: weight(change[2], change[3] or b""))),
         map(_Idle, _pages(list(space.idle), len)),
         map(_Leases, _pages(owners, lambda lease: len(lease[2]))),
@@ -120,7 +120,7 @@ def restore(space: Namespace, data: memoryview) -> None:
     tables, leases = space.tables, space.leases
     match part := _decode(data):
         case _Counts():
-            tables.position, space.deleted_before = part.position, part.deleted_before
+            tables.position, space.deleted = part.position, part.deleted
             leases.last_fence = part.last_fence
         case _Table():
             space.add(Table(part.name, part.kind)).changes_from = part.changes_from
@@ -160,22 +160,29 @@ def restore(space: Namespace, data: memoryview) -> None:
             assert_never(part)
 
 
-def _parts_of(found: Object) -> Iterable[_Part]:
+def _capture(found: Object) -> tuple[_Part, Any, Any]:
+    """It runs for every object in one turn of the event loop, so it does as little as it can."""
     name = found.name
-    if isinstance(found, Latch):
-        return [_Latch(name, found.count, found.remaining)]
-    if isinstance(found, Permits):
-        return [_Permits(name, found.kind, found.capacity)]
+    if isinstance(found, Table):
+        buckets = tuple(map(dict.copy, found.buckets.values()))
+        return _Table(name, found.kind, found.changes_from), buckets, found.deadlines.copy()
     if isinstance(found, Queue):
-        items = _pages(found.items.copy(), lambda item: weight(b"", item[0]))
-        return chain([_Queue(name, found.capacity, found.deliveries)], map(partial(_Items, name), items))
-    entries = chain.from_iterable(map(dict.items, [bucket.copy() for bucket in found.buckets.values()]))
-    deadlines = found.deadlines.copy().items()
-    return chain(
-        [_Table(name, found.kind, found.changes_from)],
-        map(partial(_Entries, name), _pages(entries, lambda item: weight(*item))),
-        map(partial(_Deadlines, name), _pages(deadlines, lambda item: weight(item[0], b""))),
-    )
+        return _Queue(name, found.capacity, found.deliveries), tuple(found.items), None
+    if isinstance(found, Permits):
+        return _Permits(name, found.kind, found.capacity), None, None
+    return _Latch(name, found.count, found.remaining), None, None
+
+
+def _parts_of(head: _Part, contents: Any, deadlines: Any) -> Iterator[_Part]:
+    yield head
+    if isinstance(head, _Queue):
+        yield from map(partial(_Items, head.name), _pages(contents, lambda item: weight(b"", item[0])))
+    elif isinstance(head, _Table):
+        entries = chain.from_iterable(map(dict.items, contents))
+        yield from map(partial(_Entries, head.name), _pages(entries, lambda item: weight(*item)))
+        yield from map(
+            partial(_Deadlines, head.name), _pages(deadlines.items(), lambda item: weight(item[0], b""))
+        )
 
 
 def _pages(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
