@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import textwrap
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -66,6 +67,7 @@ def written(log, topics):
 
 def await_job(log, name, condition):
     def check():
+        time.sleep(0.1)
         with suppress(plait.NotFound, plait.Unavailable):
             job = streams.describe(log, name)
             assert job.failure is None, job.failure

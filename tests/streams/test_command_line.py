@@ -1,6 +1,16 @@
-import json
+"""`plait run` and `plait job`, as real processes."""
 
-from tests.streams.running import ROOT, append, plait_command, rows_of
+import json
+import os
+import runpy
+import statistics
+
+import distributed
+import pytest
+
+from plait import streams
+from tests.streams.campaign import Campaign
+from tests.streams.running import ROOT, Launched, append, await_job, job_file, plait_command, rows_of
 
 
 def test_a_job_runs_to_the_end_once_until_it_is_reset(log, server):
@@ -26,3 +36,55 @@ def test_a_job_runs_to_the_end_once_until_it_is_reset(log, server):
     assert plait_command(server.address, "job", "reset", "revenue").returncode == 0
     assert plait_command(server.address, *run).returncode == 0
     assert len(rows_of(log, "revenue")) == 6
+
+
+def test_mistakes_and_failures_are_reported_with_the_users_own_lines(log, server, tmp_path):
+    start = 'job = Job("j")\nstream = job.source("in", schema={"n": pl.Int64})\n'
+    done = plait_command(server.address, "run", job_file(tmp_path, start + 'stream.select("m").sink("out")'))
+    assert (
+        done.returncode == 2 and 'stream.select("m")' in done.stderr and '"m"' in done.stderr.splitlines()[-1]
+    )
+    assert not log.namespaces()
+
+    [_, position] = append(log, "in", [{"n": 1}, {"n": 0}])
+    file = job_file(tmp_path, start + 'stream.map(lambda row: {"n": 1 / row["n"]}).sink("out")')
+    done = plait_command(server.address, "run", file, "--workers", 2)
+    assert done.returncode == 1 and done.stderr.count("ZeroDivisionError") == 1, done.stderr
+    assert f"position {position}" in done.stderr and 'job.py", line 5' in done.stderr
+
+
+@pytest.mark.parametrize(("name", "topic"), [("trades", "correlations"), ("sessions", "visits")])
+def test_the_examples_run(plait_log, monkeypatch, name, topic):
+    monkeypatch.setenv("PLAIT_SERVER", plait_log.address)
+    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")["job"].run(until_end=True)
+    rows, job = rows_of(plait_log, topic), streams.describe(plait_log, name)
+    assert len(rows) > 100 and (job.late, job.undecodable) == (0, 0)
+    if name == "trades":
+        assert 0.5 < statistics.median(row["correlation"] for row in rows) <= 1
+
+
+def test_workers_run_on_dask_and_end_with_their_launcher(plait_log, tmp_path):
+    code = """
+        import os
+        job = Job("j")
+        job.source("in", schema={"n": pl.Int64}).map(lambda row: row | {"pid": os.getpid()}).sink("out")
+    """
+    log, file = plait_log, job_file(tmp_path, code)
+    append(log, "in", [{"n": n} for n in range(100)])
+    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    with (
+        distributed.LocalCluster(
+            n_workers=1, threads_per_worker=1, protocol="tcp", processes=False, **local
+        ) as dask,
+        Launched(log.address, file, "--dask", dask.scheduler_address, "--workers", "2") as launched,
+    ):
+        await_job(log, "j", lambda job: job.written == 100 and len(job.workers) == 2)
+        launched.process.kill()
+        await_job(log, "j", lambda job: job.state == "stopped")
+    assert rows_of(log, "out") == [{"n": n, "pid": os.getpid()} for n in range(100)]
+
+
+def test_the_output_is_exact_through_faults_and_every_standby_mode(server, tmp_path):
+    script = ["active_replication", "kill_worker", "active_standby", "add_launcher", "hot_passive"]
+    script += ["pause_worker", "cold_passive", "kill_server", "deployed", "cut_off_workers", "passive"]
+    Campaign(tmp_path, [server], seed=1).run(script)

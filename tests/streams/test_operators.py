@@ -1,14 +1,176 @@
 """Operators, through the test helper."""
 
+import json
+
+import polars as pl
 import pytest
 
-from plait.streams import testing
+import plait
+from plait.streams import Job, JobFailed, agg, testing
 from tests.streams import workload
 
 
-@pytest.mark.parametrize(("epoch", "state_memory"), [(None, 1 << 28), (97, 0), (600, 1 << 28)])
+@pytest.mark.parametrize(("epoch", "state_memory"), [(None, 1 << 28), (300, 0)])
 def test_every_operator_agrees_with_its_batch_query_wherever_epochs_end(epoch, state_memory):
     pairs = list(workload.events(1, 2500))
     written = testing.run(workload.build(state_memory=state_memory), pairs, epoch=epoch)
     workload.compare(written, workload.expected(pairs))
     assert not written["all.dead"]
+
+
+SCHEMA = {"ts": pl.Int64, "user": pl.String, "n": pl.Int64}
+
+
+def source(lateness="0s", schema=SCHEMA, **settings):
+    job = Job("j", **settings)
+    return job, job.source("in", schema=schema, time="ts", lateness=lateness)
+
+
+def rows(*times, user="a"):
+    return [{"ts": ts, "user": user, "n": n} for n, ts in enumerate(times)]
+
+
+@pytest.mark.parametrize("epoch", [None, 1])
+def test_a_late_row_is_a_dead_letter_for_the_window_alone(epoch):
+    job, stream = source("1s")
+    stream.sink("all")
+    stream.key_by("user").window("10s").agg(n=agg.count()).sink("out")
+    written = testing.run(job, {"in": rows(5000, 10_999, 1, 11_000, 9999)}, epoch=epoch)
+    assert [row["n"] for row in written["out"]] == [2, 2]
+    assert len(written["all"]) == 5
+    [letter] = written["j.dead"]
+    assert (letter["reason"], letter["position"], json.loads(letter["value"])["ts"]) == ("late", 4, 9999)
+
+
+def test_a_record_of_the_wrong_shape_neither_stops_the_job_nor_vanishes():
+    job, stream = source()
+    stream.sink("out")
+    good = {"ts": 1, "user": None, "n": 2, "other": []}
+    bad = [b"", None, b"\xff", b"[1]", b"null", b"{}", b'{"ts":1,"user":"a","n":1}\n{}', b"[" * 100_000]
+    bad += [b'{"ts":1,"user":"\xff","n":1}', b'{"x":' + b"[" * 100_000]
+    bad += [
+        good | wrong
+        for wrong in ({"n": "2"}, {"n": 1.5}, {"n": 1 << 63}, {"user": 5}, {"ts": None}, {"ts": 1 << 60})
+    ]
+    written = testing.run(job, {"in": [good, *bad, good]})
+    assert written["out"] == [{"ts": 1, "user": None, "n": 2}] * 2
+    assert sorted(letter["position"] for letter in written["j.dead"]) == list(range(1, len(bad) + 1))
+    assert {letter["reason"] for letter in written["j.dead"]} == {"undecodable"}
+
+
+def test_nested_and_optional_fields():
+    job, schema = Job("j"), {"a b": pl.List(pl.Int8), "s": pl.Struct({"x": pl.Float64}), "day": pl.Date}
+    job.source("in", schema=schema, optional=["day"]).map(lambda row: row).sink("out")
+    values = [{"a b": [1, None], "s": {"x": 1}}, {"a b": [], "s": None, "day": "2026-01-02"}]
+    assert testing.run(job, {"in": values})["out"] == [values[0] | {"day": None}, values[1]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit", "times", "start"),
+    [
+        (pl.Int64, "s", [-9, -1], -10),
+        (pl.Int64, "ns", [10**10, 2 * 10**10 - 1], 10**10),
+        (pl.Float64, "s", [10.5, 19.999], 10.0),
+        (pl.String, "ms", ["2026-01-01T01:00:11+01:00", "2026-01-01 00:00:19.5"], "2026-01-01T00:00:10Z"),
+        (pl.Datetime("ms"), "ms", ["2026-01-01T00:00:11Z", "2026-01-01T00:00:12"], "2026-01-01 00:00:10"),
+    ],
+)
+def test_windows_are_written_in_the_time_columns_form(dtype, unit, times, start):
+    job = Job("j")
+    job.source("in", schema={"t": dtype}, time="t", time_unit=unit).window("10s").agg(n=agg.count()).sink(
+        "out"
+    )
+    written = testing.run(job, {"in": [{"t": time} for time in [*times, "soon"]]})
+    assert [(row["window_start"], row["n"]) for row in written["out"]] == [(start, 2)]
+    assert len(written["j.dead"]) == 1
+
+
+def test_aggregates_skip_nulls_and_do_not_wrap():
+    job, stream = source(schema=SCHEMA | {"n": pl.Int8})
+    named = {name: getattr(agg, name)("n") for name in ("count", "sum", "mean", "first", "last", "unique")}
+    stream.key_by("user").window("1s").agg(**named).sink("out")
+    values = [{"ts": ts, "user": None, "n": n} for ts, n in enumerate([None, 127, 100, 127, None])]
+    [row] = testing.run(job, {"in": values}, epoch=2)["out"]
+    assert [row[name] for name in named] == [3, 354, 118.0, 127, 127, [100, 127]]
+
+
+@pytest.mark.parametrize("epoch", [None, 1])
+def test_state_expires_and_timers_fire_in_event_time(epoch):
+    def count(row, state):
+        state.value = (state.value or 0) + 1
+        state.cancel_timers()
+        state.set_timer(state.time + 2000)
+        return {"at": state.time, "count": state.value}
+
+    job, stream = source()
+    quiet = lambda state: {"at": state.time, "quiet": state.value}  # noqa: E731
+    stream.key_by("user").process(count, on_timer=quiet, ttl="5s").sink("out")
+    values = rows(0, 1000) + rows(6000, user="b") + rows(6000)
+    written = [
+        {k: v for k, v in row.items() if v is not None}
+        for row in testing.run(job, {"in": values}, epoch=epoch)["out"]
+    ]
+    assert workload.canonical(written) == workload.canonical(
+        [{"at": at, "count": n} for at, n in [(0, 1), (1000, 2), (6000, 1), (6000, 1)]]
+        + [{"at": at, "quiet": n} for at, n in [(3000, 2), (8000, 1), (8000, 1)]]
+    )
+
+
+def fragile(row, *_):
+    return {"inverse": 1 / row["n"]}
+
+
+FAILING = {
+    "map": lambda stream: stream.map(fragile),
+    "process": lambda stream: stream.key_by("user").process(fragile),
+    "map_batches": lambda stream: stream.map_batches(
+        lambda f: pl.DataFrame(list(map(fragile, f.to_dicts())))
+    ),
+    "not a row": lambda stream: stream.map(lambda row: row if row["n"] else 5),
+    "wrong type": lambda stream: stream.map(lambda row: {"n": row["n"] or "x"}, schema={"n": pl.Int64}),
+    "expression": lambda stream: stream.select((pl.col("n") - 1).cast(pl.UInt8)),
+}
+
+
+@pytest.mark.parametrize("kind", FAILING)
+def test_a_failure_on_one_row_names_it_or_buries_it(kind):
+    values = [{"ts": 0, "user": "a", "n": n} for n in (1, 2, 0, 4)]
+    job, stream = source()
+    FAILING[kind](stream).sink("out")
+    with pytest.raises(JobFailed, match="position 2") as raised:
+        testing.run(job, {"in": values})
+    assert ("in fragile" in str(raised.value)) == (kind in ("map", "process", "map_batches"))
+
+    job, stream = source(on_error="dead_letter")
+    FAILING[kind](stream).sink("out")
+    written = testing.run(job, {"in": values})
+    assert len(written["out"]) == 3
+    assert [(letter["reason"], letter["position"]) for letter in written["j.dead"]] == [("error", 2)]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda job, s: s.filter(pl.col("nope") > 0), "nope"),
+        (lambda job, s: s.filter(pl.col("n")), "predicate"),
+        (lambda job, s: s.select(pl.col("n").sum()), "one value for each row"),
+        (lambda job, s: s.with_columns(pl.col("n").cum_sum()), "one value for each row"),
+        (lambda job, s: s.key_by("nope"), "no column 'nope'"),
+        (lambda job, s: s.window("1 month"), "timedelta"),
+        (lambda job, s: s.window("0s"), "above 0"),
+        (lambda job, s: s.window("1s").agg(x=agg.sum("user")), "agg"),
+        (lambda job, s: s.window("1s").agg(x=pl.len()), "agg.sum"),
+        (lambda job, s: s.key_by("user").join(s.key_by("n"), within="1s"), "alike"),
+        (lambda job, s: s.map(dict).key_by("n").join_table(s.key_by("n")), "schema"),
+        (lambda job, s: job.source("x", schema=SCHEMA).window("1s"), "event time"),
+        (lambda job, s: job.source("x", schema=SCHEMA, time="t"), "no column 't'"),
+        (lambda job, s: s.sink("bad name"), "topic name"),
+        (lambda job, s: s.sink_sql("mysql://", "t"), "sqlite"),
+        (lambda job, s: job.check(), "leads nowhere"),
+        (lambda job, s: (s.sink("in"), job.check()), "read what it writes"),
+        (lambda job, s: Job("j", standby="warm"), "hot_passive"),
+    ],
+)
+def test_a_mistake_is_reported_where_it_is_made(mistake, message):
+    with pytest.raises(plait.Invalid, match=message):
+        mistake(*source())

@@ -38,14 +38,17 @@ class Stream:
     _time: TimeColumn | None
 
     def select(self, *columns: str | pl.Expr, **named: pl.Expr) -> "Stream":
+        _check_by_row("select", [*columns, *named.values()])
         return self._columnar("select", steps.projection(lambda frame: frame.select(*columns, **named)))
 
     def with_columns(self, *columns: pl.Expr, **named: pl.Expr) -> "Stream":
+        _check_by_row("with_columns", [*columns, *named.values()])
         work = steps.projection(lambda frame: frame.with_columns(*columns, **named))
         return self._columnar("with_columns", work)
 
     def filter(self, condition: pl.Expr | Callable[[Row], object]) -> "Stream":
         if isinstance(condition, pl.Expr):
+            _check_by_row("filter", [condition])
             return self._columnar("filter", steps.selection(condition))
         return self._then(steps.PerRow("filter", _function("filter", condition), None), self.schema)
 
@@ -293,6 +296,15 @@ def as_schema(schema: Schema | None) -> pl.Schema | None:
     if not known or any(name.startswith(RESERVED) for name in known):
         raise Invalid(f"a schema needs at least one column, and none whose name begins with {RESERVED}")
     return known
+
+
+def _check_by_row(what: str, expressions: Iterable[Any]) -> None:
+    """One that looks at other rows would give answers that depend on where epochs end."""
+    for expression in expressions:
+        if isinstance(expression, list | tuple):
+            _check_by_row(what, expression)
+        elif isinstance(expression, pl.Expr) and not steps.is_by_row(expression):
+            raise Invalid(f"{what}: {expression} must give one value for each row, from that row alone")
 
 
 def _function(what: str, function: Any) -> Any:

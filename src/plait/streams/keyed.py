@@ -13,7 +13,7 @@ from plait.streams.board import Checkpoint, Commit, Cursor, now_ms
 from plait.streams.checkpoints import Checkpoints
 from plait.streams.graph import operate
 from plait.streams.operators import Operator
-from plait.streams.rows import BEGINNING, END, POSITION, Frame, in_order
+from plait.streams.rows import BEGINNING, END, POSITION, Frame, in_order, integers
 from plait.streams.shuffle import Parcel, ShuffledStage
 from plait.streams.stages import Context, Epoch, Replica
 from plait.streams.state import Table
@@ -174,7 +174,7 @@ def _between(parcels: list[Parcel], old: Cursor, new: Cursor) -> list[Frame]:
         if parcel.rows and parcel.position < new.seen and parcel.message.last >= first:
             frame = parcel.frame
             if first > BEGINNING or parcel.message.last >= new.frontier:
-                start, stop = frame[POSITION].search_sorted([first, new.frontier], side="left")
+                start, stop = frame[POSITION].search_sorted(integers("", [first, new.frontier]), side="left")
                 frame = frame.slice(start, stop - start)
             if len(frame):
                 frames.append(frame)

@@ -145,3 +145,13 @@ def in_batches(function: Work, time: TimeColumn | None, schema: pl.Schema | None
         return result.hstack(own)
 
     return apply
+
+
+def is_by_row(expression: pl.Expr) -> bool:
+    """It gets the benefit of any doubt."""
+    if any(call in str(expression) for call in (".strptime(", ".is_in(")):  # Polars cannot tell for these
+        return True
+    try:
+        return expression.meta.is_row_separable()
+    except FAILURES:
+        return True

@@ -1,0 +1,264 @@
+"""Jobs on a real server, with their workers in this process."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import polars as pl
+import psycopg
+import pytest
+
+import plait
+from plait import streams
+from plait.streams import Job, JobFailed, admin, agg, keyed
+from plait.streams.board import Board
+from plait.streams.worker import Orders, Worker
+from tests.servers import require_program, wait_until
+from tests.streams.running import append, await_job, rows_of
+
+SCHEMA = {"ts": pl.Int64, "user": pl.String}
+
+
+@pytest.fixture
+def log(plait_log):
+    return plait_log
+
+
+@contextmanager
+def working(job, log):
+    """A worker on a thread."""
+    stop, name = threading.Event(), os.urandom(4).hex()
+    admin.register(job, log, until_end=False)
+    worker = Worker(job, log, Orders(name, name, time.time_ns(), 1, time.time()))
+    thread = threading.Thread(target=worker.run, args=[stop.is_set])
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def events(times, users=1):
+    return [{"ts": ts, "user": f"u{ts % users}"} for ts in times]
+
+
+def counting(size="10s", keep=True, **settings):
+    job = Job("j", **{"key_groups": 2} | settings)
+    stream = job.source("in", schema=SCHEMA, time="ts").filter(pl.lit(keep) | (pl.col("ts") % 2 == 0))
+    stream.key_by("user").window(size).agg(n=agg.count()).sink("out")
+    return job
+
+
+def copying(function=dict, **settings):
+    job = Job("j", **settings)
+    job.source("in", schema=SCHEMA).map(function).sink("out")
+    return job
+
+
+def settled(log, read):
+    def is_settled(job):
+        view = Board(log, "j").refresh()
+        return job.read >= read and len({commit.cursor.frontier for commit in view.commits.values()}) == 1
+
+    return await_job(log, "j", is_settled)
+
+
+def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_open(log):
+    log.create_topic("in", partitions=3)
+    for partition in (0, 1):
+        append(log, "in", events(range(0, 50_000, 25)), partition=partition)
+
+    job = Job("j", key_groups=2, idle="200ms")
+    slowly = job.source("in", schema=SCHEMA, time="ts").filter(lambda row: not time.sleep(0.0002))
+    slowly.window("10s").agg(n=agg.count()).sink("out")
+    with working(job, log):
+        described = await_job(log, "j", lambda job: job.written == 4)
+    assert [row["n"] for row in rows_of(log, "out")] == [800] * 4
+    assert (described.late, described.lag, described.watermark) == (0, 0, 49_975)
+
+
+def test_windows_need_no_checkpoint_until_their_replay_grows_long(log, monkeypatch):
+    append(log, "in", events([0]))
+    with working(counting(), log):
+        for number in range(1, 6):
+            append(log, "in", events(range(number * 10_000, number * 10_000 + 100), users=100))
+            first = settled(log, 1 + 100 * number)
+        assert not list(log.read("job.j.state"))
+        checkpoints = [commit.checkpoint for commit in Board(log, "j").refresh().of_stage(1)]
+        assert all(checkpoint.number >= 4 for checkpoint in checkpoints) and first.replay_bytes
+    monkeypatch.setattr(keyed, "MAX_REPLAY_BYTES", 0)
+    with working(counting(), log):
+        append(log, "in", events(range(50_100, 50_200), users=100))
+        second = settled(log, 601)
+        assert second.checkpoint_bytes and not second.replay_bytes
+        wait_until(lambda: log.describe_topic("job.j.stage-1").partitions[0].bytes == 0)
+    counting().run(log.address, until_end=True)
+    totals = Counter((row["window_start"], row["n"]) for row in rows_of(log, "out"))
+    assert totals == {(0, 1): 1, (50_000, 2): 100} | {(n * 10_000, 1): 100 for n in range(1, 5)}
+
+
+def test_changed_code_carries_state_over_or_is_refused(log):
+    append(log, "in", events([1, 2]))
+    with working(counting(), log):
+        settled(log, 2)
+        with pytest.raises(plait.Conflict, match="running worker"):
+            streams.reset(log, "j")
+    for changed in (counting("20s"), counting(key_groups=3), copying(key_groups=2)):
+        with pytest.raises(plait.Conflict, match="plait job reset j"):
+            changed.run(log.address, until_end=True)
+    append(log, "in", events([3, 4]))
+    counting(keep=False).run(log.address, until_end=True)
+    assert [row["n"] for row in rows_of(log, "out")] == [3]
+
+
+def test_an_exception_stops_the_job_and_loses_nothing(log):
+    positions = append(log, "in", events(range(500)))
+
+    def divide(row):
+        return {"ts": row["ts"], "x": 1 // (row["ts"] - 300)}
+
+    with pytest.raises(JobFailed, match=rf"(?s)position {positions[300]}:.*in divide.*ZeroDivisionError"):
+        copying(divide).run(log.address, until_end=True)
+    assert streams.describe(log, "j").state == "failed"
+    copying().run(log.address, until_end=True)
+    assert [row["ts"] for row in rows_of(log, "out")] == list(range(500))
+
+
+def lose_commits(monkeypatch):
+    """Every other commit fails, as if its worker had died just before it."""
+    commit, calls = Board.commit, Counter()
+
+    def unreliable(board, chains, append):
+        calls[stage := chains[0][0].task[0]] += 1
+        if calls[stage] % 2:
+            raise plait.Unavailable("lost")
+        return commit(board, chains, append)
+
+    monkeypatch.setattr(Board, "commit", unreliable)
+
+
+@pytest.mark.parametrize(("guarantee", "repeats"), [("precise", False), ("rollback", True)])
+def test_only_rollback_repeats(log, monkeypatch, guarantee, repeats):
+    append(log, "in", events(range(50)))
+    lose_commits(monkeypatch)
+    copying(guarantee=guarantee).run(log.address, until_end=True)
+    times = [row["ts"] for row in rows_of(log, "out")]
+    assert set(times) == set(range(50)) and (len(times) > 50) == repeats
+
+
+def test_gap_skips_to_the_tail_and_says_what_it_skipped(log):
+    append(log, "in", events([1]))
+    with working(copying(guarantee="gap"), log):
+        settled(log, 1)
+    missed = append(log, "in", events([2, 3]))
+    with working(copying(guarantee="gap"), log):
+        await_job(log, "j", lambda job: job.skipped == 2)
+        append(log, "in", events([4]))
+        settled(log, 2)
+    assert [row["ts"] for row in rows_of(log, "out")] == [1, 4]
+    [letter] = rows_of(log, "j.dead")
+    assert letter["reason"] == "skipped" and letter["position"] <= missed[0]
+
+
+def test_of_two_replicas_that_race_only_one_is_heard(log):
+    calls, meeting = Counter(), threading.Barrier(2)
+
+    def count(row):
+        calls[row["ts"]] += 1
+        if row["ts"] == 1:
+            meeting.wait(60)  # so both have it in hand
+        return row
+
+    log.create_topic("in")
+    jobs = [copying(count, standby="active_replication", key_groups=1) for _ in range(2)]
+    with working(jobs[0], log), working(jobs[1], log):
+        await_job(log, "j", lambda job: any(worker.standby for worker in job.workers))
+        for ts in (1, 2):
+            append(log, "in", events([ts]))
+            settled(log, ts)
+    assert calls[1] == 2 and [row["ts"] for row in rows_of(log, "out")] == [1, 2]
+
+
+def test_retention_spares_what_a_job_has_yet_to_read(log):
+    append(log, "in", events([1]))
+    with working(copying(), log):
+        settled(log, 1)
+        wait_until(lambda: log.status().holds[0].position > 0)
+    append(log, "in", events([2]))
+    log.configure_topic("in", retention=timedelta(0))
+    wait_until(lambda: log.describe_topic("in").partitions[0].start_offset == 1)
+    assert [(hold.topic, hold.name) for hold in log.status().holds] == [("in", "job j")]
+    copying().run(log.address, until_end=True)
+    assert [row["ts"] for row in rows_of(log, "out")] == [1, 2]
+    assert not log.status().holds
+
+
+@pytest.fixture
+def postgres():
+    folders = [os.environ["PATH"], *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("PATH", os.pathsep.join(folders))
+        pg_ctl, user = require_program("pg_ctl"), "postgres" if os.geteuid() == 0 else None
+        Path(folder).chmod(0o777)
+
+        def control(*arguments):
+            command = [pg_ctl, "--silent", "--pgdata", f"{folder}/data", *arguments]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+        control("init", "--options", "--no-sync --auth=trust --username=test")
+        control("start", "--options", f"-k {folder} -c listen_addresses=''", "--log", f"{folder}/log")
+        try:
+            yield f"postgresql://test@/postgres?host={folder}"
+        finally:
+            control("stop", "--mode", "immediate")
+
+
+def delivering(log, monkeypatch, add_sinks):
+    append(log, "in", events(range(300)))
+    lose_commits(monkeypatch)
+    job = Job("j")
+    add_sinks(job.source("in", schema=SCHEMA).with_columns(both=pl.concat_list("ts", 1)))
+    job.run(log.address, until_end=True)
+
+
+def test_files_and_sqlite_get_each_row_once_and_a_callback_at_least_once(log, monkeypatch, tmp_path):
+    called = []
+
+    def add_sinks(stream):
+        stream.sink_parquet(tmp_path / "files", every="0s")
+        stream.sink_sql(f"sqlite:///{tmp_path}/db", "rows")
+        stream.sink_callback(lambda row: called.append(row["ts"]))
+
+    delivering(log, monkeypatch, add_sinks)
+    assert pl.read_parquet(tmp_path / "files")["ts"].to_list() == list(range(300))
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        stored = database.execute("SELECT ts, both FROM rows").fetchall()
+    assert [(ts, json.loads(both)) for ts, both in stored] == [(ts, [ts, 1]) for ts in range(300)]
+    assert set(called) == set(range(300)) and len(called) > 300
+
+
+def test_postgresql_gets_each_row_once(log, monkeypatch, postgres):
+    delivering(log, monkeypatch, lambda stream: stream.sink_sql(postgres, "rows"))
+    with psycopg.connect(postgres) as database:
+        assert database.execute('SELECT ts, "user" FROM rows ORDER BY ts').fetchall() == [
+            (ts, "u0") for ts in range(300)
+        ]
+
+
+def test_only_stream_jobs_need_polars():
+    code = "import sys; sys.modules['polars'] = None; import plait.server.local, plait.cli; plait.cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, "run", "job.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "plait: stream jobs need the streams extra: pip install 'plait[streams]'\n",
+    )
