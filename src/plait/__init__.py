@@ -26,7 +26,7 @@ from plait.errors import (
     Unavailable,
 )
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
-from plait.wire.messages import PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
+from plait.wire.messages import HoldInfo, PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
 from plait.wire.objects import ObjectInfo
 from plait.wire.topics import Compaction, Pin, check_topic_name
 
@@ -50,6 +50,7 @@ __all__ = [
     "Error",
     "GroupInfo",
     "Held",
+    "HoldInfo",
     "Invalid",
     "LockLost",
     "Log",

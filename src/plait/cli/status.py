@@ -41,6 +41,10 @@ def _print(report: plait.Status) -> None:
         )
         print()
         print_servers(report.servers)
+    if holds := [hold for hold in report.holds if hold.against_policy]:
+        print()
+    for hold in holds:
+        print(f"hold: {hold.name} keeps topic {hold.topic} from position {hold.position}, despite retention")
     if report.problems:
         print()
     for problem in report.problems:

@@ -30,8 +30,18 @@ from plait.client.session import (
     parse_servers,
 )
 from plait.client.transaction import Appends, AsyncTransaction, Commit
-from plait.client.values import Data, HeadersLike, as_natural, as_place
-from plait.errors import Conflict, Error, NotFound, OutcomeUnknown, Rejected, Trimmed, Unavailable, WrongType
+from plait.client.values import Data, HeadersLike, as_natural, as_place, as_topic
+from plait.errors import (
+    Conflict,
+    Error,
+    Invalid,
+    NotFound,
+    OutcomeUnknown,
+    Rejected,
+    Trimmed,
+    Unavailable,
+    WrongType,
+)
 from plait.runtime.system import SystemRuntime, keep_freed_memory
 from plait.transport.channel import Channel, Closed
 from plait.wire import groups as g
@@ -313,6 +323,16 @@ class AsyncLog(AsyncNamespace):
     async def trim(self, topic: str, *, before: int) -> None:
         """Remove the topic's records below a position, for good. The space comes back soon after."""
         await self._channel().call(m.Trim(topic, as_natural("before", before)), changes=True)
+
+    async def hold(self, topic: str, name: str, position: int | None) -> None:
+        """Keep the topic's records from a position on, until this is called with another, or with None.
+
+        Retention and compaction wait for it, and a trim or a deletion raises Denied. `status` lists holds.
+        """
+        if not (isinstance(name, str) and 0 < len(name) <= m.MAX_HOLD_NAME_CHARACTERS and name.isprintable()):
+            raise Invalid(f"a hold's name has 1 to {m.MAX_HOLD_NAME_CHARACTERS} printable characters")
+        start = None if position is None else as_natural("position", position)
+        await self._channel().call(m.Hold(as_topic(topic), name, start), changes=True)
 
     async def delete_topic(self, name: str) -> None:
         """Remove the topic and all its records, for good."""

@@ -264,6 +264,7 @@ class Log(Namespace):
     describe_topic = _blocking(AsyncLog.describe_topic)
     configure_topic = _blocking(AsyncLog.configure_topic)
     trim = _blocking(AsyncLog.trim)
+    hold = _blocking(AsyncLog.hold)
     delete_topic = _blocking(AsyncLog.delete_topic)
     namespaces = _blocking(AsyncLog.namespaces)
     groups = _blocking(AsyncLog.groups)

@@ -7,7 +7,7 @@ from typing import assert_never
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from plait.errors import Conflict, Error, Invalid, NotFound, TooLarge
+from plait.errors import Conflict, Denied, Error, Invalid, NotFound, TooLarge
 from plait.log import membership, placement, shards, transactions, watermarks
 from plait.log.state import Partition, Removal, Server, Shard, State, Topic, Transaction
 from plait.ordering import changes
@@ -17,6 +17,7 @@ from plait.wire.topics import Pin
 MAX_PARTITIONS = 100_000
 MAX_DELETED_TOPICS_LISTED = 10_000
 MAX_DELETED_TOPIC_IDS = 1000
+MAX_HOLDS_PER_TOPIC = 1000
 
 # What was changed, or why nothing was.
 ChangeResult = Topic | Shard | Server | Transaction | bool | Error | None
@@ -28,7 +29,13 @@ _MAY_MOVE_HOMES = (
     changes.SetRole,
     changes.Recovered,
 )
-_KEEP_LAYOUT = (changes.TrimTopic, changes.Prune, changes.TakeOver, *changes.ROUTINE_CHANGES)
+_KEEP_LAYOUT = (
+    changes.TrimTopic,
+    changes.HoldTopic,
+    changes.Prune,
+    changes.TakeOver,
+    *changes.ROUTINE_CHANGES,
+)
 
 
 def apply_changes(state: State, proposed: Iterable[changes.Change]) -> list[ChangeResult]:
@@ -80,6 +87,8 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             return _delete_topic(state, state.topic(change.id))
         case changes.TrimTopic():
             return _trim(state, state.topics_by_id.get(change.id) or state.topic(change.id), change)
+        case changes.HoldTopic():
+            return _hold(state.topic(change.id), change)
         case changes.HandOver():
             for handed in change.partitions:
                 partition = state.moving.get(handed.key)
@@ -162,6 +171,7 @@ def _check_pin(state: State, pin: Pin) -> None:
 
 
 def _delete_topic(state: State, topic: Topic) -> Topic:
+    _check_not_held(topic, topic.end_position)
     del state.topics[topic.name], state.topics_by_id[topic.id], state.topics_by_number[topic.number]
     for partition in topic.partitions:
         del state.partitions[partition.key]
@@ -181,6 +191,7 @@ def _delete_topic(state: State, topic: Topic) -> Topic:
 
 def _trim(state: State, topic: Topic, change: changes.TrimTopic) -> Topic:
     if change.policy in (None, topic.retention):
+        _check_not_held(topic, max((start.position for start in change.starts), default=0))
         for start in change.starts:
             partition = topic.partitions[start.partition]
             if start.offset > partition.start_offset:
@@ -191,3 +202,19 @@ def _trim(state: State, topic: Topic, change: changes.TrimTopic) -> Topic:
                 topic.removal = topic.removal.widened(partition.removal)
                 state.last_removal_cut = state.head.cut
     return topic
+
+
+def _hold(topic: Topic, change: changes.HoldTopic) -> Topic:
+    if change.position is None:
+        topic.holds.pop(change.name, None)
+    elif change.name in topic.holds or len(topic.holds) < MAX_HOLDS_PER_TOPIC:
+        topic.holds[change.name] = change.position
+    else:
+        raise TooLarge(f"a topic may have at most {MAX_HOLDS_PER_TOPIC} holds")
+    return topic
+
+
+def _check_not_held(topic: Topic, below: int) -> None:
+    if below > topic.held_from:
+        name = min(topic.holds, key=topic.holds.__getitem__)
+        raise Denied(f"{name} still needs topic {topic.name!r} from position {topic.held_from} on")

@@ -152,6 +152,10 @@ class Log:
         if trim.starts:
             await self._change(trim, Topic)
 
+    async def hold(self, topic: Topic, name: str, position: int | None) -> None:
+        if topic.holds.get(name) != position:
+            await self._change(changes.HoldTopic(topic.id, name, position), Topic)
+
     async def trim_to_offsets(self, topic: Topic, offsets: dict[int, int]) -> None:
         """Remove the records below an offset in each of these partitions. None may lie past its end."""
         starts = [

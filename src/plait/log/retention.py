@@ -21,6 +21,7 @@ async def expired(state: State, archive: Archive, topic: Topic, now_ms: int, *, 
     """What the topic's policy no longer keeps, in the partitions of which this server is primary.
 
     A batch goes once it is too old, or once the batches after it fill the size limit without it.
+    A hold keeps it all the same.
     """
     policy = topic.retention
     starts = []
@@ -33,7 +34,10 @@ async def expired(state: State, archive: Archive, topic: Topic, now_ms: int, *, 
             appended_ms=-1 if policy.ms is None else now_ms - policy.ms - 1,
         )
         if (by_age and policy.ms is not None) or bounds.bytes > partition.start_bytes:
-            if start := await archive.new_start(partition, bounds):
+            start = await archive.new_start(partition, bounds)
+            if start and start.position > topic.held_from:
+                start = await archive.new_start(partition, Bounds(position=topic.held_from))
+            if start:
                 starts.append(start)
             await asyncio.sleep(0)
     return TrimTopic(topic.id, starts, policy)

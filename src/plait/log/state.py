@@ -87,6 +87,11 @@ class Topic(Struct, eq=False):
     settings: dict[str, str] = {}  # Kafka's, as they were given
     sweeps: dict[int, Sweep] = {}  # by server
     watermarks: list[Watermark] = []  # a few, oldest first
+    holds: dict[str, int] = {}  # by name: a position from which no record may be removed
+
+    @property
+    def held_from(self) -> int:
+        return min(self.holds.values(), default=1 << 62)
 
     @property
     def internal(self) -> bool:

@@ -136,11 +136,11 @@ class Sweeper:
 
     async def _job(self, topic: Topic) -> _Job | None:
         state, policy, now_ms = self._state, topic.retention.compaction, self._local.runtime.now_ms()
-        old, end = watermarks.sweep_of(topic, state.me), topic.end_position
+        old, end = watermarks.sweep_of(topic, state.me), min(topic.end_position, topic.held_from)
         # The others' tombstones wait for this server, so it keeps up with the foremost.
         goal = Sweep(
-            max([old.below, *(sweep.below for sweep in topic.sweeps.values())]),
-            max(old.cleared, watermarks.tombstones_expired(topic, now_ms)),
+            max([old.below, *(min(sweep.below, topic.held_from) for sweep in topic.sweeps.values())]),
+            max(old.cleared, min(watermarks.tombstones_expired(topic, now_ms), topic.held_from)),
         )
         if policy is None or (goal == old and end <= old.below):
             return None
@@ -154,7 +154,7 @@ class Sweeper:
             return None
         due = goal != old
         if backlog.is_ripe(policy) or backlog.is_overdue(policy):
-            goal = Sweep(end, goal.cleared)
+            goal = Sweep(max(end, old.below), goal.cleared)
             gather_seconds = self._limits.compact_after_seconds * max(policy.dirty_ratio, MIN_GATHERING_SHARE)
             due |= backlog.waited_ms >= 1000 * gather_seconds
         due = (due and self._now() >= self._rested_at) or backlog.is_overdue(policy)

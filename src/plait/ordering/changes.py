@@ -87,6 +87,14 @@ class TrimTopic(_Change, frozen=True):
     policy: Retention | None = None
 
 
+class HoldTopic(_Change, frozen=True):
+    """Nothing from `position` on is removed, until the hold of this name is moved, or released with None."""
+
+    id: int
+    name: str
+    position: int | None
+
+
 class Producer(Struct, array_like=True, gc=False):
     """An idempotent producer in one partition. `receipts` packs its last batches."""
 
@@ -215,7 +223,7 @@ class Prune(_Change, frozen=True):
 
 Change = (
     AddShard | FinalizeShard | AddCopy
-    | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HandOver
+    | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HoldTopic | HandOver
     | BeginTransaction | EndTransaction | Swept | Unswept
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

@@ -184,6 +184,8 @@ class NativeFront:
                 await log.delete_topic(request.id)
             case m.Trim():
                 await log.trim(request.name, request.before)
+            case m.Hold():
+                await log.hold(state.topic(request.topic), request.name, request.position)
             case m.ListShards():
                 return list(map(reports.shard, state.shards.values()))
             case m.AddShard():

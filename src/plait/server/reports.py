@@ -11,6 +11,7 @@ from plait.log.log import Log
 from plait.log.queries import Inspection
 from plait.log.state import NO_SERVER, Partition, Server, Shard, Topic
 from plait.wire import messages as m
+from plait.wire.topics import Retention
 
 # How long a status waits for etcd, and for each other server.
 STATUS_WAIT_SECONDS = 1.5
@@ -94,6 +95,16 @@ class Reports:
             partitions=sum(len(topic.partitions) for topic in state.visible_topics()),
             stored_bytes=sum(disk.stored_bytes for disk in disks.values()),
             free_bytes=sum(disk.free_bytes for disk in disks.values()),
+            holds=[
+                m.HoldInfo(
+                    topic.name,
+                    name,
+                    position,
+                    topic.retention != Retention() and position < topic.end_position,
+                )
+                for topic in state.visible_topics()
+                for name, position in topic.holds.items()
+            ],
         )
 
     def _topic(self, topic: Topic, ends: list[tuple[int, int]]) -> m.TopicInfo:

@@ -9,6 +9,7 @@ from plait.wire.topics import Compaction, Pin, Retention
 
 MAX_BATCHES_PER_APPEND = 10_000
 MAX_TOPICS_PER_READ = 10_000
+MAX_HOLD_NAME_CHARACTERS = 200
 MAX_OPEN_COMMANDS = 10_000  # of one client at one machine
 MAX_TRANSACTION_TIMEOUT_MS = 15 * 60_000
 
@@ -99,6 +100,15 @@ class Problem(Struct, frozen=True):
     message: str
 
 
+class HoldInfo(Struct, frozen=True):
+    """It keeps a topic's records from `position` on. With `against_policy`, that may hold retention back."""
+
+    topic: str
+    name: str
+    position: int
+    against_policy: bool
+
+
 class Status(Struct, frozen=True):
     """`writable` says whether appends can succeed now; `problems` says in words what is wrong."""
 
@@ -115,6 +125,7 @@ class Status(Struct, frozen=True):
     partitions: int
     stored_bytes: int
     free_bytes: int
+    holds: list[HoldInfo] = []
 
 
 class TransactionId(NamedTuple):
@@ -360,6 +371,12 @@ class DeleteTopic(Request[None]):
 class Trim(Request[None]):
     name: str
     before: Natural
+
+
+class Hold(Request[None]):
+    topic: str
+    name: Annotated[str, Meta(min_length=1, max_length=MAX_HOLD_NAME_CHARACTERS)]
+    position: Natural | None
 
 
 class ListShards(Request[list[ShardInfo]]):
