@@ -1,6 +1,7 @@
 """Operators, through the test helper."""
 
 import json
+import re
 
 import polars as pl
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import plait
 from plait.streams import Job, JobFailed, agg, testing
 from tests.streams import workload
+from tests.streams.running import ROOT
 
 
 @pytest.mark.parametrize(("epoch", "state_memory"), [(None, 1 << 28), (300, 0)])
@@ -174,3 +176,10 @@ def test_a_failure_on_one_row_names_it_or_buries_it(kind):
 def test_a_mistake_is_reported_where_it_is_made(mistake, message):
     with pytest.raises(plait.Invalid, match=message):
         mistake(*source())
+
+
+def test_the_manuals_examples_run():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/streams.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["written"]

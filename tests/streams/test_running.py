@@ -82,9 +82,9 @@ def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_op
     slowly = job.source("in", schema=SCHEMA, time="ts").filter(lambda row: not time.sleep(0.0002))
     slowly.window("10s").agg(n=agg.count()).sink("out")
     with working(job, log):
-        described = await_job(log, "j", lambda job: job.written == 4)
+        described = await_job(log, "j", lambda job: job.written >= 4 and job.watermark == 49_975)
     assert [row["n"] for row in rows_of(log, "out")] == [800] * 4
-    assert (described.late, described.lag, described.watermark) == (0, 0, 49_975)
+    assert (described.late, described.lag) == (0, 0)
 
 
 def test_windows_need_no_checkpoint_until_their_replay_grows_long(log, monkeypatch):

@@ -100,7 +100,7 @@ def register(job: Job, log: plait.Log, *, until_end: bool) -> Board:
         )
 
     board.update(started)
-    hold_input(board, board.refresh(), stored)
+    hold_input(board, board.refresh(), started(stored))
     return board
 
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -87,4 +88,9 @@ class Steward:
 
 
 def hold_input(board: Board, view: View, job: JobRecord) -> None:
-    """Keep retention from removing what the job has yet to read."""
+    """Keep retention from removing what the job has yet to read, unless it would skip that anyway."""
+    needed = [commit.needs_from for commit in view.of_stage(SOURCES) if not commit.finished]
+    for topic in job.topics:
+        with suppress(plait.NotFound):
+            position = min(needed) if needed and job.guarantee != "gap" else None
+            board.log.hold(topic, f"job {board.name}", position)

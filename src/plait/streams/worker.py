@@ -78,6 +78,8 @@ class Worker:
                 with suppress(plait.Unavailable, plait.OutcomeUnknown):  # the runners say so
                     self._tick()
                 self._stop.wait(min(silence_seconds(self._context.job) / BEATS_PER_SILENCE, MAX_TICK_SECONDS))
+        except plait.Error as error:
+            self._failure = str(error)
         finally:
             self._stop.set()
             deadline = time.monotonic() + STOP_SECONDS
