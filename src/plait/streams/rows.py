@@ -14,7 +14,7 @@ from plait import TooLarge
 RESERVED = "_plait_"
 POSITION = RESERVED + "position"  # of the record that the row came from
 TIME = RESERVED + "time"  # event time, in Unix microseconds
-MARK = RESERVED + "mark"  # the watermark of the record's partition when the record came
+MARK = RESERVED + "mark"  # the watermark of the record's partition, once the record had come
 KEY = RESERVED + "key"
 HASH = RESERVED + "hash"
 DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this

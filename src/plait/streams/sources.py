@@ -89,7 +89,7 @@ class Source:
             out.bury_rows("undecodable", detail, frame.filter(missing))
             frame = frame.filter(~missing)
         marks = integers(MARK, [mark]).append(frame[TIME] - self.lateness).cum_max()
-        return frame.hstack([marks.slice(0, len(frame))]), marks[-1]
+        return frame.hstack([marks.slice(1)]), marks[-1]
 
 
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
