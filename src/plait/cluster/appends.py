@@ -11,10 +11,14 @@ from plait.log.append import Append, Outcome
 from plait.log.intake import Intake, Offer
 from plait.log.order import Done
 from plait.log.state import State
+from plait.wire.batch import NO_PRODUCER
 from plait.wire.messages import Problem
 
 # A shard that orders nothing for this long takes no more, and its writers are told why.
 STALL_SECONDS = 3.0
+# A Kafka producer that is not idempotent would store a batch twice if it were told that the outcome is
+# unknown. It waits 30 s for an answer by default, so its batches are taken and held for nearly that long.
+PATIENCE_SECONDS = 25.0
 # How long Kafka's producers retry by default. So long, one that is new to a moved partition begins at 0.
 WARY_MS = 120_000
 _VERDICTS = (Conflict, OutOfSequence, NotFound)  # refusals that depend on the state
@@ -26,6 +30,7 @@ class _Request:
     awaited: list[Append]
     done: Done
     layout: int  # under which it was judged
+    patient: bool = False
 
 
 class Appends:
@@ -50,6 +55,7 @@ class Appends:
         for offer in offers:
             outcome = offer if isinstance(offer, Error) else self._admit(offer)
             request.outcomes.append(outcome)
+            request.patient |= isinstance(offer, Offer) and _is_patient(offer)
             if isinstance(offer, Offer) and not isinstance(outcome, NotNow):
                 awaited = outcome if isinstance(outcome, Append) else self.intake.newest(offer.partition.key)
                 if awaited and not awaited.settled:
@@ -79,7 +85,8 @@ class Appends:
         if self.stalled:
             waiting, self._waiting = self._waiting, []
             for request in waiting:
-                if shards := [a.shard for a in request.awaited if a.shard in self.stalled and not a.settled]:
+                shards = [a.shard for a in request.awaited if a.shard in self.stalled and not a.settled]
+                if shards and not (request.patient and self._may_yet_resume(shards[0])):
                     self._give_up(request, self._why_stalled(shards[0]))
                 else:
                     self._waiting.append(request)
@@ -90,13 +97,17 @@ class Appends:
 
     def _admit(self, offer: Offer) -> Outcome:
         state, partition = self._state, offer.partition
-        if problem := self.outage or (partition.shard in self.stalled and self._why_stalled(partition.shard)):
+        problem = self.outage or (partition.shard in self.stalled and self._why_stalled(partition.shard))
+        if problem and not (_is_patient(offer) and self._may_yet_resume(partition.shard)):
             self.intake.turn_away(partition.key, offer.header)
             return NotNow(problem.message, problem.layer)
         if state.primary_of(partition) != state.me or not self._replica.joined:
             return Moved(f"partition {partition.index} has no home on this server now", "replicas")
         offer.wary = state.head.time_ms < partition.settled_ms + WARY_MS
         return self.intake.admit(offer, self._replica.extend)
+
+    def _may_yet_resume(self, shard: int) -> bool:
+        return self._replica.waited_seconds(shard) < PATIENCE_SECONDS
 
     def _answer(self, request: _Request) -> None:
         if any(isinstance(outcome, _VERDICTS) for outcome in request.outcomes):
@@ -123,6 +134,10 @@ class Appends:
             unknown if isinstance(o, Append) and not o.settled else o for o in request.outcomes
         ]
         _finish(request, NotNow(problem.message, problem.layer))
+
+
+def _is_patient(offer: Offer) -> bool:
+    return offer.header.producer == NO_PRODUCER and offer.expect_offset is None
 
 
 def _finish(request: _Request, doubt: Error | None) -> None:
