@@ -24,6 +24,8 @@ from plait.cache.store import Info
 
 # How the store's own file would buffer, which has no bearing on what it reads.
 _BUFFERING = {"block_size", "cache_type", "cache_options", "fill_cache", "size"}
+# Libraries such as Zarr give these to any filesystem.
+_IGNORED = {"asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"}
 
 
 class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
@@ -313,6 +315,7 @@ class _Plan:
 
 
 def _settings(protocol: str, options: dict[str, Any]) -> Settings:
+    options = {name: value for name, value in options.items() if name not in _IGNORED}
     if unknown := options.keys() - {field.name for field in fields(Settings)}:
         raise plait.Invalid(
             f"the cache has no option {min(unknown)!r}; the store's own go in target_options,"
