@@ -150,15 +150,15 @@ def test_a_change_during_a_fetch_is_not_lost(local, monkeypatch):
     assert reader.size(path) == 6
 
 
-@pytest.mark.parametrize("new", [b"b" * 4096, b"b"], ids=["same size", "shorter"])
+@pytest.mark.parametrize("new", [b"b" * 20_000, b"b"], ids=["same size", "shorter"])
 def test_an_open_file_never_mixes_versions(world, new):
     fs, path = world.cache(block_bytes=1024), f"{world.root}/a"
-    world.store.pipe(path, b"a" * 4096)
+    world.store.pipe(path, b"a" * 20_000)
     time.sleep(0.02)  # a tick of the disk's clock
     with fs.open(path) as file:
         assert file.read(10) == b"a" * 10
         world.store.pipe(path, new)  # not even through Plait
-        file.seek(3000)
+        file.seek(15_000)
         with pytest.raises(FileChanged):
             file.read(10)
     assert fs.cat(path) == new

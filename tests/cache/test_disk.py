@@ -48,6 +48,18 @@ def test_processes_share_blocks_but_not_those_of_an_old_version(s3, tmp_path):
     assert second.cat(path) == DATA[::-1]
 
 
+def test_a_large_file_is_streamed_in_few_calls_and_kept_behind_the_readers_back(s3):
+    fs, path, data = s3.cache(block_bytes=1 << 16), f"{s3.root}/a", DATA * 250
+    s3.store.pipe(path, data)
+    with fs.open(path) as file:
+        assert b"".join(iter(lambda: file.read(5000), b"")) == data
+    assert fs.cat(path) == data
+    assert fs.stats().store_calls == 3
+    fs.close()
+    assert fs.cat(path) == data
+    assert fs.stats().block_misses == 0
+
+
 def test_a_rewrite_that_keeps_size_and_times_is_still_seen(local, monkeypatch):
     reader, path = local.cache(), f"{local.root}/a"
     local.store.pipe(path, b"old")

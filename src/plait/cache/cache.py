@@ -91,9 +91,11 @@ class Cache:
                 return self.read(path, info, version, *slice(start, end).indices(info["size"])[:2])
         return self.store.read_plainly(path, start, end)
 
-    def read(self, path: str, info: dict[str, Any], version: bytes, start: int, end: int) -> bytes:
+    def read(
+        self, path: str, info: dict[str, Any], version: bytes, start: int, end: int, ahead: int = 0
+    ) -> bytes:
         try:
-            return self.content.read(path, info, version, start, end)
+            return self.content.read(path, info, version, start, end, ahead)
         except FileChanged:
             self.forget(path)
             raise
@@ -155,6 +157,7 @@ class Cache:
             self.is_ended = True
             self._refresher.close()
             self._link.close()
+            self.content.close()
 
     def _names(self, urls: Iterable[str]) -> list[str]:
         return [name for url in urls for name in self.store.naming.changed_by(url)]

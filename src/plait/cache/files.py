@@ -11,7 +11,7 @@ from plait.cache.cache import Cache
 from plait.cache.content import FETCH_BYTES
 
 LINE_STEP_BYTES = 4096  # that fsspec reads at a time in search of a line's end
-READ_AHEAD_GROWTH = 8
+FIRST_BLOCKS_AHEAD, BLOCKS_AHEAD = 7, 31  # for a reader that begins at the beginning, and one that goes on
 
 
 class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
@@ -29,10 +29,10 @@ class ReadFile(AbstractBufferedFile):  # type: ignore[misc]
             cache: Cache = self.fs._live()
             step = cache.content.block_bytes
             is_sequential = first <= start <= first + len(window)
-            ahead = min(READ_AHEAD_GROWTH * len(window), FETCH_BYTES) if is_sequential else 0
-            first = start // step * step
-            last = min(-(-max(end, first + ahead) // step) * step, self.size)
-            window = cache.read(self.path, self.details, self._version, first, last)
+            blocks = (BLOCKS_AHEAD if window else FIRST_BLOCKS_AHEAD) if is_sequential else 0
+            first, last = start // step * step, min(-(-end // step) * step, self.size)
+            ahead = min(blocks * step, max(FETCH_BYTES - (last - first), 0)) // step * step
+            window = cache.read(self.path, self.details, self._version, first, last, ahead)
             if len(window) <= 2 * FETCH_BYTES:
                 self._window, self._window_start = window, first
         return window[start - first : end - first]
