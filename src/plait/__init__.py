@@ -24,6 +24,7 @@ from plait.errors import (
     TooLarge,
     Trimmed,
     Unavailable,
+    WrongType,
 )
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
 from plait.wire.messages import HoldInfo, PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
@@ -74,6 +75,7 @@ __all__ = [
     "Transaction",
     "Trimmed",
     "Unavailable",
+    "WrongType",
     "aconnect",
     "check_topic_name",
     "connect",

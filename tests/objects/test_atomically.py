@@ -129,3 +129,17 @@ def test_a_commit_is_not_reported_as_refused_when_its_marker_is_late(plait_log, 
 def test_a_stale_fence_refuses_even_one_that_only_reads(plait_log):
     with pytest.raises(plait.LockLost):
         plait_log.atomically(lambda tx: tx.counter("n").get(), fence=7)
+
+
+def test_a_forgotten_await_commits_nothing(plait_log):
+    async def pay(tx):
+        tx.map("accounts").put("a", -5)
+        await tx.map("accounts").put("b", 5)
+
+    async def main():
+        async with plait.aconnect(plait_log.address) as log:
+            with pytest.raises(plait.Invalid, match="did not await"):
+                await log.atomically(pay)
+
+    asyncio.run(main())
+    assert plait_log.objects() == []

@@ -256,3 +256,29 @@ def test_an_interrupt_on_the_way_in_or_out_leaves_nothing_held(plait_log, other,
         with pytest.raises(interrupt), (leaving := begin(30)):
             leaving._run = interrupted  # before the client's thread has heard of it
     wait_until(lambda: not any(found.holders for found in other.objects()), 5)
+
+
+def test_a_number_from_another_namespace_is_no_fence(plait_log):
+    with plait_log.namespace("other").lock("l").hold() as theirs, plait_log.lock("l").hold():  # noqa: SIM117
+        with pytest.raises(plait.LockLost, match="not given in this namespace"):
+            plait_log.append("t", b"x", fence=theirs.fence)
+
+
+def test_mistakes_that_would_hold_nothing_or_hang_are_named(plait_log, caplog):
+    async def main():
+        async def helper():
+            async with log.lock("l").hold(0):
+                pass
+
+        async with plait.aconnect(plait_log.address) as log, log.lock("l").hold():
+            with pytest.raises(TimeoutError):
+                await asyncio.create_task(helper())
+
+    asyncio.run(main())
+    assert "held by the task that started it" in caplog.text
+    with pytest.warns(RuntimeWarning, match="never taken"):
+        plait_log.lock("l").hold()
+    with pytest.raises(TypeError, match="hold"), plait_log.lock("l"):
+        pass
+    with pytest.raises(plait.Invalid, match="has not begun"):
+        plait_log.transaction().append("t", b"x")

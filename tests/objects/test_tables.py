@@ -49,6 +49,13 @@ def test_a_map(plait_log):
     assert plait_log.namespaces() == ["apart", "default"]
 
 
+def test_a_value_that_an_older_class_wrote_can_be_compared(plait_log):
+    plait_log.map("users").put(1, {"name": "a", "dropped": True})
+    users = plait_log.map("users", type=User)
+    assert not users.compare_and_set(1, User("b"), User("c"))
+    assert users.compare_and_set(1, users.get(1), User("c"))
+
+
 def test_pages_give_each_lasting_key_once_while_the_map_changes(plait_log):
     big, lasting = plait_log.map("big"), {n: bytes(300) for n in range(5000)}
     big.put_many(lasting)
@@ -149,6 +156,8 @@ def test_bad_input_is_named_and_changes_nothing(plait_log, monkeypatch):
         ("in use for a map", lambda: plait_log.lock("things").hold().__enter__()),
         ("overflow", lambda: counter.add(1)),
         ("hashable", lambda: things.put({"a": 1}, 1)),
+        ("several", lambda: plait_log.queue("q").put_many("abc")),
+        ("dead letters", lambda: plait_log.map("q.dead").put(1, 1)),
         ("takes an int", lambda: counter.add(0.5)),
         ("printable", lambda: plait_log.map("")),
         ("namespace's name", lambda: plait_log.namespace("a b")),

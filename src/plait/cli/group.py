@@ -8,14 +8,14 @@ from cyclopts import App, Parameter
 import plait
 from plait.cli.options import Json, Server, connect
 from plait.cli.output import print_fields, print_json, print_table, say
-from plait.cli.units import counted, parse_place
+from plait.cli.units import parse_place
 
 app = App(name="group")
 
 
 @app.command(name="list", sort_key=0)
 def list_groups(*, server: Server = None, json: Json = False) -> None:
-    """List the consumer groups, with how many records each has yet to read."""
+    """List the consumer groups, with the lag of each."""
     with connect(server) as log:
         groups = log.groups()
     if json:
@@ -77,12 +77,13 @@ def reset(
     word = to.strip().lower()
     place = 0 if word in ("earliest", "latest") else parse_place(to)
     with connect(server) as log:
-        log.reset_group(name, *topics, to=log.tail() if word == "latest" else place)
+        known = any(group.name == name for group in log.groups())
+        log.reset_group(name, *topics, to="latest" if word == "latest" else place)
         group = log.describe_group(name)
     if json:
         print_json(_as_json(group))
     else:
-        say(f"group {name} now has {counted(group.lag, 'record')} to read")
+        say(f"{'group' if known else 'the new group'} {name} now has a lag of {group.lag:,}")
 
 
 @app.command(sort_key=3)

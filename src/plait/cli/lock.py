@@ -13,6 +13,7 @@ from cyclopts import Parameter
 import plait
 from plait.cli.failures import Misuse
 from plait.cli.options import Namespace, Server, connect, misuse_if_invalid
+from plait.cli.output import say
 from plait.cli.units import parse_duration
 from plait.runtime.child import Child
 
@@ -40,6 +41,8 @@ def lock(
     """
     if not command:
         raise Misuse("give the command to run, as in: plait lock NAME -- COMMAND...")
+    if command[0].startswith("-"):
+        raise Misuse(f"there is no option {command[0]}; see --help")
     patience = None if timeout is None else parse_duration(timeout)
     with connect(server, lease=(parse_duration(lease) or timedelta.max).total_seconds()) as log:
         with misuse_if_invalid():
@@ -48,6 +51,9 @@ def lock(
                 .lock(name)
                 .hold(None if patience is None else patience.total_seconds())
             )
+        with suppress(plait.NotFound):
+            if holders := log.namespace(namespace).describe_object(name).holders:
+                say(f"lock {name} is held by {holders[0].owner}")
         with hold as held:
             environment = os.environ | {"PLAIT_FENCE": str(held.fence), "PLAIT_NAMESPACE": namespace}
             signals: list[int] = []

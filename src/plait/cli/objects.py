@@ -42,7 +42,7 @@ def list_objects(*, namespace: str | None = None, server: Server = None, json: J
 def describe(
     name: str, /, *, namespace: Namespace = "default", server: Server = None, json: Json = False
 ) -> None:
-    """Show an object: who holds it, and who waits, in order."""
+    """Show a consistent object: who holds it, and who waits, in order."""
     with connect(server) as log:
         with misuse_if_invalid():
             space = log.namespace(namespace)
@@ -64,7 +64,7 @@ def describe(
 
 @app.command(sort_key=2)
 def delete(name: str, /, *, namespace: Namespace = "default", server: Server = None) -> None:
-    """Remove an object and all that is in it, for good. It is refused while anyone holds it or waits."""
+    """Remove a consistent object and all in it, for good. It is refused while anyone holds it or waits."""
     with connect(server) as log:
         with misuse_if_invalid():
             space = log.namespace(namespace)

@@ -359,13 +359,20 @@ class AsyncLog(AsyncNamespace):
         with _missing_as_not_found():
             return (await self._coordinator().ask(g.DescribeGroups(name)))[0]
 
-    async def reset_group(self, name: str, *topics: str, to: int | datetime) -> None:
+    async def reset_group(
+        self, name: str, *topics: str, to: int | datetime | Literal["earliest", "latest"]
+    ) -> None:
         """Have a group go on from a position or a time. It raises Conflict if the group has members.
 
         No topics means all that it has read.
         """
+        place = (
+            (0 if to == "earliest" else None, None)
+            if to == "earliest" or to == "latest"
+            else as_place("to", to)
+        )
         with _missing_as_not_found():
-            await self._coordinator().command(g.ResetGroup(name, list(topics), *as_place("to", to)))
+            await self._coordinator().command(g.ResetGroup(name, list(topics), *place))
 
     async def delete_group(self, name: str) -> None:
         """Forget its offsets. It raises Conflict if the group has members."""

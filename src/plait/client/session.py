@@ -11,7 +11,7 @@ from plait.client.outbox import Outbox
 from plait.client.route import Placement
 from plait.client.servers import Servers
 from plait.client.slices import Writer
-from plait.errors import Invalid
+from plait.errors import Invalid, WrongType
 from plait.runtime.seams import Runtime
 from plait.wire.address import DEFAULT_ADDRESS, Address
 from plait.wire.objects import MAX_LEASE_MS, MIN_LEASE_MS
@@ -42,6 +42,8 @@ class Options:
     may_block: bool = False  # whether users' code may hold up the loop, so that leases need a thread
 
     def __post_init__(self) -> None:
+        if not all(isinstance(n, int | float) for n in (self.timeout, self.connect_timeout, self.lease)):
+            raise WrongType("timeouts and the lease are numbers of seconds")
         if not (self.timeout > 0 and self.connect_timeout > 0):
             raise Invalid("timeouts are positive numbers of seconds")
         if not MIN_LEASE_MS <= self.lease * 1000 <= MAX_LEASE_MS:

@@ -1,6 +1,7 @@
 """Appends that are stored all or not at all. They wait in the client until their block ends."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -110,6 +111,8 @@ class Appends:
         """Any error but OutcomeUnknown means that none of the records counts."""
         self._check_open()
         self.ended = True
+        if os.getpid() != self._session.outbox.inbox.home.process:
+            raise Invalid("the transaction was begun before a fork, so only the parent can commit it")
         if not self._parts:
             return
         session, call = self._session, self._session.servers.any.call
@@ -137,7 +140,7 @@ class Appends:
 
     def _check_open(self) -> None:
         if self.ended:
-            raise Invalid("the transaction has ended; begin another")
+            raise Invalid("the transaction has ended, or its `with` block has not begun")
 
     def _admit(self, size: int) -> None:
         self._check_open()
@@ -217,6 +220,12 @@ class Appends:
 class Appending:
     def __init__(self, appends: Appends) -> None:
         self._appends = appends
+        self._begun = False
+
+    def _begin(self) -> None:
+        if self._begun:
+            raise Invalid("a transaction serves for one block; begin another")
+        self._begun, self._appends.ended = True, False
 
     @property
     def positions(self) -> list[int]:
@@ -256,9 +265,11 @@ class Transaction(Appending):
     def __init__(self, appends: Appends, commit: Commit, run: Run) -> None:
         super().__init__(appends)
         self._commit = commit
+        appends.ended = True  # until the block begins
         self._run = run
 
     def __enter__(self) -> Self:
+        self._begin()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -273,8 +284,10 @@ class AsyncTransaction(Appending):
     def __init__(self, appends: Appends, commit: Commit) -> None:
         super().__init__(appends)
         self._commit = commit
+        appends.ended = True  # until the block begins
 
     async def __aenter__(self) -> Self:
+        self._begin()
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:

@@ -7,7 +7,7 @@ from plait.available import messages as m
 from plait.available.causality import is_live
 from plait.client.available.handle import Handle, Protect, chunks
 from plait.client.objects.faces import Face, blocking
-from plait.client.objects.values import KeyCodec
+from plait.client.objects.values import KeyCodec, as_many
 from plait.client.session import Session
 from plait.errors import WrongType
 
@@ -28,7 +28,7 @@ class AsyncAvailableSet(Handle):
 
     async def add_many(self, members: Iterable[Any]) -> None:
         """It is not atomic, but a member that cannot be stored is found before any is sent."""
-        keys, view = list(map(self._encode, members)), self._view()
+        keys, view = list(map(self._encode, as_many(members))), self._view()
         for chunk in chunks(keys):
             view.note(await self._call(m.Insert(self._to_write, chunk)))
 

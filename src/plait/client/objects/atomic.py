@@ -1,9 +1,11 @@
 """`atomically`: runs a function on the objects as they are, and commits if all that it read still holds."""
 
 import asyncio
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from functools import cache, partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from msgspec import msgpack
 
@@ -31,6 +33,8 @@ MAX_READS = 1000
 MAX_READ_BYTES = 1 << 20  # the server does them all again at each read
 MAX_BACKOFF_SECONDS = 0.05
 
+H = TypeVar("H")
+
 
 class _Stale(Exception):
     """Ends a run whose reads have been overtaken. If the function catches it, the run is still void."""
@@ -44,6 +48,7 @@ class Draft:
         self.appends = Appends(space.session)
         self.conditions: list[o.Condition] = []
         self.writes: list[o.Put | o.Enqueue | o.Check] = []
+        self.calls: list[Any] = []  # the coroutines that an async function has made
         self._read_bytes = 0
         self.stale = self.ended = False
         self._written: dict[tuple[str, o.TableKind], dict[bytes, bytes | None]] = {}
@@ -84,6 +89,17 @@ class Draft:
         await self.store(o.Put(op.name, "counter", [(b"", msgpack.encode(as_int64(total)))]))
         return total
 
+    def watched(self, handle: H) -> H:
+        """Note the handle's calls: to commit without one that was never awaited would do half the work."""
+
+        def noted(method: Callable[..., Coroutine[Any, Any, Any]], *args: Any, **kwargs: Any) -> object:
+            self.calls.append(method(*args, **kwargs))
+            return self.calls[-1]
+
+        for name in _calls_of(cast(Any, type(handle))):
+            setattr(handle, name, partial(noted, getattr(handle, name)))
+        return handle
+
     def add_write(self, op: o.Put | o.Enqueue | o.Check) -> None:
         self._check_open()
         self.writes.append(op)
@@ -108,6 +124,11 @@ class Draft:
     def _check_open(self) -> None:
         if self.ended:
             raise Invalid("the transaction has ended; its handles are for its function alone")
+
+
+@cache
+def _calls_of(kind: Any) -> list[str]:
+    return [name for name, _ in inspect.getmembers(kind, inspect.iscoroutinefunction) if name[0] != "_"]
 
 
 class _Drafted(Spaces):
@@ -148,19 +169,19 @@ class AsyncAtomic(Appending):
         self._spaces = _Drafted(spaces, draft)
 
     def counter(self, name: str) -> AsyncCounter:
-        return AsyncCounter(self._spaces, name)
+        return self._draft.watched(AsyncCounter(self._spaces, name))
 
     def reference(self, name: str, *, type: Any = Any) -> AsyncReference[Any]:
-        return AsyncReference(self._spaces, name, type)
+        return self._draft.watched(AsyncReference(self._spaces, name, type))
 
     def set(self, name: str, *, type: Any = Any) -> AsyncSet[Any]:
-        return AsyncSet(self._spaces, name, type)
+        return self._draft.watched(AsyncSet(self._spaces, name, type))
 
     def map(self, name: str, *, type: Any = Any, key_type: Any = Any) -> AsyncMap[Any]:
-        return AsyncMap(self._spaces, name, type, key_type, 0)
+        return self._draft.watched(AsyncMap(self._spaces, name, type, key_type, 0))
 
     def queue(self, name: str, *, type: Any = Any) -> AsyncOutlet:
-        return AsyncOutlet(AsyncQueue(self._spaces, name, type, None, None), self._draft)
+        return self._draft.watched(AsyncOutlet(AsyncQueue(self._spaces, name, type, None, None), self._draft))
 
 
 class Atomic(Appending):
@@ -229,6 +250,13 @@ class Runs:
         draft = self._draft
         assert draft
         draft.ended = True
+        for call in () if draft.stale else draft.calls:
+            if inspect.getcoroutinestate(call) != inspect.CORO_CLOSED:
+                if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                    call.close()  # this error replaces Python's warning
+                raise Invalid(
+                    f"the transaction did not await its call of {call.__name__}(), so nothing was changed"
+                )
         if draft.stale or not (draft.writes or draft.appends or self._fence is not None):
             return not draft.stale  # its last read saw all the others still hold
         writes: Sequence[o.Check] = [] if self._fence is None else [o.Check(self._fence)]

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from plait.client.objects.lease import Lease, ignored
@@ -18,7 +19,9 @@ Event = TypeVar("Event", asyncio.Event, threading.Event)
 Ask = Callable[[o.Ticket, bool], o.Acquire | o.Take]
 
 
-def as_timeout(timeout: float | None) -> float | None:
+def as_timeout(timeout: float | timedelta | None) -> float | None:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
     if not isinstance(timeout, int | float | None):
         raise WrongType(f"a timeout is a number of seconds or None, not {type(timeout).__name__}")
     if timeout is not None and not timeout >= 0:

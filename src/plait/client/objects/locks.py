@@ -1,10 +1,13 @@
 """Locks, semaphores, elections and latches. Cut off from the majority, their calls fail and holders lose."""
 
 import asyncio
+import logging
 import threading
+import warnings
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from plait.client.objects.claim import Claim, Event, Held, as_timeout
 from plait.client.objects.faces import Face, blocking
@@ -12,11 +15,14 @@ from plait.client.objects.handle import Handle, Spaces, as_count
 from plait.client.objects.lease import this_process
 from plait.client.objects.values import Codec
 from plait.client.reading import Run
-from plait.errors import Invalid, LockLost, OutcomeUnknown, Unavailable
+from plait.errors import Invalid, LockLost, OutcomeUnknown, Unavailable, WrongType
 from plait.transport.channel import Closed
 from plait.wire import objects as o
 
+logger = logging.getLogger("plait")
+
 T = TypeVar("T")
+_outer: ContextVar[tuple["AsyncHold", ...]] = ContextVar("holds", default=())  # which new tasks inherit
 
 
 class _Hold(Generic[Event]):
@@ -30,10 +36,19 @@ class _Hold(Generic[Event]):
         self._value = value
         self._timeout = as_timeout(timeout)
         self._held: Held[Event] = Held(permits.spaces.name, lost)
+        self._tried = False
         self._claim: Claim | None = None
         self._owner: tuple[str, object] | None = None
 
+    def __del__(self) -> None:
+        if getattr(self, "_claim", self) is None and not self._tried:
+            message = (
+                f"{self._permits.KIND} {self._permits.name!r} was never taken: hold() needs a `with` block"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     async def _enter(self, owner: object) -> Held[Event]:
+        self._tried = True
         permits, held, space = self._permits, self._held, self._permits.spaces.get()
         what = f"{permits.KIND} {permits.name!r}"
         if self._claim:
@@ -76,7 +91,21 @@ class _Hold(Generic[Event]):
 
 class AsyncHold(_Hold[asyncio.Event]):
     async def __aenter__(self) -> Held[asyncio.Event]:
-        return await self._enter(asyncio.current_task())
+        task, permits = asyncio.current_task(), self._permits
+        outer = [hold for hold in _outer.get() if hold._owner]
+        if permits.capacity == 1 and any(
+            (hold._permits.spaces.name, hold._permits.name) == (permits.spaces.name, permits.name)
+            and hold._owner != (permits.name, task)
+            for hold in outer
+        ):
+            logger.warning(
+                "a task asks for %s %r, held by the task that started it, which must not wait for it",
+                permits.KIND,
+                permits.name,
+            )
+        held = await self._enter(task)
+        _outer.set((*outer, self))
+        return held
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         await self._exit(quietly=kind is not None)
@@ -86,6 +115,7 @@ class Hold(_Hold[threading.Event]):
     _run: Run
 
     def __enter__(self) -> Held[threading.Event]:
+        self._tried = True
         thread, used = threading.current_thread(), self._claim
         try:
             held: Held[threading.Event] = self._run(lambda: self._enter(thread))
@@ -113,8 +143,18 @@ class AsyncPermits(Handle):
     KIND: o.PermitsKind
     capacity = 1
 
+    def __aenter__(self) -> NoReturn:
+        raise WrongType(f"write `async with {self.KIND}.hold():`")
+
+    def __aexit__(self, *_: object) -> None: ...
+
 
 class _Permits(Face[T]):
+    def __enter__(self) -> NoReturn:
+        raise WrongType("write `with lock.hold():`")
+
+    def __exit__(self, *_: object) -> None: ...
+
     def _hold(self, count: int, value: bytes, timeout: float | None) -> Hold:
         assert isinstance(self._handle, AsyncPermits)
         hold = Hold(self._handle, count, value, timeout, threading.Event())

@@ -136,9 +136,9 @@ class Namespace:
         return locks.Latch(self._namespace.latch(name, count), self._call)
 
     def atomically(self, work: Callable[[Atomic], T], *, fence: Fence | None = None) -> T:
-        if inspect.iscoroutinefunction(work):
+        if inspect.iscoroutinefunction(work) or inspect.isgeneratorfunction(work):
             raise WrongType(
-                "the blocking client's atomically takes a plain function; use aconnect for this one"
+                "the blocking client's atomically takes a plain function, neither async nor a generator"
             )
         runs = Runs(self._namespace._spaces, fence)
         try:

@@ -9,7 +9,7 @@ from plait.client.objects.batcher import in_requests
 from plait.client.objects.claim import Claim, as_timeout
 from plait.client.objects.faces import Face, blocking
 from plait.client.objects.handle import Handle, Spaces, as_count
-from plait.client.objects.values import Codec
+from plait.client.objects.values import Codec, as_many
 from plait.client.reading import Run
 from plait.errors import Error, Invalid
 from plait.wire import objects as o
@@ -111,7 +111,7 @@ class AsyncQueue(Handle, Generic[T]):
 
     async def put_many(self, items: Iterable[T]) -> None:
         """In order, and not atomic. All are checked first."""
-        space, values = self.spaces.get(), list(map(self.codec.encode, items))
+        space, values = self.spaces.get(), list(map(self.codec.encode, as_many(items)))
         for some in in_requests(values, len):
             if not await space.write(o.Enqueue(self.name, some, self.limits)):
                 for value in some:

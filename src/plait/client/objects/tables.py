@@ -9,7 +9,7 @@ from plait.client.objects.claim import Held, as_timeout
 from plait.client.objects.faces import Face, blocking, in_steps
 from plait.client.objects.handle import Duration, Fence, Handle, Spaces, as_ttl_ms
 from plait.client.objects.locks import AsyncHold, AsyncSemaphore, Hold, Semaphore
-from plait.client.objects.values import Codec, KeyCodec, as_int64
+from plait.client.objects.values import Codec, KeyCodec, as_int64, as_many
 from plait.client.objects.watching import AsyncWatch, Change, Changes, NearCache, Watch
 from plait.client.values import as_natural
 from plait.errors import TooLarge, WrongType
@@ -87,8 +87,18 @@ class _Watched(_Table, Generic[T]):
         decoded = None if value is None else self._values.decode(value)
         return Change(position, self._keys.decode(key) if key else None, decoded, value is None)
 
-    def _expected(self, old: T | None) -> list[bytes | None]:
-        return [None, _NONE] if old is None else [self._values.encode(old)]
+    async def _replace(
+        self, key: bytes, old: T | None, new: bytes | None, ttl: Duration | None, fence: Fence | None
+    ) -> bool:
+        """What is stored may read as `old` though its bytes differ, as after its type has changed."""
+        wanted = _NONE if old is None else self._values.encode(old)
+        expected = [None, _NONE] if old is None else [wanted]
+        while not await self._swap(key, list(expected), new, ttl, fence):
+            stored = await self._get(key) if self._values.typed and old is not None else None
+            if stored is None or self._values.encode(self._values.decode(stored)) != wanted:
+                return False
+            expected = [stored]
+        return True
 
 
 class AsyncCounter(_Table):
@@ -125,7 +135,7 @@ class AsyncReference(_Watched[T]):
 
     async def compare_and_set(self, old: T | None, new: T | None, *, fence: Fence | None = None) -> bool:
         value = None if new is None else self._values.encode(new)
-        return await self._swap(_THE_KEY, self._expected(old), value, None, fence)
+        return await self._replace(_THE_KEY, old, value, None, fence)
 
 
 class AsyncSet(_Table, Generic[T]):
@@ -181,7 +191,7 @@ class AsyncMap(_Watched[T]):
 
     async def get_many(self, keys: Iterable[Any]) -> dict[Any, T]:
         """The values of those that are there. Very many are read in pages, between which they may change."""
-        given = {self._keys.encode(key): key for key in keys}
+        given = {self._keys.encode(key): key for key in _as_keys(keys)}
         found: dict[Any, T] = {}
         for some in in_requests(list(given), len):
             while some:
@@ -219,7 +229,7 @@ class AsyncMap(_Watched[T]):
 
     async def delete_many(self, keys: Iterable[Any], *, fence: Fence | None = None) -> int:
         """Returns how many were there. Up to 256 KiB of them are deleted as one."""
-        requests = in_requests([self._keys.encode(key) for key in keys], len)
+        requests = in_requests([self._keys.encode(key) for key in _as_keys(keys)], len)
         return sum([await self._put([(key, None) for key in some], None, fence) for some in requests])
 
     async def put_if_absent(
@@ -232,9 +242,7 @@ class AsyncMap(_Watched[T]):
         self, key: Any, old: T | None, new: T, *, ttl: Duration | None = None, fence: Fence | None = None
     ) -> bool:
         """An `old` of None also stands for a key that is not there."""
-        return await self._swap(
-            self._keys.encode(key), self._expected(old), self._values.encode(new), ttl, fence
-        )
+        return await self._replace(self._keys.encode(key), old, self._values.encode(new), ttl, fence)
 
     async def items(self) -> AsyncIterator[tuple[Any, T]]:
         """In pages, and in no useful order. A key that is there all along comes exactly once."""
@@ -275,12 +283,16 @@ class AsyncMap(_Watched[T]):
     async def wait_for_followers(self, keys: Iterable[Any], timeout: float | None = None) -> None:
         """Until each follower of these keys has dealt with their changes so far, or has lost its lease."""
         async with asyncio.timeout(as_timeout(timeout)):
-            for some in in_requests([self._keys.encode(key) for key in keys], len):
+            for some in in_requests([self._keys.encode(key) for key in _as_keys(keys)], len):
                 while not await self.spaces.get().wait(o.AwaitFollowers(self.name, some)):
                     pass
 
     def _followers(self) -> AsyncSemaphore:
         return AsyncSemaphore(self.spaces, self.name + o.FOLLOWERS_SUFFIX, MAX_FOLLOWERS)
+
+
+def _as_keys(keys: Iterable[Any]) -> Iterable[Any]:
+    return keys if isinstance(keys, Mapping) else as_many(keys)
 
 
 def _as_prefixes(prefixes: Iterable[str] | None) -> tuple[bytes, ...] | None:

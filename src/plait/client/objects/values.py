@@ -1,7 +1,7 @@
 """Turns objects' keys and values into bytes and back. Equal ones get equal bytes, which servers compare."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +24,7 @@ class Codec(Generic[T]):
     """With a `type`, what is written is checked against it too. `what` names the thing in messages."""
 
     def __init__(self, type: Any = Any, max_bytes: int = MAX_VALUE_BYTES, what: str = "value") -> None:
-        self._typed = type is not Any
+        self.typed = type is not Any
         self._max_bytes = max_bytes
         self._what = what
         try:
@@ -39,7 +39,7 @@ class Codec(Generic[T]):
                 raise TooLarge(f"the {self._what} has {len(data)} bytes; the limit is {self._max_bytes}")
             if len(data.translate(None, _BEGINS_NO_CONTAINER)) > MAX_NESTING_LEVELS:
                 _check_nesting(msgpack.decode(data))
-            return _canonical(self._decode(data)) if self._typed else data
+            return _canonical(self._decode(data)) if self.typed else data
         except RecursionError:
             raise TooLarge(_TOO_DEEP) from None
         except (TypeError, ValidationError) as error:
@@ -86,6 +86,12 @@ def as_int64(number: int) -> int:
     if not -(1 << 63) <= plain < 1 << 63:
         raise Invalid("the number would overflow a counter, which has 64 bits")
     return plain
+
+
+def as_many(items: Iterable[T]) -> Iterable[T]:
+    if isinstance(items, str | bytes | Mapping):
+        raise WrongType(f"this takes a list or an iterator of several, not one {type(items).__name__}")
+    return items
 
 
 def as_name(name: str) -> str:

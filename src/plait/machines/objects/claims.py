@@ -10,6 +10,8 @@ from plait.wire.objects import Grant, PermitsKind, Ticket
 
 MAX_LEASES = 100_000
 MAX_CLAIMS_PER_LEASE = 100_000
+# A fence's low bits tell its namespace, so that a plain int from another one is refused.
+FENCE_STEP = 1 << 16
 DEFAULT_DELIVERIES = 10
 
 
@@ -79,9 +81,9 @@ class Queue(Claimed):
 
 
 class Leases:
-    def __init__(self) -> None:
+    def __init__(self, namespace: int) -> None:
         self.all: dict[int, Lease] = {}
-        self.last_fence = 0
+        self.last_fence = namespace % FENCE_STEP
         self.fences: set[int] = set()  # of the present holders of permits
         self.granted: list[Claim] = []  # by the command in hand
 
@@ -102,6 +104,8 @@ class Leases:
 
     def check_fence(self, fence: int | None) -> None:
         if fence is not None and fence not in self.fences:
+            if (fence - self.last_fence) % FENCE_STEP:
+                raise LockLost(f"fence {fence} was not given in this namespace")
             raise LockLost(f"fence {fence} is stale: its lock has been released, or has passed on")
 
     def place(self, target: Permits | Queue, claim: Claim) -> None:
@@ -131,7 +135,7 @@ class Leases:
                 break
             value, deliveries = target.items.popleft() if isinstance(target, Queue) else (first.value, 0)
             del target.waiters[first.ticket]
-            self.last_fence += 1
+            self.last_fence += FENCE_STEP
             self.granted.append(
                 Claim(first.ticket, first.name, first.permits, value, deliveries + 1, self.last_fence)
             )

@@ -32,8 +32,8 @@ Command = o.Submit | Expire
 
 
 class Objects:
-    def __init__(self) -> None:
-        self.space = Namespace()
+    def __init__(self, number: int = 0) -> None:
+        self.space = Namespace(number)
         self.news: dict[
             str | int, None
         ] = {}  # the objects and leases that have some, for the service to take
@@ -174,7 +174,7 @@ class Objects:
     def _delete(self, name: str) -> None:
         space = self.space
         if (found := space.objects.get(name)) is None:
-            raise NotFound(f"there is no object {name!r}")
+            raise NotFound(f"there is no consistent object {name!r}")
         if isinstance(found, Permits | Queue) and (found.holders or found.waiters):
             raise Conflict(f"{found.kind} {name!r} is held or waited for")
         if isinstance(found, Table):
@@ -263,12 +263,12 @@ class Objects:
         return target
 
     def _dead_letters(self, queue: Queue) -> Queue | None:
-        """If there can be no such queue, a failed item stays where it is. No limit may lose it."""
+        """No limit may lose an item, so this heeds none. A dead letter that fails stays where it is."""
         name = queue.name + o.DEAD_LETTERS_SUFFIX
         if queue.name.endswith(o.DEAD_LETTERS_SUFFIX) or len(name) > o.MAX_NAME_CHARACTERS:
             return None
-        found = self.space.objects.get(name) or self.space.add(Queue(name))
-        return found if isinstance(found, Queue) else None
+        dead: Queue = self.space.find(name, "queue") or self.space.add(Queue(name))
+        return dead
 
     def _serve(self, target: Permits | Queue) -> None:
         self.space.leases.serve(target)

@@ -30,10 +30,10 @@ Object = Table | Permits | Queue | Latch
 
 
 class Namespace:
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
         self.objects: dict[str, Object] = {}
         self.tables = Tables()
-        self.leases = Leases()
+        self.leases = Leases(number)
         self.queued_bytes = 0
         self.idle: OrderedDict[str, None] = OrderedDict()
         # The positions at which maps and references were deleted. The name "" stands for the oldest.
@@ -44,6 +44,8 @@ class Namespace:
         found = self.objects.get(name)
         if found is not None and found.kind != kind:
             raise WrongType(f"the name {name!r} is in use for a {found.kind}, so it cannot be a {kind}")
+        if found is None and kind != "queue" and name.endswith(o.DEAD_LETTERS_SUFFIX):
+            raise WrongType(f"names that end in {o.DEAD_LETTERS_SUFFIX!r} are kept for queues' dead letters")
         return found
 
     def latch(self, name: str, count: int) -> Latch | None:

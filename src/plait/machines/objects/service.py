@@ -31,7 +31,7 @@ class ObjectService(Service):
     CALLS = o.ObjectCall
 
     def __init__(self, log: Log, runtime: Runtime, topic: Topic) -> None:
-        self.machine = Objects()
+        self.machine = Objects(topic.number)
         super().__init__(log, runtime, topic, self.machine, Command)
         self._space = self.machine.space
         self._watchers = Watchers()
@@ -83,7 +83,7 @@ class ObjectService(Service):
                 return await self._await_followers(call)
             case o.Inspect():
                 if call.name is not None and call.name not in space.objects:
-                    raise NotFound(f"there is no object {call.name!r}")
+                    raise NotFound(f"there is no consistent object {call.name!r}")
                 later = (name for name in space.objects if name > call.after)
                 names = [call.name] if call.name else heapq.nsmallest(OBJECTS_PER_PAGE, later)
                 return [space.describe(space.objects[name]) for name in names]
@@ -186,7 +186,11 @@ class ObjectService(Service):
         if start > position:
             raise Invalid(f"position {start} has not been given yet; the next is {position}")
         if start < (kept := table.changes_from if table else self._space.deleted_at(call.name)):
-            raise Trimmed(f"the changes of {call.name!r} before position {kept} are no longer kept", kept)
+            why = "it was deleted, or " if kept == self._space.deleted_at(call.name) else ""
+            raise Trimmed(
+                f"{call.name!r} has no changes before position {kept}: {why}they are no longer kept",
+                kept,
+            )
         return table.changes_since(start) if table else []
 
     async def _wait(self, subject: str | int, outcome: Callable[[], T]) -> T:

@@ -1,6 +1,6 @@
 """Which brokers there are, and which of them leads a partition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from plait.errors import Unavailable
 from plait.log import views
@@ -12,6 +12,9 @@ from plait.wire.address import Address
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.kafka.messages import Broker
+
+# librdkafka's transactions can hang if their coordinator leaves the list before they have found the next.
+LISTED_WHEN_DOWN_MS = 20_000
 
 
 async def is_fresh(log: Log) -> bool:
@@ -25,7 +28,8 @@ async def is_fresh(log: Log) -> bool:
 class Brokers:
     """A broker's id is its server's."""
 
-    def __init__(self, state: State, advertise: Address | None) -> None:
+    def __init__(self, state: State, advertise: Address | None, now_ms: Callable[[], int]) -> None:
+        self._now_ms = now_ms
         self._state = state
         self._advertise = advertise
 
@@ -46,7 +50,8 @@ class Brokers:
         return Broker(0, *(self._advertise or connection.local_address))
 
     def all(self, connection: Connection) -> list[Broker]:
-        servers = [server for server in self._state.members() if server.up or server.id == self._state.me]
+        state, lately = self._state, self._now_ms() - LISTED_WHEN_DOWN_MS
+        servers = [s for s in state.members() if s.up or s.id == state.me or s.down_ms > lately]
         return [Broker(s.id, *Address.parse(s.address)) for s in servers] or [self.this(connection)]
 
     def replicas(self, partition: Partition) -> Sequence[int]:

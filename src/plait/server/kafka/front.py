@@ -53,7 +53,7 @@ class KafkaFront:
     def __init__(self, log: Log, hosts: Hosts, runtime: Runtime, advertise: Address | None) -> None:
         self._log = log
         self._state = log.state
-        brokers = Brokers(log.state, advertise)
+        brokers = Brokers(log.state, advertise, runtime.now_ms)
         self._fetcher = Fetcher(log, brokers, runtime.random)
         self._handlers: Handlers = {
             Api.ApiVersions: _list_versions,
@@ -106,6 +106,7 @@ class KafkaFront:
         try:
             return await self._handlers[api](request, Caller(connection, version, client_id))
         except LateCall:
+            connection.close()  # unlogged, since a client that uses several connections meets this once
             raise Invalid(f"its {api.name} is older than its producer's open transaction") from None
 
 
