@@ -1,7 +1,7 @@
 """What each write does to a namespace. One that is refused has changed nothing."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar, assert_never
 
 from msgspec import DecodeError, Struct, msgpack
@@ -11,7 +11,7 @@ from plait.machines.machine import Step
 from plait.machines.objects import snapshots
 from plait.machines.objects.claims import Claim, Lease, Permits, Queue, grant_of
 from plait.machines.objects.namespace import Latch, Namespace
-from plait.machines.objects.table import Table, weight
+from plait.machines.objects.table import ENTRY_OVERHEAD_BYTES, Table, weight
 from plait.wire import objects as o
 from plait.wire.messages import Failure, TransactionId
 
@@ -121,7 +121,7 @@ class Objects:
 
     # Tables, and several writes as one
 
-    def _check(self, writes: Iterable[o.Put | o.Enqueue | o.Check]) -> None:
+    def _check(self, writes: Sequence[o.Put | o.Enqueue | o.Check]) -> None:
         """Raise whatever would stop any of them, but for a full queue."""
         space, growth = self.space, 0
         new: dict[str, o.Kind] = {}
@@ -131,15 +131,20 @@ class Objects:
             if isinstance(op, o.Check):
                 continue
             kind = op.kind if isinstance(op, o.Put) else Queue.kind
-            if (found := space.find(op.name, kind)) is None and new.setdefault(op.name, kind) != kind:
+            if space.find(op.name, kind) is None and new.setdefault(op.name, kind) != kind:
                 raise WrongType(f"the name {op.name!r} cannot be both a {new[op.name]} and a {kind}")
             if isinstance(op, o.Enqueue):
                 growth += sum(weight(b"", value) for value in op.values)
                 continue
             for key, value in op.items:
-                growth += weight(key, value) - weight(key, found and found.get(key))
-                if kind == "counter" and value is not None:
-                    _check_count(value)
+                if value is not None:
+                    growth += len(key) + len(value) + ENTRY_OVERHEAD_BYTES
+                    if kind == "counter":
+                        _check_count(value)
+        if growth > space.free_bytes:  # only then is it worth looking up what they replace
+            for op in writes:
+                if isinstance(op, o.Put) and (table := space.find(op.name, op.kind)):
+                    growth -= sum(weight(key, table.get(key)) for key, _ in op.items)
         space.check_room(len(new), growth)
 
     def _put(self, op: o.Put, step: Step) -> int:

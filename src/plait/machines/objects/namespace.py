@@ -70,10 +70,14 @@ class Namespace:
         if len(self.deleted) > MAX_DELETIONS_LISTED:
             self.deleted[""] = self.deleted.pop(next(filter(None, self.deleted)))
 
+    @property
+    def free_bytes(self) -> int:
+        return MAX_BYTES - self.tables.bytes - self.queued_bytes
+
     def check_room(self, objects: int, size: int) -> None:
         if objects and len(self.objects) + objects > MAX_OBJECTS:
             raise TooLarge(f"a namespace may have at most {MAX_OBJECTS} objects")
-        if size > 0 and self.tables.bytes + self.queued_bytes + size > MAX_BYTES:
+        if size > max(self.free_bytes, 0):
             raise TooLarge(f"a namespace may hold at most {MAX_BYTES >> 20} MiB; use several")
 
     def note_use(self, permits: Permits) -> None:

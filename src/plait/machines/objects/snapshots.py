@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from plait.machines.objects.claims import Claim, Lease, Permits, Queue
 from plait.machines.objects.namespace import Latch, Namespace, Object
-from plait.machines.objects.table import Table, weight
+from plait.machines.objects.table import Table, weight, weight_of_all
 from plait.wire.objects import PermitsKind, TableKind
 
 PART_BYTES = 256 << 10
@@ -35,7 +35,7 @@ class _Table(_Part):
 
 class _Entries(_Part):
     name: str
-    items: list[tuple[bytes, bytes]]
+    buckets: list[tuple[int, dict[bytes, bytes]]]  # by number; a large one comes in pieces
 
 
 class _Deadlines(_Part):
@@ -126,9 +126,10 @@ def restore(space: Namespace, data: memoryview) -> None:
             space.add(Table(part.name, part.kind)).changes_from = part.changes_from
         case _Entries():
             table = tables.all[part.name]
-            for key, value in part.items:
-                table.put(key, value)
-                tables.bytes += weight(key, value)
+            for number, entries in part.buckets:
+                table.buckets.setdefault(number, {}).update(entries)
+                table.size += len(entries)
+                tables.bytes += weight_of_all(entries)
         case _Deadlines():
             for key, deadline_ms in part.items:
                 tables.set_deadline(tables.all[part.name], key, deadline_ms)
@@ -164,7 +165,7 @@ def _capture(found: Object) -> tuple[_Part, Any, Any]:
     """It runs for every object in one turn of the event loop, so it does as little as it can."""
     name = found.name
     if isinstance(found, Table):
-        buckets = tuple(map(dict.copy, found.buckets.values()))
+        buckets = [(number, bucket.copy()) for number, bucket in found.buckets.items()]
         return _Table(name, found.kind, found.changes_from), buckets, found.deadlines.copy()
     if isinstance(found, Queue):
         return _Queue(name, found.capacity, found.deliveries), tuple(found.items), None
@@ -178,11 +179,17 @@ def _parts_of(head: _Part, contents: Any, deadlines: Any) -> Iterator[_Part]:
     if isinstance(head, _Queue):
         yield from map(partial(_Items, head.name), _pages(contents, lambda item: weight(b"", item[0])))
     elif isinstance(head, _Table):
-        entries = chain.from_iterable(map(dict.items, contents))
-        yield from map(partial(_Entries, head.name), _pages(entries, lambda item: weight(*item)))
+        pieces = chain.from_iterable(starmap(_pieces, contents))
+        yield from map(partial(_Entries, head.name), _pages(pieces, lambda piece: weight_of_all(piece[1])))
         yield from map(
             partial(_Deadlines, head.name), _pages(deadlines.items(), lambda item: weight(item[0], b""))
         )
+
+
+def _pieces(number: int, bucket: dict[bytes, bytes]) -> Iterable[tuple[int, dict[bytes, bytes]]]:
+    if weight_of_all(bucket) <= PART_BYTES:
+        return [(number, bucket)]
+    return ((number, dict(page)) for page in _pages(bucket.items(), lambda item: weight(*item)))
 
 
 def _pages(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

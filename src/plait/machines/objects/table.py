@@ -19,6 +19,10 @@ def weight(key: bytes, value: bytes | None) -> int:
     return 0 if value is None else len(key) + len(value) + ENTRY_OVERHEAD_BYTES
 
 
+def weight_of_all(entries: dict[bytes, bytes]) -> int:
+    return sum(map(len, entries)) + sum(map(len, entries.values())) + ENTRY_OVERHEAD_BYTES * len(entries)
+
+
 class Table:
     """Its entries lie in buckets by hash. That gives an order which pages can follow while it changes."""
 

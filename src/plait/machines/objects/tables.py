@@ -3,7 +3,7 @@
 import heapq
 from collections import deque
 
-from plait.machines.objects.table import Table, weight
+from plait.machines.objects.table import ENTRY_OVERHEAD_BYTES, Table, weight, weight_of_all
 
 # Changes are kept for watchers until either is passed.
 HISTORY_CHANGES = 50_000
@@ -26,7 +26,10 @@ class Tables:
     def put(self, table: Table, key: bytes, value: bytes | None, deadline_ms: int | None = None) -> bool:
         """Returns whether the key was there."""
         old = table.put(key, value)
-        self.bytes += weight(key, value) - weight(key, old)
+        if old is None or value is None:
+            self.bytes += weight(key, value) - weight(key, old)
+        else:
+            self.bytes += len(value) - len(old)
         if table.deadlines and table.deadlines.pop(key, None) is not None:
             self._deadline_count -= 1
         if deadline_ms is not None and value is not None:
@@ -50,13 +53,13 @@ class Tables:
             table.changes = deque()
         table.changes.append((position, key, value))
         self._history.append(table)
-        self._history_bytes += weight(key, value or b"")
+        self._history_bytes += len(key) + len(value or b"") + ENTRY_OVERHEAD_BYTES  # `weight`, without a call
         while len(self._history) > HISTORY_CHANGES or self._history_bytes > HISTORY_BYTES:
             oldest = self._history.popleft()
             assert oldest.changes
             position, key, value = oldest.changes.popleft()
             oldest.changes_from, oldest.changes = position + 1, oldest.changes or None
-            self._history_bytes -= weight(key, value or b"")
+            self._history_bytes -= len(key) + len(value or b"") + ENTRY_OVERHEAD_BYTES
 
     def history(self) -> list[tuple[str, int, bytes, bytes | None]]:
         changes = {table.name: iter(table.changes) for table in self.all.values() if table.changes}
@@ -64,7 +67,7 @@ class Tables:
 
     def drop(self, table: Table) -> None:
         del self.all[table.name]
-        self.bytes -= sum(weight(*item) for bucket in table.buckets.values() for item in bucket.items())
+        self.bytes -= sum(map(weight_of_all, table.buckets.values()))
         self._deadline_count -= len(table.deadlines)
         if table.changes:
             self._history = deque(other for other in self._history if other is not table)
