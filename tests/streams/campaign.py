@@ -19,6 +19,7 @@ from pathlib import Path
 
 import plait
 from plait import streams
+from plait.streams.board import Board
 from plait.streams.modes import MODES
 from tests.cluster.clusters import Cluster
 from tests.servers import Server
@@ -204,7 +205,12 @@ def main():
         try:
             job = campaign.run(at_random(arguments.seed, arguments.seconds))
         except BaseException:
-            print((folder / "job.log").read_text()[-5000:])
+            with plait.connect([server.address for server in servers]) as log:
+                view = Board(log, "all").refresh()
+                ends = [
+                    (c.task, c.number, c.cursor.frontier, c.cursor.watermark) for c in view.commits.values()
+                ]
+            print((folder / "job.log").read_text()[-5000:], view.plan, *ends, sep="\n")
             raise
     print(
         f"{job.read} records in, {job.written} out, as the batch queries say, after {dict(campaign.faults)}"

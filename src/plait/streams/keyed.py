@@ -82,7 +82,8 @@ class KeyedStage(ShuffledStage):
             frames = _between(replica.held, old, cursor)
             began, size = time.perf_counter(), sum(int(frame.estimated_size()) for frame in frames)
             # The new rows may be due too, but there are no more of them than the limit allows.
-            cursor = replace(cursor, watermark=table.reach(cursor.watermark, max_rows))
+            if (reach := table.reach(cursor.watermark, max_rows)) < cursor.watermark:
+                cursor, epoch.full = replace(cursor, watermark=reach), True
             if not frames and (cursor.frontier, cursor.watermark) == (old.frontier, old.watermark):
                 continue
             table, results = operate(

@@ -5,6 +5,7 @@ counts only if the chains that it built on have not moved.
 """
 
 import logging
+import math
 import threading
 import time
 from typing import Any
@@ -23,7 +24,10 @@ from plait.streams.stages import Epoch, Replica, Stage
 
 FIRST_EPOCH_ROWS = 64
 MAX_EPOCH_ROWS = 1 << 18
-EPOCH_SECONDS = 0.4  # the limit on its rows is set so that an epoch takes no longer
+# An epoch has no fewer rows than this, unless that takes longer than this.
+FEWEST_EPOCH_ROWS, LONGEST_EPOCH_SECONDS = 256, 2.0
+# The limit on its rows is set so that an epoch works for about this long, or this many times its commit.
+EPOCH_SECONDS, WORK_PER_COMMIT = 0.4, 4
 WAIT_SECONDS = 0.05
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
@@ -173,9 +177,11 @@ class Runner:
         ) < END // 2:
             self._speed.add(covered, worked)
         if epoch.full:
-            scaled = self._max_rows * min(max(EPOCH_SECONDS / worked, 1 / 8), 8)
-            # What an epoch costs whatever its size must not shrink the next for ever.
-            self._max_rows = min(max(int(scaled), min(self._max_rows, FIRST_EPOCH_ROWS)), MAX_EPOCH_ROWS)
+            # Where a commit is slow, so is all that an epoch costs whatever its size.
+            room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / worked
+            room = max(room, FEWEST_EPOCH_ROWS / self._max_rows) if worked < LONGEST_EPOCH_SECONDS else room
+            if room > 1 or room < 1 / 2:
+                self._max_rows = min(math.ceil(self._max_rows * min(max(room, 1 / 8), 8)), MAX_EPOCH_ROWS)
 
     def _after_loss(self, error: plait.Trimmed) -> None:
         """As a rule others have moved on, and what is gone is needed no more."""
