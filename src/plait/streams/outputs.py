@@ -1,16 +1,19 @@
 """What one epoch makes, and what becomes of the rows that fail in it."""
 
+import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
 from plait import Error
 from plait.streams.rows import FAILURES, POSITION, Frame, json_lines, stacked, visible
 
+T = TypeVar("T")
 OnError = Literal["stop", "dead_letter"]
 Reason = Literal["undecodable", "late", "error", "skipped"]
 
@@ -39,6 +42,17 @@ class Outputs:
         self.onward: defaultdict[int, list[Frame]] = defaultdict(list)  # by the stage that they go to
         self.letters: list[DeadLetter] = []
         self.counts: Counter[str] = Counter()
+        self.user_seconds = 0.0  # spent in the user's functions and expressions
+
+    def timed(self, items: Iterable[T]) -> Iterable[T]:
+        """For a loop that calls the user's code. It adds nothing to the cost of each turn."""
+
+        def stop() -> Iterator[T]:
+            self.user_seconds += time.perf_counter() - began
+            yield from ()
+
+        began = time.perf_counter()
+        return chain(items, stop())
 
     def bury(self, reason: Reason, detail: str, position: int, value: bytes | None, count: int = 1) -> None:
         text = None if value is None else value.decode(errors="backslashreplace")[:MAX_LETTER_CHARACTERS]

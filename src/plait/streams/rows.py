@@ -1,5 +1,6 @@
 """An epoch's rows are one Polars frame: the user's columns, and beside them a few of the engine's."""
 
+import io
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -100,7 +101,8 @@ def pieces(frame: Frame, max_bytes: int = MAX_PIECE_BYTES) -> Iterator[tuple[Fra
 def json_lines(frame: Frame) -> list[bytes]:
     if len(frame) == 1:
         return [frame.write_json().encode()[1:-1]]  # which spares a start of Polars' streaming engine
-    return frame.write_ndjson().encode().split(b"\n")[:-1]
+    frame.write_ndjson(buffer := io.BytesIO())
+    return buffer.getvalue().split(b"\n")[:-1]
 
 
 def integers(name: str, values: Iterable[int | None]) -> pl.Series:

@@ -24,8 +24,8 @@ from plait.streams.stages import Epoch, Replica, Stage
 
 FIRST_EPOCH_ROWS = 64
 MAX_EPOCH_ROWS = 1 << 18
-# An epoch has no fewer rows than this, unless that takes longer than this.
-FEWEST_EPOCH_ROWS, LONGEST_EPOCH_SECONDS = 256, 2.0
+# Below this, the engine's own cost is mostly fixed, so only slow code of the user's is a reason to shrink.
+SMALL_EPOCH_ROWS = 1 << 14
 # The limit on its rows is set so that an epoch works for about this long, or this many times its commit.
 EPOCH_SECONDS, WORK_PER_COMMIT = 0.4, 4
 WAIT_SECONDS = 0.05
@@ -177,9 +177,8 @@ class Runner:
         ) < END // 2:
             self._speed.add(covered, worked)
         if epoch.full:
-            # Where a commit is slow, so is all that an epoch costs whatever its size.
-            room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / worked
-            room = max(room, FEWEST_EPOCH_ROWS / self._max_rows) if worked < LONGEST_EPOCH_SECONDS else room
+            spent = worked if self._max_rows > SMALL_EPOCH_ROWS else epoch.out.user_seconds
+            room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / max(spent, 1e-6)
             if room > 1 or room < 1 / 2:
                 self._max_rows = min(math.ceil(self._max_rows * min(max(room, 1 / 8), 8)), MAX_EPOCH_ROWS)
 

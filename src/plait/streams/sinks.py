@@ -17,6 +17,7 @@ from plait.streams.outputs import Outputs
 from plait.streams.rows import POSITION, Frame, json_lines, visible
 
 MAX_RECORD_BYTES = 7 << 20
+ENCODED_AT_ONCE = 16_384  # rows
 PROGRESS_TABLE = "plait_progress"
 BUSY_SECONDS = 30.0
 
@@ -40,7 +41,8 @@ class TopicSink:
             out.counts["written"] += len(values)
             return Frame([some[POSITION]])
 
-        out.attempt(f"sink({self.topic})", encode, frame)
+        for some in frame.iter_slices(ENCODED_AT_ONCE):
+            out.attempt(f"sink({self.topic})", encode, some)
 
 
 class Delivery(ABC):

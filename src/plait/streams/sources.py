@@ -14,6 +14,7 @@ from plait.streams.outputs import Outputs
 from plait.streams.rows import FAILURES, MARK, POSITION, TIME, Frame, in_order, integers
 from plait.streams.times import TimeColumn
 
+DECODED_AT_ONCE = 4096  # records, whose objects then stay in the CPU's cache
 _PLAIN = {pl.String: str, pl.Boolean: bool, pl.Float64: float, pl.Float32: float, pl.Date: date}
 _BITS = {pl.Int8: 8, pl.Int16: 16, pl.Int32: 32, pl.Int64: 64}
 _UNSIGNED_BITS = {pl.UInt8: 8, pl.UInt16: 16, pl.UInt32: 32, pl.UInt64: 63}  # msgspec bounds no more
@@ -50,7 +51,11 @@ class Source:
         """The rows in total order, and each partition's watermark after them."""
         frames, marks = [], []
         for run in runs:
-            frame, mark = self._columns(run, out), run.mark
+            spans = [
+                slice(at, at + DECODED_AT_ONCE) for at in range(0, len(run.values) or 1, DECODED_AT_ONCE)
+            ]
+            parts = [self._columns(run.values[span], run.positions[span], out) for span in spans]
+            frame, mark = parts[0] if len(parts) == 1 else pl.concat(parts, rechunk=True), run.mark
             if self.time and len(frame):
                 frame, mark = self._timed(frame, self.time, mark, out)
             frames.append(frame)
@@ -58,20 +63,20 @@ class Source:
         frames = [frame for frame in frames if len(frame)]
         return in_order(frames) if frames else None, marks
 
-    def _columns(self, run: Run, out: Outputs) -> Frame:
+    def _columns(self, values: Sequence[Any], positions: Sequence[int], out: Outputs) -> Frame:
         try:
-            return self._frame(list(map(self._decode, run.values)), run.positions)  # type: ignore[arg-type]
+            return self._frame(list(map(self._decode, values)), positions)
         except FAILURES:
             pass
-        records, positions = [], []
-        for value, position in zip(run.values, run.positions, strict=True):
+        records, kept = [], []
+        for value, position in zip(values, positions, strict=True):
             try:
                 records.append(self._decode(value or b""))
-                positions.append(position)
+                kept.append(position)
             except _UNDECODABLE as error:
                 detail = str(error) if value else "the record has no value"
                 out.bury("undecodable", f"topic {self.topic}: {detail}", position, value)
-        return self._frame(records, positions)
+        return self._frame(records, kept)
 
     def _frame(self, records: list[Any], positions: Sequence[int]) -> Frame:
         columns = [

@@ -131,7 +131,7 @@ class Process(Operator):
         if ttl or self._on_timer:
             marks = frame[MARK].fill_null(BEGINNING).to_list()
         columns = zip(frame[KEY].to_list(), as_dicts(frame), times, marks, strict=False)
-        for number, (text, row, time, mark) in enumerate(columns):
+        for number, (text, row, time, mark) in enumerate(out.timed(columns)):
             if (state := states.get(text)) is None:
                 state = states[text] = State(self._key_of(row))
             elif state._timers or state._expiry <= mark:
@@ -172,7 +172,7 @@ class Process(Operator):
         states = self._load(due)
         fired = [
             (time, number, row)
-            for number, state in enumerate(states.values())
+            for number, state in enumerate(out.timed(states.values()))
             for time, row in self._pass_time(state, watermark, due, number, out)
         ]
         fired.sort(key=lambda entry: entry[0])

@@ -20,7 +20,8 @@ class Columnar:
     work: Work
 
     def __call__(self, frame: Frame, out: Outputs) -> Frame | None:
-        return out.attempt(self.what, self.work, frame)
+        [made] = (out.attempt(self.what, self.work, whole) for whole in out.timed([frame]))
+        return made
 
 
 @dataclass
@@ -33,7 +34,7 @@ class PerRow:
         what, function, kind = named(self.kind, self.function), self.function, self.kind
         made: list[Any] = []
         origins: list[int] = []
-        for number, row in enumerate(as_dicts(frame)):
+        for number, row in enumerate(out.timed(as_dicts(frame))):
             try:
                 result = function(row)
                 if kind == "filter":
