@@ -118,6 +118,15 @@ def test_state_expires_and_timers_fire_in_event_time(epoch):
     )
 
 
+def test_rows_keep_their_times_through_a_function_that_reorders_them_or_else_are_dead_letters():
+    job, stream = source("1m")
+    stream.map_batches(lambda f: f.reverse().head(3)).window("10s").agg(n=agg.sum("n")).sink("out")
+    stream.map_batches(lambda f: f.drop("ts").head(1)).window("10s").agg(n=agg.count()).sink("timeless")
+    written = testing.run(job, {"in": rows(0, 1, 2, 10_000)})
+    assert [(row["window_start"], row["n"]) for row in written["out"]] == [(0, 3), (10_000, 3)]
+    assert not written["timeless"] and len(written["j.dead"]) == 1
+
+
 def fragile(row, *_):
     return {"inverse": 1 / row["n"]}
 

@@ -104,10 +104,16 @@ class SqlSink(Delivery):
             with closing(self._connect()) as database:
                 self._insert(database, frame, name, number)
                 database.commit()
-        except self._driver.OperationalError as error:
-            if self._is_sqlite and error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise
-            raise Outage(str(error)) from error
+        except self._driver.Error as error:
+            if self._will_pass(error):
+                raise Outage(str(error)) from error
+            raise
+
+    def _will_pass(self, error: Any) -> bool:
+        if self._is_sqlite:
+            return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+        driver = self._driver
+        return isinstance(error, driver.OperationalError | driver.errors.IdleInTransactionSessionTimeout)
 
     def _connect(self) -> Any:
         if self._is_sqlite:

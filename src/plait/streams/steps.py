@@ -139,10 +139,17 @@ def in_batches(function: Work, time: TimeColumn | None, schema: pl.Schema | None
         own = Frame(hidden(frame))
         if len(result) != len(frame):
             own = own[pl.repeat(len(frame) - 1, len(result), eager=True)]
-        if time and time.name in result:
+        if (
+            time
+            and all(time.name in f for f in (frame, result))
+            and time.read(frame[time.name]).equals(frame[TIME])
+        ):
             times = time.read(result[time.name])
-            if len(result) != len(frame) or not times.equals(frame[TIME]):
-                own = own.with_columns(times, pl.lit(frame[MARK].min(), pl.Int64).alias(MARK))
+            if not times.equals(frame[TIME]):
+                least = frame[MARK].fill_null(frame[TIME]).min()
+                own = own.with_columns(times, pl.lit(least, pl.Int64).alias(MARK))
+        elif time and len(result) != len(frame):  # better no time than a wrong one
+            own = own.with_columns(pl.lit(None, pl.Int64).alias(TIME))
         return result.hstack(own)
 
     return apply
