@@ -66,7 +66,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--only",
         action="append",
         default=[],
-        choices=("plait", "kafka", "redis", "nats", "etcd", "hazelcast"),
+        choices=("plait", "kafka", "redis", "nats", "etcd", "hazelcast", "quix", "bytewax", "pathway"),
         help="measure only this system; may be repeated",
     )
     parser.add_argument(

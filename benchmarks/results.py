@@ -22,6 +22,9 @@ class Sample:
     server_mb: float | None = None
     client_mb: float | None = None
     first_ack_seconds: float | None = None
+    recovery_seconds: float | None = None
+    predicted_seconds: float | None = None
+    job_cores: float | None = None
     other_cores: float | None = None
     """Cores kept busy by anything else. Much above zero, the run was disturbed."""
 

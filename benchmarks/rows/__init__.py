@@ -16,7 +16,9 @@ from benchmarks.rows import (
     ordering,
     pauses,
     python_client,
+    standby,
     startup,
+    streams,
 )
 
 
@@ -47,5 +49,10 @@ ROWS = {
     "F1": Row("Warm reads through the file cache; a record is a call", file_cache.warm),
     "F1-cold": Row("First reads through the file cache; a record is a file", file_cache.cold),
     "F1-tree": Row("The file cache's memory over a million files", file_cache.many_files),
+    "S1": Row("A stream job: count and sum in tumbling windows", streams.windows),
+    "S2": Row("A stream job: a Python function for each record, with keyed state", streams.function),
+    "job-latency": Row("A lone record through a stateless job", streams.lone_record),
+    "job-memory": Row("A job's memory over ten times the input", streams.memory),
+    "job-recovery": Row("Each standby mode's recovery time, real and predicted, and its CPU", standby.modes),
     "memory": Row("Memory and restart time as the log grows", memory.growing_log),
 }

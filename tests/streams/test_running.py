@@ -19,7 +19,7 @@ import pytest
 
 import plait
 from plait import streams
-from plait.streams import Job, JobFailed, admin, agg, keyed
+from plait.streams import Job, JobFailed, admin, agg, keyed, runner
 from plait.streams.board import Board
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
@@ -73,17 +73,18 @@ def settled(log, read):
     return await_job(log, "j", is_settled)
 
 
-def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_open(log):
+def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_open(log, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_EPOCH_ROWS", 50)  # so that the first partition alone outlasts `idle`
     log.create_topic("in", partitions=3)
     for partition in (0, 1):
-        append(log, "in", events(range(0, 50_000, 25)), partition=partition)
+        append(log, "in", events(range(0, 50_000, 100)), partition=partition)
 
     job = Job("j", key_groups=2, idle="200ms")
-    slowly = job.source("in", schema=SCHEMA, time="ts").filter(lambda row: not time.sleep(0.0002))
+    slowly = job.source("in", schema=SCHEMA, time="ts").filter(lambda row: not time.sleep(0.003))
     slowly.window("10s").agg(n=agg.count()).sink("out")
     with working(job, log):
-        described = await_job(log, "j", lambda job: job.written >= 4 and job.watermark == 49_975)
-    assert [row["n"] for row in rows_of(log, "out")] == [800] * 4
+        described = await_job(log, "j", lambda job: job.written >= 4 and job.watermark == 49_900)
+    assert [row["n"] for row in rows_of(log, "out")] == [200] * 4
     assert (described.late, described.lag) == (0, 0)
 
 
