@@ -13,6 +13,7 @@ from plait.machines.objects.machine import Objects
 from plait.machines.objects.namespace import Namespace
 from plait.machines.objects.table import Table
 from plait.machines.sessions import Sessions
+from plait.wire.objects import Acquire, Take
 
 
 def no_fresh_read():
@@ -21,7 +22,15 @@ def no_fresh_read():
 
 
 def no_deduplication():
-    return patch.object(Sessions, "apply", lambda sessions, once, step, work: work())
+    """Except of claims: a second copy of one is refused aloud, which would end the run before its checks."""
+    apply = Sessions.apply
+
+    def forgetful(sessions, once, step, work):
+        [command] = work.args
+        claims = any(isinstance(op, Acquire | Take) for op in command.body.ops)
+        return apply(sessions, once, step, work) if claims else work()
+
+    return patch.object(Sessions, "apply", forgetful)
 
 
 def no_fence_check():

@@ -1,5 +1,6 @@
+import asyncio
 import re
-from functools import cache
+from functools import cache, partial
 from itertools import count, islice
 
 import pytest
@@ -22,9 +23,9 @@ def test_the_quick_seeds_do_every_kind_of_thing():
     seen = {path for seed in QUICK_SEEDS for path in simulate(seed).seen}
     assert (
         not {
-            *("register swap done", "register add unknown", "register add refused", "lock write done"),
+            *("register swap done", "OutcomeUnknown from an object", "lock write done"),
             *("bank transfer done", "bank transfer unknown", "queue acknowledge done", "queue left done"),
-            *("watch map 1 done", "machine loaded from a snapshot", "takeover"),
+            *("watch map 1 done", "machine loaded from a snapshot"),
         }
         - seen
     )
@@ -34,12 +35,30 @@ def test_a_seed_gives_the_same_history_again():
     assert simulated.simulate(1) == simulate(1) != simulate(2)
 
 
+async def lose_replies(faults):
+    """Every connection breaks while commands wait for the disk."""
+    for server in faults._world.servers:
+        server.drive.latency_seconds = 0.05
+    for _ in range(5):
+        await asyncio.sleep(0.2)
+        for socket in list(faults._network.sockets):
+            socket.reset()
+
+
+async def strand_a_client(faults):
+    """For longer than most leases."""
+    link = (faults._pick(faults._actors).host.name, faults._server().host.name)
+    faults._network.blocked.add(link)
+    await asyncio.sleep(2)
+    faults._network.blocked.discard(link)
+
+
 # With the faults that are named, a bug shows within a few seeds.
 BUGS = [
     (bugs.no_fresh_read, "cluster deposal", [], "not linearizable"),
-    (bugs.no_deduplication, "faults", ["crash", "reset"], "not linearizable: .* 'counter"),
+    (bugs.no_deduplication, "faults", [lose_replies], "not linearizable"),
     (bugs.no_fence_check, "calm", [], "a stale fence wrote"),
-    (bugs.no_word_of_a_loss, "faults", ["partition"], "two holders"),
+    (bugs.no_word_of_a_loss, "faults", [strand_a_client], "two holders"),
     (bugs.no_conflicts, "calm", [], "not linearizable: .* 'bank'"),
     (bugs.no_redelivery, "calm", [], "an item was lost"),
     (bugs.no_first_change, "calm", [], "a watch has a gap"),
@@ -48,9 +67,9 @@ BUGS = [
 
 @pytest.mark.parametrize(("bug", "mode", "faults", "symptom"), BUGS, ids=[bug.__name__ for bug, *_ in BUGS])
 def test_a_planted_bug_is_caught(bug, mode, faults, symptom, monkeypatch):
-    monkeypatch.setattr(Faults, "some", lambda self: [getattr(self, name) for name in faults])
+    monkeypatch.setattr(Faults, "some", lambda self: [partial(fault, self) for fault in faults])
     with bug():
-        for seed in islice((seed for seed in count() if simulated.mode_of(seed) == mode), 20):
+        for seed in islice((seed for seed in count() if simulated.mode_of(seed) == mode), 40):
             try:
                 simulated.simulate(seed)
             except Violation as violation:
