@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from time import perf_counter, sleep
 from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Message, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from benchmarks.clients.base import IN_FLIGHT, SAMPLE_EVERY, Client, Stopwatch, Timing
@@ -59,7 +59,7 @@ class ConfluentClient(Client):
 
     def batches(self, load: Load) -> Iterator[Sequence[bytes]]:
         with closing(Consumer(self._settings(**_CONSUMER))) as consumer:
-            consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in self._places(load)])
+            consumer.assign([TopicPartition(*place, 0) for place in self._places(load)])
             remaining = load.records
             while remaining > 0:
                 messages = consumer.consume(min(remaining, 1000), TIMEOUT_SECONDS)
