@@ -3,8 +3,9 @@
 python -m tests.cache.fleet [--caches N] [--rounds N]
 
 In each round a fifth of the caches are cut off, two files are written, every cache asks for the size of
-every file, and the cut heals. Calls are counted, not timed. The other ways are Plait's own cache, told to
-forget everything when they would: at each reconnection, or, deaf to the log, every so many rounds.
+every file, and the cut heals. Calls to a store in memory are counted, not timed. The other ways are Plait's
+own cache, told to forget everything when they would: at each reconnection, or, deaf to the log, every so many
+rounds.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from tests.servers import Server, wait_until
 FILES = 100
 WRITES_PER_ROUND = 2
 GROUPS = 5
-LEASE_SECONDS = 4.0
+LEASE_SECONDS = 8.0
 
 
 class Way(NamedTuple):
@@ -43,15 +44,15 @@ WAYS = {
 }
 
 
-def measure(folder, way, caches, rounds, files=FILES, lease=LEASE_SECONDS):
+def measure(folder, way, caches, rounds):
     """The store calls after the first filling, those of them made while cut off, and the stale reads."""
     with ExitStack() as stack:
         server = stack.enter_context(Server(folder))
         relays = [stack.enter_context(Relay(server.address)) for _ in range(GROUPS)]
 
         def cache(name, **options):
-            own = {"cache_dir": str(folder / name), "max_bytes": 0, "max_age": None, "lease": lease}
-            fs = fsspec.filesystem("plait", target_protocol="file", **own | options)
+            own = {"cache_dir": str(folder / name), "max_bytes": 0, "max_age": None, "lease": LEASE_SECONDS}
+            fs = fsspec.filesystem("plait", target_protocol="memory", **own | options)
             stack.callback(fs.close)
             return fs
 
@@ -61,7 +62,7 @@ def measure(folder, way, caches, rounds, files=FILES, lease=LEASE_SECONDS):
             cache(str(n), server=relays[n % GROUPS].address, consistency=way.consistency, **deaf)
             for n in range(caches)
         ]
-        sizes = {str(folder / f"file-{n}"): 0 for n in range(files)}
+        sizes = {f"/files/{n}": 0 for n in range(FILES)}
         writer.pipe(dict.fromkeys(sizes, b""))
 
         def await_in_step(some):
@@ -114,7 +115,7 @@ def main():
     print("| Way | Store calls | Of those, while cut off | Stale reads |\n|---|---|---|---|")
     for name, way in WAYS.items():
         with tempfile.TemporaryDirectory() as folder:
-            counts = measure(Path(folder).resolve(), way, given.caches, given.rounds)
+            counts = measure(Path(folder), way, given.caches, given.rounds)
         print(f"| {name} | {' | '.join(f'{n:,}' for n in counts)} |", flush=True)
 
 

@@ -29,7 +29,7 @@ from tests.servers import Server, wait_until
 BUCKET = "race"
 FILES = 3
 LEASE_SECONDS = 1.0
-SECONDS_BETWEEN_WRITES = 0.3
+READS_PER_WRITE = 30
 WRITES_PER_FAULT = 5
 READS_WHILE_CUT = 15
 FAULTS = ("cut", "pause", "kill", "kill plait")
@@ -56,16 +56,16 @@ class Worker:
         self._history = (self._folder / f"{name}.history").open("a", buffering=1)
 
     def run(self):
-        parent, next_write = os.getppid(), 0
+        parent, next_write = os.getppid(), self._random.randrange(READS_PER_WRITE)
         for number in count():
             if os.getppid() != parent:
                 return
             # A dead writer's path is never cached again, so the campaign moves on to new ones.
             folder = f"{BUCKET}/{(self._folder / 'current').readlink()}"
             path = f"{folder}/{self._random.randrange(FILES)}"
-            if time.monotonic() > next_write:
+            if number == next_write:
                 self._write(path, f"{self._name}.{number}")
-                next_write = time.monotonic() + self._random.uniform(0, 2 * SECONDS_BETWEEN_WRITES)
+                next_write += self._random.randrange(1, 2 * READS_PER_WRITE)
             else:
                 self._read(folder, path)
             time.sleep(0.002)
@@ -133,7 +133,7 @@ class Campaign:
 
     def suffer(self, fault):
         place = self._random.randrange(len(self._workers))
-        wait_until(lambda: self._is_warm(place), 120)
+        self._await_more(self._workers[place][0], b'"cached": true', 1)
         if fault == "cut":
             self._relays[place].cut()
             self._await_reads(place)
@@ -166,7 +166,7 @@ class Campaign:
             "block_bytes": 1024,
             "max_bytes": 100_000,
             "lease": LEASE_SECONDS,
-            "timeout": 0.5,  # so that a worker which is cut off soon gives up a write, and reads on
+            "timeout": 1,  # so that a worker which is cut off soon gives up a write, and reads on
         }
         code = "import json, sys, tests.cache.race as race; race.Worker(*json.loads(sys.argv[1])).run()"
         with (self._folder / f"{name}.log").open("w") as output:
@@ -191,10 +191,6 @@ class Campaign:
         with suppress(FileNotFoundError, IndexError):
             return (self._folder / f"{self._workers[place][0]}.history").read_text().splitlines()[-1]
         return ""
-
-    def _is_warm(self, place):
-        self._check_alive()
-        return '"cached": true' in self._last_line(place)
 
     def _await_writes(self):
         self._await_more("*", b'"end"', WRITES_PER_FAULT)
