@@ -1,6 +1,6 @@
 """Processes race writes and reads through caches over moto's S3, with kills, pauses and cut connections.
 
-python -m tests.cache.race [--cycles N] [--workers N] [--seed N] [--bug NAME]
+python -m tests.cache.race [--seconds N] [--workers N] [--seed N] [--bug NAME]
 """
 
 import argparse
@@ -223,15 +223,22 @@ def run(folder, moto, faults, *, workers=3, seed=0, bug=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cycles", type=int, default=10, help=f"each is: {', '.join(FAULTS)}")
+    parser.add_argument("--seconds", type=float, default=120, help="after which no new fault begins")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--bug", choices=BUGS, help="plant one, to see the check catch it")
     given = parser.parse_args()
+    faults = []
+
+    def for_a_while():
+        deadline = time.monotonic() + given.seconds
+        while time.monotonic() < deadline:
+            faults.append(FAULTS[len(faults) % len(FAULTS)])
+            yield faults[-1]
+
     os.environ.update(OFFLINE)
     with tempfile.TemporaryDirectory() as folder, Moto(Path(folder)) as moto:
-        faults = FAULTS * given.cycles
-        report = run(Path(folder), moto, faults, workers=given.workers, seed=given.seed, bug=given.bug)
+        report = run(Path(folder), moto, for_a_while(), workers=given.workers, seed=given.seed, bug=given.bug)
     print(
         f"{len(faults)} faults, {report.writes} writes, {report.reads} reads ({report.cached} from a cache):"
         f" {len(report.stale)} stale, {len(report.mixed)} mixed"
