@@ -118,13 +118,93 @@ def test_state_expires_and_timers_fire_in_event_time(epoch):
     )
 
 
-def test_rows_keep_their_times_through_a_function_that_reorders_them_or_else_are_dead_letters():
-    job, stream = source("1m")
-    stream.map_batches(lambda f: f.reverse().head(3)).window("10s").agg(n=agg.sum("n")).sink("out")
-    stream.map_batches(lambda f: f.drop("ts").head(1)).window("10s").agg(n=agg.count()).sink("timeless")
-    written = testing.run(job, {"in": rows(0, 1, 2, 10_000)})
-    assert [(row["window_start"], row["n"]) for row in written["out"]] == [(0, 3), (10_000, 3)]
-    assert not written["timeless"] and len(written["j.dead"]) == 1
+def outputs(build, values, **settings):
+    """What a job writes, which must not depend on where epochs end."""
+    results = []
+    for epoch in (None, 1):
+        job, stream = source(**settings)
+        build(stream).sink("out")
+        results.append(testing.run(job, {"in": values}, epoch=epoch))
+    assert json.dumps(results[0], sort_keys=True) == json.dumps(results[1], sort_keys=True)
+    return results[0]
+
+
+def test_rows_keep_their_times_through_batches_of_the_same_rows():
+    def build(stream):
+        kept = stream.map_batches(lambda f: f.filter(pl.col("n") != 1), schema=SCHEMA, same_rows=True)
+        return kept.window("10s").agg(n=agg.count())
+
+    written = outputs(build, rows(0, 1, 2, 10_000), on_error="dead_letter")
+    assert [row["n"] for row in written["out"]] == [2, 1]
+    assert [letter["position"] for letter in written["j.dead"]] == [1]
+
+
+def test_rows_without_a_schema_are_written_as_the_function_made_them():
+    made = [{"v": "none"}, {"v": 7}, {"v": 2.5}, {"v": True, "w": {"a": 1}}, {"w": {"b": [None]}}]
+    written = outputs(lambda s: s.map(lambda row: made[row["n"]]).filter(bool).map(dict), rows(*range(5)))
+    assert json.dumps(written["out"]) == json.dumps(made)
+    job, stream = source()
+    stream.map(lambda row: made[row["n"]]).union(stream.select("n")).sink_callback((called := []).append)
+    testing.run(job, {"in": rows(0, 1)})
+    assert called == [made[0], {"n": 0}, made[1], {"n": 1}]
+
+
+def test_a_union_has_the_same_columns_in_every_epoch():
+    def build(stream):
+        odd, even = stream.branch(pl.col("n") % 2 == 1)
+        return odd.select("n", "user").union(even.select(pl.col("n") / 2))
+
+    assert outputs(build, rows(0, 1))["out"] == [{"n": 0.0, "user": None}, {"n": 1.0, "user": "a"}]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda keyed: keyed.window("1s").agg(n=agg.count()),
+        lambda keyed: keyed.join(keyed, within="0s"),
+    ],
+)
+def test_state_expires_after_a_window_or_a_join(before):
+    def count(row, state):
+        state.value = (state.value or 0) + 1
+        return {"count": state.value}
+
+    build = lambda s: before(s.key_by("user")).key_by("user").process(count, ttl="5s")  # noqa: E731
+    assert [row["count"] for row in outputs(build, rows(0, 2000, 50_000))["out"]] == [1, 2, 1]
+
+
+def test_a_failed_row_leaves_no_trace_in_the_state_nor_a_later_row_in_a_result():
+    def collect(row, state):
+        state.value = state.value or []
+        state.value.append(row["n"])
+        if row["n"] == 1:
+            state.set_timer(9000)
+            raise ValueError
+        return {"seen": state.value}
+
+    build = lambda s: s.key_by("user").process(collect, on_timer=lambda _: {"fired": 1})  # noqa: E731
+    assert outputs(build, rows(0, 1, 2), on_error="dead_letter")["out"] == [{"seen": [0]}, {"seen": [0, 2]}]
+
+
+@pytest.mark.parametrize(
+    ("unit", "bad"), [("ns", "9999-12-31T00:00:00"), ("us", "0001-01-01T00:00:00+05:00")]
+)
+def test_a_time_that_its_column_cannot_hold_is_undecodable(unit, bad):
+    values = [{"ts": 0, "at": at} for at in ("2026-01-01T00:00:00", bad, None)]
+    written = outputs(lambda s: s.map(dict), values, schema={"ts": pl.Int64, "at": pl.Datetime(unit)})
+    assert len(written["out"]) == 2
+    assert [(letter["reason"], letter["position"]) for letter in written["j.dead"]] == [("undecodable", 1)]
+
+
+def test_expressions_that_polars_is_unsure_of_are_allowed():
+    user = pl.col("user")
+    unsure = user.is_in(["a"]) & user.is_in(pl.concat_list(user)) & (pl.col("n") == 0)
+    year = pl.format("2026-01-0{}", pl.col("n") + 1).str.to_date().dt.year()
+    assert outputs(lambda s: s.filter(unsure).select(y=year), rows(0, 1))["out"] == [{"y": 2026}]
+
+
+def far(stream):
+    return stream.with_columns(at=pl.from_epoch((pl.col("n") == 0).cast(pl.Int64) * 10**12, "s"))
 
 
 def fragile(row, *_):
@@ -139,6 +219,11 @@ FAILING = {
     ),
     "not a row": lambda stream: stream.map(lambda row: row if row["n"] else 5),
     "wrong type": lambda stream: stream.map(lambda row: {"n": row["n"] or "x"}, schema={"n": pl.Int64}),
+    "misspelt": lambda stream: stream.map(lambda row: {"n" if row["n"] else "m": 1}, schema={"n": pl.Int64}),
+    "fraction": lambda stream: stream.map(lambda row: {"n": row["n"] or 2.7}, schema={"n": pl.Int64}),
+    "no JSON": lambda stream: stream.map(lambda row: {"n": row["n"] or object()}),
+    "far time, map": lambda stream: far(stream).map(dict),
+    "far time, process": lambda stream: far(stream).key_by("user").process(lambda row, _: row),
     "expression": lambda stream: stream.select((pl.col("n") - 1).cast(pl.UInt8)),
 }
 
@@ -166,6 +251,15 @@ def test_a_failure_on_one_row_names_it_or_buries_it(kind):
         (lambda job, s: s.filter(pl.col("n")), "predicate"),
         (lambda job, s: s.select(pl.col("n").sum()), "one value for each row"),
         (lambda job, s: s.with_columns(pl.col("n").cum_sum()), "one value for each row"),
+        (lambda job, s: s.filter(pl.col("n").is_in(pl.Series([1])) & (pl.col("n").diff() > 0)), "row alone"),
+        (lambda job, s: s.filter(pl.col("n").is_in(pl.col("ts").implode())), "row alone"),
+        (lambda job, s: agg.sum(pl.col("n").diff()), "row alone"),
+        (lambda job, s: s.key_by("n").join_table(s.key_by("n"), deleted=pl.col("n").diff() > 0), "row alone"),
+        (lambda job, s: s.map(dict).filter(pl.col("n") > 0), "schema="),
+        (lambda job, s: s.map(dict).sink_sql("sqlite:///db", "t"), "schema="),
+        (lambda job, s: s.map(dict).sink_parquet("files"), "schema="),
+        (lambda job, s: s.map_batches(lambda f: f, schema=SCHEMA).union(s).window("1s"), "same_rows"),
+        (lambda job, s: s.select(pl.col("user").cast(pl.Binary)).sink("out"), "no bytes"),
         (lambda job, s: s.key_by("nope"), "no column 'nope'"),
         (lambda job, s: s.window("1 month"), "timedelta"),
         (lambda job, s: s.window("0s"), "above 0"),

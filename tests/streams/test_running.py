@@ -21,6 +21,7 @@ import plait
 from plait import streams
 from plait.streams import Job, JobFailed, admin, agg, keyed, runner
 from plait.streams.board import Board
+from plait.streams.modes import PRIMARY
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
 from tests.streams.running import append, await_job, rows_of
@@ -254,6 +255,94 @@ def test_postgresql_gets_each_row_once(log, monkeypatch, postgres):
         assert database.execute('SELECT ts, "user" FROM rows ORDER BY ts').fetchall() == [
             (ts, "u0") for ts in range(300)
         ]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_row_that_the_table_refuses_is_named_or_buried_once(log, monkeypatch, tmp_path, request, kind):
+    url = request.getfixturevalue(kind) if kind == "postgres" else f"sqlite:///{tmp_path}/db"
+    positions = append(log, "in", events(range(9)))
+
+    def run(**settings):
+        job = Job("j", **settings)
+        job.source("in", schema=SCHEMA).select("ts").sink_sql(url, "rows")
+        job.run(log.address, until_end=True)
+
+    with closing(
+        psycopg.connect(url) if kind == "postgres" else sqlite3.connect(tmp_path / "db")
+    ) as database:
+        database.execute("CREATE TABLE rows (ts BIGINT CHECK (ts <> 5))")
+        database.commit()
+        with pytest.raises(JobFailed, match=f"position {positions[5]}"):
+            run()
+        lose_commits(monkeypatch)
+        run(on_error="dead_letter")
+        assert sorted(ts for (ts,) in database.execute("SELECT ts FROM rows")) == [0, 1, 2, 3, 4, 6, 7, 8]
+    assert [letter["position"] for letter in rows_of(log, "j.dead")] == [positions[5]]
+
+
+def test_a_row_too_large_for_the_next_stage_is_a_dead_letter(log):
+    positions = append(log, "in", [{"ts": 0, "user": "x" * 6_500_000}, *events([1])])
+    job = Job("j", on_error="dead_letter", key_groups=1)
+    job.source("in", schema=SCHEMA).key_by("ts").deduplicate().sink("out")
+    job.run(log.address, until_end=True)
+    assert rows_of(log, "out") == events([1])
+    assert [letter["position"] for letter in rows_of(log, "j.dead")] == [positions[0]]
+
+
+def test_gap_reports_records_that_were_removed_unread(log):
+    inside, go = threading.Event(), threading.Event()
+
+    def stall(row):
+        inside.set()
+        go.wait(60)
+        return row
+
+    append(log, "in", events([0]))
+    with working(copying(stall, guarantee="gap"), log):
+        assert inside.wait(60)
+        append(log, "in", events(range(1, 11)))
+        log.trim("in", before=log.tail())
+        append(log, "in", events([99]))
+        go.set()
+        described = await_job(log, "j", lambda job: job.read >= 2 and not job.lag)
+    assert described.read + described.skipped == 12
+
+
+def test_a_reset_that_was_cut_short_holds_nothing_and_can_be_finished(log, monkeypatch):
+    def erase_and_die(board, erase=Board.erase):
+        erase(board)
+        raise plait.Unavailable("lost")
+
+    log.create_topic("in")
+    admin.register(counting(), log, until_end=False)
+    monkeypatch.setattr(Board, "erase", erase_and_die)
+    with pytest.raises(plait.Unavailable):
+        streams.reset(log, "j")
+    assert not log.status().holds
+    streams.reset(log, "j")
+    assert [topic.name for topic in log.topics() if topic.name.startswith("job.")] == []
+
+
+def test_a_worker_from_before_a_reset_leaves_the_new_job_alone(log):
+    log.create_topic("in")
+    old = admin.register(copying(), log, until_end=False).view.job
+    worker = Worker(copying(), log, Orders("old", "old", 0, 1, time.time()))
+    streams.reset(log, "j")
+    admin.register(copying(), log, until_end=False)
+    worker._board.fail(old.instance, "too late")
+    assert worker._board.refresh().job.failure is None
+    [runner] = worker._runners
+    runner.duties = {0: PRIMARY}
+    assert not runner._follow()
+
+
+def test_one_more_worker_keeps_the_mode_that_was_set(log):
+    log.create_topic("in")
+    with working(copying(standby="passive"), log):
+        await_job(log, "j", lambda job: job.workers)
+        streams.set_standby(log, "j", "deployed")
+        board = admin.register(copying(standby="passive"), log, until_end=False)
+        assert board.refresh().job.standby == "deployed"
 
 
 def test_only_stream_jobs_need_polars():

@@ -61,7 +61,9 @@ def build(name="all", **settings):
     (
         small.filter(lambda row: row["id"] % 2)
         .flat_map(lambda row: [{"id": row["id"], "copy": n} for n in range(row["id"] % 3)])
-        .map(lambda row: row | {"next": row["id"] + 1})
+        .map(
+            lambda row: row | {"next": row["id"] + 1}, schema=dict.fromkeys(["id", "copy", "next"], pl.Int64)
+        )
         .map_batches(lambda frame: frame.filter(pl.col("next") % 5 > 0))
         .sink("python")
     )
@@ -87,7 +89,9 @@ def build(name="all", **settings):
     orders.key_by("user", "amount").deduplicate(within="20s").select("id").sink("deduplicated")
     by_user.process(running_total).sink("totals")
     by_user.process(remind, on_timer=lambda state: {"user": state.key, "at": state.time}).sink("timers")
-    scattered = orders.map(lambda row: row | {"bucket": random.randrange(50)})
+    scattered = orders.map(
+        lambda row: row | {"bucket": random.randrange(50)}, schema=ORDERS | {"bucket": pl.Int64}
+    )
     scattered.key_by("bucket").process(hold_at_random, on_timer=release).sink("random")
     return job
 

@@ -23,6 +23,9 @@ def test_a_hold_outlasts_a_restart_and_refuses_a_trim_or_a_deletion(tmp_path):
                 remove()
         log.trim("t", before=positions[1])
         assert values(log) == [b"b", b"c"]
+        log.hold("t", "backup", log.tail())
+        with pytest.raises(plait.Denied, match="backup still needs"):
+            log.delete_topic("t")
         log.hold("t", "backup", None)
         log.delete_topic("t")
 

@@ -171,7 +171,8 @@ def _check_pin(state: State, pin: Pin) -> None:
 
 
 def _delete_topic(state: State, topic: Topic) -> Topic:
-    _check_not_held(topic, topic.end_position)
+    if topic.holds:  # even one at the end, which is for the records to come
+        _check_not_held(topic, topic.held_from + 1)
     del state.topics[topic.name], state.topics_by_id[topic.id], state.topics_by_number[topic.number]
     for partition in topic.partitions:
         del state.partitions[partition.key]

@@ -1,6 +1,7 @@
 """Registers, describes, steers and resets jobs."""
 
 import logging
+import re
 import secrets
 import time
 from collections import Counter
@@ -89,7 +90,7 @@ def register(job: Job, log: plait.Log, *, until_end: bool) -> Board:
         closing = any(commit.finished for commit in view.of_stage(SOURCES))
         end = old.end if closing or (view.workers and not until_end) else (tail if until_end else None)
         # One more machine must not undo what `plait job standby` has set for the running job.
-        standby = old.standby if view.workers and job.standby is None else job.standby
+        standby = old.standby if view.workers else job.standby
         return replace(
             old,
             guarantee=job.guarantee,
@@ -164,17 +165,30 @@ def set_standby(log: plait.Log, name: str, mode: Mode | None) -> None:
 
 def reset(log: plait.Log, name: str) -> None:
     """Forget a stopped job's positions and state. What it has written stays."""
-    board, job = _find(log, name)
+    try:
+        board, job = _find(log, name)
+    except plait.NotFound:
+        if _delete_own_topics(log, name):  # an earlier reset was cut short
+            return
+        raise
     deadline = time.monotonic() + LONGEST_SILENCE_SECONDS + 1  # by when a killed worker is known to be dead
     while workers := board.refresh().workers:
         if time.monotonic() >= deadline:
             raise plait.Conflict(f"job {name!r} has {len(workers)} running worker(s); stop them first")
         time.sleep(WAIT_SECONDS)
+    hold_input(board, View(), job)  # first, since only the board says which topics are held
     board.erase()
-    hold_input(board, View(), job)
-    for topic in board.own_topics(job):
+    _delete_own_topics(log, name)
+
+
+def _delete_own_topics(log: plait.Log, name: str) -> bool:
+    """Returns whether there were any."""
+    own = re.compile(re.escape(NAMESPACE_PREFIX + name) + r"\.(state|stage-[0-9]+)")
+    topics = [topic.name for topic in log.topics() if own.fullmatch(topic.name)]
+    for topic in topics:
         with suppress(plait.NotFound):
             log.delete_topic(topic)
+    return bool(topics)
 
 
 def _find(log: plait.Log, name: str) -> tuple[Board, JobRecord]:

@@ -10,6 +10,7 @@ from msgspec import msgpack
 
 from plait import Invalid
 from plait.streams.rows import POSITION, TIME
+from plait.streams.steps import check_by_row
 
 Column = str | pl.Expr
 
@@ -102,6 +103,7 @@ def custom(
 def _of(column: Column) -> pl.Expr:
     if not isinstance(column, str | pl.Expr):
         raise Invalid(f"an aggregate takes a column's name or a Polars expression, not {column!r}")
+    check_by_row("an aggregate", [column])
     return pl.col(column) if isinstance(column, str) else column
 
 

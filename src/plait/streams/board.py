@@ -200,8 +200,10 @@ class Board:
         while (job := self._map.get(_JOB)) and not self._map.compare_and_set(_JOB, job, change(job)):
             pass
 
-    def fail(self, failure: str) -> None:
-        self.update(lambda job: replace(job, failure=job.failure or failure))
+    def fail(self, instance: str, failure: str) -> None:
+        self.update(
+            lambda job: replace(job, failure=job.failure or failure) if job.instance == instance else job
+        )
 
     def commit(self, chains: list[tuple[Commit, Commit]], append: Callable[[plait.Atomic], None]) -> bool:
         """Extend each chain by a commit, and append, if every one still ends where it did."""

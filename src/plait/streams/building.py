@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import iscoroutinefunction
 from os import PathLike
 from pathlib import Path
@@ -36,24 +37,25 @@ class Stream:
     _node: Node
     schema: pl.Schema | None
     _time: TimeColumn | None
+    _traced: bool = True  # whether each row still has the position and time of its own record
 
     def select(self, *columns: str | pl.Expr, **named: pl.Expr) -> "Stream":
-        _check_by_row("select", [*columns, *named.values()])
+        steps.check_by_row("select", [*columns, *named.values()])
         return self._columnar("select", steps.projection(lambda frame: frame.select(*columns, **named)))
 
     def with_columns(self, *columns: pl.Expr, **named: pl.Expr) -> "Stream":
-        _check_by_row("with_columns", [*columns, *named.values()])
+        steps.check_by_row("with_columns", [*columns, *named.values()])
         work = steps.projection(lambda frame: frame.with_columns(*columns, **named))
         return self._columnar("with_columns", work)
 
     def filter(self, condition: pl.Expr | Callable[[Row], object]) -> "Stream":
         if isinstance(condition, pl.Expr):
-            _check_by_row("filter", [condition])
+            steps.check_by_row("filter", [condition])
             return self._columnar("filter", steps.selection(condition))
         return self._then(steps.PerRow("filter", _function("filter", condition), None), self.schema)
 
     def map(self, function: Callable[[Row], Row], *, schema: Schema | None = None) -> "Stream":
-        """The function takes a row as a dict, and returns one. Without `schema`, types are inferred."""
+        """The function takes a row as a dict, and returns one. Steps that work on columns need `schema`."""
         known = as_schema(schema)
         return self._then(steps.PerRow("map", _function("map", function), known), known)
 
@@ -62,20 +64,33 @@ class Stream:
         known = as_schema(schema)
         return self._then(steps.PerRow("flat_map", _function("flat_map", function), known), known)
 
-    def map_batches(self, function: Callable[[Frame], Frame], *, schema: Schema | None = None) -> "Stream":
-        """The function takes and returns a Polars DataFrame. Where batches begin and end is arbitrary."""
+    def map_batches(
+        self, function: Callable[[Frame], Frame], *, schema: Schema | None = None, same_rows: bool = False
+    ) -> "Stream":
+        """The function takes and returns a Polars DataFrame. Where batches begin and end is arbitrary.
+
+        `same_rows` promises that it drops, adds and reorders none, which any later operator with state needs.
+        """
+        self._typed("map_batches")
         known = as_schema(schema)
-        work = steps.in_batches(_function("map_batches", function), self._time, known)
-        return self._then(steps.Columnar(steps.named("map_batches", function), work), known)
+        work = steps.in_batches(_function("map_batches", function), known, same_rows=same_rows)
+        made = self._then(steps.Columnar(steps.named("map_batches", function), work), known)
+        return replace(made, _traced=self._traced and same_rows)
 
     def union(self, *others: "Stream") -> "Stream":
-        """Merged in the log's order. A column that some of them lack is null in their rows."""
-        streams = [self, *map(self._of_this_job, others)]
-        frames = [Frame(schema=stream.schema) for stream in streams if stream.schema is not None]
-        with _checking("union"):
-            schema = pl.concat(frames, how="diagonal_relaxed").schema if len(frames) == len(streams) else None
+        """Merged in the log's order. If all have schemas, a column that some lack is null in their rows."""
+        streams, schema = [self, *map(self._of_this_job, others)], None
+        if any(stream.schema is None for stream in streams):
+            streams = [stream.map(dict) for stream in streams]
+        else:
+            with _checking("union"):
+                schema = pl.concat([Frame(schema=s.schema) for s in streams], how="diagonal_relaxed").schema
+            # Or else a row's types would depend on whether its epoch has rows of the others.
+            work = steps.projection(partial(steps.widened, schema))
+            streams = [s if s.schema == schema else s._columnar("union", work) for s in streams]
         node = self._graph.add(None, *(stream._node for stream in streams))
-        return Stream(self._graph, node, schema, self._time if all(s._time for s in streams) else None)
+        time = self._time if all(stream._time for stream in streams) else None
+        return Stream(self._graph, node, schema, time, all(stream._traced for stream in streams))
 
     def branch(self, condition: pl.Expr) -> tuple["Stream", "Stream"]:
         """The rows for which it is true, and all the others."""
@@ -86,42 +101,62 @@ class Stream:
     def key_by(self, *columns: str) -> "KeyedStream":
         if not columns or not all(isinstance(column, str) for column in columns):
             raise Invalid("key_by takes the names of one or more columns; `with_columns` can compute one")
-        self._check_columns("key_by", columns)
-        return KeyedStream(self, columns)
+        return self._keyed("key_by", columns)
 
     def window(self, size: Duration, *, every: Duration | None = None) -> "Windowed":
         """Over all rows, whatever their keys."""
-        return KeyedStream(self, ()).window(size, every=every)
+        return self._keyed("window", ()).window(size, every=every)
 
     def sink(self, topic: str, *, key: str | None = None) -> None:
         """Append each row to a topic as JSON. The column `key`, as text, is the record's key."""
         self._check_columns("sink", [] if key is None else [key])
         check_topic_name(topic)
+        if binary := [name for name, dtype in (self.schema or {}).items() if dtype == pl.Binary]:
+            raise Invalid(f"sink: JSON has no bytes; encode column {binary[0]!r}, as with .bin.encode('hex')")
         self._graph.add(TopicSink(topic, key), self._node)
 
     def sink_parquet(self, directory: str | PathLike[str], *, every: Duration = "10s") -> None:
         """Write a file this often, exactly once. Every worker must see the same directory."""
+        self._typed("sink_parquet")
         seconds = microseconds("every", every, may_be_zero=True) / SECOND
         self._graph.add(ParquetSink(Path(directory), seconds), self._node)
 
     def sink_sql(self, url: str, table: str) -> None:
         """Insert rows, exactly once, at sqlite:///PATH or postgresql://... The table is made if need be."""
+        self._typed("sink_sql")
         self._graph.add(SqlSink(url, table), self._node)
 
     def sink_callback(self, function: Callable[[Row], object]) -> None:
         """Call it with each row, at least once: after a failure, some rows may come again."""
-        self._graph.add(CallbackSink(_function("sink_callback", function)), self._node)
+        stream = self.map(dict) if self.schema is None else self
+        self._graph.add(CallbackSink(_function("sink_callback", function)), stream._node)
 
     def _then(self, action: steps.Step | Operator, schema: pl.Schema | None, *others: "Stream") -> "Stream":
         node = self._graph.add(action, self._node, *(other._node for other in others))
         return replace(self, _node=node, schema=schema)
 
     def _columnar(self, what: str, work: steps.Work) -> "Stream":
-        schema = None
-        if self.schema is not None:
-            with _checking(what):
-                schema = visible(work(blank(self.schema, timed=bool(self._time)))).schema
+        with _checking(what):
+            schema = visible(work(blank(self._typed(what), timed=bool(self._time)))).schema
         return self._then(steps.Columnar(what, work), schema)
+
+    def _typed(self, what: str) -> pl.Schema:
+        """Types that were inferred would depend on where epochs end."""
+        if self.schema is None:
+            raise Invalid(
+                f"{what} must know its columns' types: give the function before it a schema,"
+                " as in map(f, schema={'user': pl.String, 'n': pl.Int64})"
+            )
+        return self.schema
+
+    def _keyed(self, what: str, columns: tuple[str, ...]) -> "KeyedStream":
+        if not self._traced:
+            raise Invalid(
+                f"{what} needs each row's time and place in the log, which map_batches may lose: give that"
+                " same_rows=True if it drops, adds and reorders none. filter and flat_map may drop and add"
+            )
+        self._check_columns(what, columns)
+        return KeyedStream(self, columns, self._typed(what))
 
     def _check_columns(self, what: str, columns: Iterable[str]) -> None:
         for column in columns:
@@ -147,6 +182,7 @@ class KeyedStream:
 
     _stream: Stream
     _keys: tuple[str, ...]
+    _schema: pl.Schema
 
     def window(self, size: Duration, *, every: Duration | None = None) -> "Windowed":
         """Tumbling windows; or with `every`, sliding ones. They are aligned to the Unix epoch."""
@@ -205,6 +241,7 @@ class KeyedStream:
         """
         if how not in ("inner", "left"):
             raise Invalid(f"how is 'inner' or 'left', not {how!r}")
+        steps.check_by_row("deleted", [deleted])
         left, right = self._sides(table)
         operator = TableJoin(
             left,
@@ -253,17 +290,14 @@ class KeyedStream:
         return self._then(operator, as_schema(schema))
 
     def _then(self, operator: Operator, schema: pl.Schema | None) -> Stream:
-        if (given := self._stream.schema) is not None:
-            operator.signature += f", with keys of {[given[key] for key in self._keys]}"
+        operator.signature += f", with keys of {[self._schema[key] for key in self._keys]}"
         return self._stream._then(operator, schema)
 
     def _sides(self, other: "KeyedStream") -> tuple[Side, Side]:
         if not isinstance(other, KeyedStream):
             raise Invalid("both sides of a join need a key: call key_by on the other too")
-        left, right = self._stream.schema, self._stream._of_this_job(other._stream).schema
-        if left is None or right is None:
-            raise Invalid("a join must know both sides' columns: give `schema` to the function before it")
-        return Side(left, self._keys), Side(right, other._keys)
+        self._stream._of_this_job(other._stream)
+        return Side(self._schema, self._keys), Side(other._schema, other._keys)
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,18 +307,16 @@ class Windowed:
 
     def agg(self, **aggregates: Aggregate) -> Stream:
         """A row for each key and window, once it has closed: the key, window_start, window_end and these."""
-        stream = self._keyed._stream
         if not aggregates or not all(isinstance(given, Aggregate) for given in aggregates.values()):
             raise Invalid("agg takes aggregates by name, as in agg(total=agg.sum('amount'))")
         if taken := {*aggregates} & {*self._keyed._keys, START_COLUMN, END_COLUMN}:
             raise Invalid(f"agg: the result already has a column {min(taken)!r}")
-        operator, schema = self._make(aggregates), None
-        if stream.schema is not None:
-            with _checking("agg"):
-                partial = operator.prepare(0, blank(stream.schema, timed=True), Outputs("stop"))
-                assert partial is not None
-                schema = visible(operator.finish(partial)).schema
-            operator.signature += f" as {schema.dtypes()}"
+        operator = self._make(aggregates)
+        with _checking("agg"):
+            prepared = operator.prepare(0, blank(self._keyed._schema, timed=True), Outputs("stop"))
+            assert prepared is not None
+            schema = visible(operator.finish(prepared)).schema
+        operator.signature += f" as {schema.dtypes()}"
         return self._keyed._then(operator, schema)
 
 
@@ -296,15 +328,6 @@ def as_schema(schema: Schema | None) -> pl.Schema | None:
     if not known or any(name.startswith(RESERVED) for name in known):
         raise Invalid(f"a schema needs at least one column, and none whose name begins with {RESERVED}")
     return known
-
-
-def _check_by_row(what: str, expressions: Iterable[Any]) -> None:
-    """One that looks at other rows would give answers that depend on where epochs end."""
-    for expression in expressions:
-        if isinstance(expression, list | tuple):
-            _check_by_row(what, expression)
-        elif isinstance(expression, pl.Expr) and not steps.is_by_row(expression):
-            raise Invalid(f"{what}: {expression} must give one value for each row, from that row alone")
 
 
 def _function(what: str, function: Any) -> Any:

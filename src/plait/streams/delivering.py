@@ -3,8 +3,8 @@
 import time
 
 from plait.streams.board import Cursor
-from plait.streams.outputs import JobFailed, explain
-from plait.streams.rows import BEGINNING, END, FAILURES, Frame, stacked, visible
+from plait.streams.outputs import JobFailed, Outputs, explain
+from plait.streams.rows import BEGINNING, END, FAILURES, Frame, stacked
 from plait.streams.shuffle import Parcel, ShuffledStage
 from plait.streams.sinks import Delivery, Outage
 from plait.streams.stages import Context, Epoch, Replica
@@ -36,8 +36,8 @@ class DeliveryStage(ShuffledStage):
         fixed = [parcel for parcel in replica.held if parcel.position < old.seen]
         waiting = replica.held[len(fixed) :]
         if frames := [parcel.frame for parcel in fixed if parcel.rows]:
-            self._deliver(visible(stacked(frames)), old.seen)
-            epoch.out.counts["written"] += sum(map(len, frames))
+            self._deliver(frames, old.seen, epoch.out)
+            epoch.out.counts["written"] += sum(map(len, frames)) - len(epoch.out.letters)
         heard = self.heard(old.heard, fixed, END)
         is_due = (
             time.monotonic() >= self._next_batch_at
@@ -51,11 +51,11 @@ class DeliveryStage(ShuffledStage):
             watermark = END if all(promise[1] == END for promise in heard.values()) else BEGINNING
             epoch.extend(replica.commit, Cursor(old.seen, 0, watermark, seen, heard))
 
-    def _deliver(self, frame: Frame, number: int) -> None:
-        context = self.context
+    def _deliver(self, frames: list[Frame], number: int, out: Outputs) -> None:
+        name = f"{self.context.board.name}-{self.context.job.instance}-{self.number}"
         try:
-            self._sink.deliver(frame, f"{context.board.name}-{context.job.instance}-{self.number}", number)
-        except Outage:
+            self._sink.deliver(stacked(frames), name, number, out)
+        except (Outage, JobFailed):
             raise
         except FAILURES as error:
             raise JobFailed(f"{self._sink.signature} failed:\n{explain(error)}") from error

@@ -83,7 +83,8 @@ class Graph:
             elif isinstance(action, TopicSink):
                 action.emit(given[0][1], out)
             elif isinstance(action, Delivery):
-                out.onward[stage].append(given[0][1])
+                if (ready := action.prepare(given[0][1], out)) is not None:
+                    out.onward[stage].append(ready)
             elif isinstance(action, Operator):
                 prepared = [action.prepare(side, frame, out) for side, frame in given]
                 out.onward[stage] += [frame for frame in prepared if frame is not None and len(frame)]

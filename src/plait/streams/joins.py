@@ -27,6 +27,7 @@ from plait.streams.state import Table
 _IS_RIGHT = RESERVED + "is_right"
 _BUCKET = RESERVED + "bucket"
 _RIGHT_TIME, _RIGHT_POSITION = RESERVED + "right_time", RESERVED + "right_position"
+_RIGHT_MARK = RESERVED + "right_mark"
 
 
 class Side(NamedTuple):
@@ -84,7 +85,8 @@ class IntervalJoin(_Join):
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
         due = pl.col(TIME) + (self._before if side else self._after) + 1
-        return self._sided(side, self._with_keys(side, on_time(frame, out)), TIME, due.alias(DUE))
+        mark = pl.col(MARK).fill_null(pl.col(TIME))
+        return self._sided(side, self._with_keys(side, on_time(frame, out)), TIME, mark, due.alias(DUE))
 
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
         known = table.find(frame)
@@ -94,6 +96,7 @@ class IntervalJoin(_Join):
         joined = stacked(pairs).select(
             *self.schema,
             pl.max_horizontal(TIME, _RIGHT_TIME).alias(TIME),
+            pl.when(pl.col(POSITION) > pl.col(_RIGHT_POSITION)).then(MARK).otherwise(_RIGHT_MARK).alias(MARK),
             pl.max_horizontal(POSITION, _RIGHT_POSITION).alias(POSITION),
             pl.min_horizontal(POSITION, _RIGHT_POSITION).alias(_RIGHT_POSITION),
         )
@@ -109,13 +112,14 @@ class IntervalJoin(_Join):
         left = lefts.lazy().filter(~pl.col(_IS_RIGHT))
         right = rights.lazy().filter(_IS_RIGHT)
         return (
-            left.select(*self._left, KEY, TIME, POSITION, buckets.alias(_BUCKET))
+            left.select(*self._left, KEY, TIME, MARK, POSITION, buckets.alias(_BUCKET))
             .explode(_BUCKET)
             .join(
                 right.select(
                     *self._right,
                     KEY,
                     time.alias(_RIGHT_TIME),
+                    pl.col(MARK).alias(_RIGHT_MARK),
                     pl.col(POSITION).alias(_RIGHT_POSITION),
                     (time // width).alias(_BUCKET),
                 ),

@@ -35,7 +35,7 @@ class Operator(ABC):
 
     @abstractmethod
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
-        """Take rows in. The rows that it gives have no mark, and need a position only if they have one."""
+        """Take rows in. The rows that it gives need a mark and a position only if they have one."""
 
     def absorb(self, table: Table, frame: Frame) -> Table:
         """`take` in a replay, where only the state matters."""

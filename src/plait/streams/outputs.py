@@ -11,7 +11,18 @@ from typing import Literal, TypeVar
 import msgspec
 
 from plait import Error
-from plait.streams.rows import FAILURES, POSITION, Frame, json_lines, stacked, visible
+from plait.streams.rows import (
+    FAILURES,
+    LOOSE,
+    POSITION,
+    Frame,
+    Row,
+    as_dicts,
+    as_json,
+    json_lines,
+    stacked,
+    visible,
+)
 
 T = TypeVar("T")
 OnError = Literal["stop", "dead_letter"]
@@ -37,7 +48,8 @@ class DeadLetter(msgspec.Struct):
 
 class Outputs:
     def __init__(self, on_error: OnError) -> None:
-        self._on_error = on_error
+        self.stops = on_error == "stop"
+        self.loose: list[Row] = []
         self.records: list[tuple[str, list[bytes], list[bytes | None] | None]] = []  # topic, values, keys
         self.onward: defaultdict[int, list[Frame]] = defaultdict(list)  # by the stage that they go to
         self.letters: list[DeadLetter] = []
@@ -61,15 +73,43 @@ class Outputs:
 
     def bury_rows(self, reason: Reason, detail: str, frame: Frame) -> None:
         try:
-            values = json_lines(visible(frame))
+            values = self.json_lines(frame)
         except FAILURES:  # a column has no form in JSON
-            values = [repr(row).encode() for row in visible(frame).iter_rows(named=True)]
+            values = [self._shown(row).encode() for row in frame.iter_slices(1)]
         for position, value in zip(frame[POSITION], values, strict=True):
             self.bury(reason, detail, position, value)
 
+    def json_lines(self, frame: Frame) -> list[bytes]:
+        return list(map(as_json, self.loose_rows(frame))) if LOOSE in frame else json_lines(visible(frame))
+
+    def loose_rows(self, frame: Frame) -> Iterator[Row]:
+        return map(self.loose.__getitem__, frame[LOOSE].to_list())
+
+    def dicts(self, what: str, frame: Frame) -> tuple[Frame, Iterator[Row]]:
+        """The rows for a function to keep or change. Any that Python cannot hold, such as year 0, fail."""
+        if LOOSE in frame:
+            return frame, map(dict, self.loose_rows(frame))
+        try:
+            return frame, as_dicts(frame)
+        except FAILURES:
+            pass
+
+        def convertible(some: Frame) -> Frame:
+            as_dicts(some)
+            return some
+
+        kept = self.attempt(what, convertible, frame)
+        return (frame.clear(), iter(())) if kept is None else (kept, as_dicts(kept))
+
+    def _shown(self, row: Frame) -> str:
+        try:
+            return repr(next(self.loose_rows(row) if LOOSE in row else as_dicts(row)))
+        except FAILURES:
+            return repr({column.name: column.to_physical().to_list()[0] for column in visible(row)})
+
     def fail(self, what: str, row: Frame, error: BaseException) -> None:
         """The user's code has failed on one row."""
-        if self._on_error == "stop":
+        if self.stops:
             raise JobFailed(
                 f"{what} failed on the record at position {row[POSITION][0]}:\n{explain(error)}"
             ) from error

@@ -20,6 +20,7 @@ MAX_EPOCH_BATCHES = 48  # each has about 512 KiB
 MAX_LEAD_POSITIONS = 500_000
 
 Partition = tuple[str, int]
+Taken = dict[Partition, tuple[list[bytes | None], list[int]]]  # values and positions
 
 
 class Records(NamedTuple):
@@ -93,6 +94,8 @@ class SourceStage(Stage[Records]):
         cursors = {replica.group: replica.commit.cursor for replica in replicas}
         offsets = {group: dict(cursor.offsets) for group, cursor in cursors.items()}
         taken = _take(replicas, frontier, offsets)
+        if self.context.job.guarantee == "gap":
+            self._report_removed(epoch, cursors, offsets, taken)
         epoch.out.counts["read"] += sum(len(values) for values, _ in taken.values())
 
         marks: dict[int, dict[str, int]] = {group: {} for group in cursors}
@@ -181,6 +184,26 @@ class SourceStage(Stage[Records]):
             first.peak if first.end_offsets.get(partition) == end and (drained or read >= end) else BEGINNING
         )
 
+    def _report_removed(
+        self, epoch: Epoch, cursors: dict[int, Cursor], offsets: dict[int, dict[str, int]], taken: Taken
+    ) -> None:
+        """With the gap guarantee nothing holds the input, so records may be gone before they are read."""
+        for partition, start in self._starts.items():
+            cursor = cursors.get(group := partition[1] % self._tasks)
+            if cursor and not cursor.position:  # what was gone before the job began is no loss
+                offsets[group].setdefault(_name(partition), start)
+        for partition, (_, positions) in taken.items():
+            cursor, name = cursors[group := partition[1] % self._tasks], _name(partition)
+            before = cursor.offsets.get(name, 0)
+            if cursor.position and (missing := offsets[group][name] - before - len(positions)) > 0:
+                # Aborted records leave holes too, but do not move the partition's start.
+                start = (
+                    self.context.board.log.describe_topic(partition[0]).partitions[partition[1]].start_offset
+                )
+                if (count := min(missing, start - before)) > 0:
+                    detail = f"{count} records of {name}, from offset {before} on, were removed unread"
+                    epoch.out.bury("skipped", detail, cursor.position, None, count)
+
     def _skips(self, epoch: Epoch, replicas: list[Replica[Records]]) -> bool:
         """With the gap guarantee, a task whose worker is gone goes on from the tail."""
         context = self.context
@@ -190,8 +213,8 @@ class SourceStage(Stage[Records]):
         self._leading.update(replica.group for replica in new if replica not in orphans)
         if not orphans:
             return False
+        tail = context.board.log.tail()  # first, so that every record below it is counted
         topics = [context.board.log.describe_topic(name) for name in context.job.topics]
-        tail = context.board.log.tail()
         for replica in orphans:
             old = replica.commit.cursor
             ends = {
@@ -217,9 +240,7 @@ def lag(commits: list[Cursor], topics: list[plait.TopicInfo]) -> int:
     )
 
 
-def _take(
-    replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]
-) -> dict[Partition, tuple[list[bytes | None], list[int]]]:
+def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]) -> Taken:
     """The values and positions that each partition has for the epoch. It moves the offsets past them."""
     taken: defaultdict[Partition, tuple[list[bytes | None], list[int]]] = defaultdict(lambda: ([], []))
     for replica in replicas:

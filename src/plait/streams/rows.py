@@ -2,8 +2,9 @@
 
 import io
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -19,6 +20,9 @@ MARK = RESERVED + "mark"  # the watermark of the record's partition, once the re
 KEY = RESERVED + "key"
 HASH = RESERVED + "hash"
 DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this
+# Rows that a function made without a schema are never put in columns, whose types would depend on the rows
+# around them. They stay in the epoch's `Outputs.loose`, and this is their number there.
+LOOSE = RESERVED + "loose"
 
 # Times and positions. The watermark and the frontier reach END when a job has read all that it ever will.
 BEGINNING = -(1 << 62)
@@ -29,7 +33,9 @@ MAX_PIECE_BYTES = 6 << 20  # which fits a record
 
 Frame = pl.DataFrame
 Row = dict[str, Any]
+Refuse = Callable[[Frame, Exception], None]  # is given a row that is left out, and why
 FAILURES = (Exception, PanicException)
+SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
 
 
 def visible(frame: Frame) -> Frame:
@@ -73,7 +79,7 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
     """The user's columns. Several times quicker than `to_dicts`."""
     frame = visible(frame)
     if (struct := _struct(tuple(frame.columns))) is None:
-        return frame.iter_rows(named=True)
+        return iter(frame.to_dicts())
     return map(msgspec.structs.asdict, map(struct, *(column.to_list() for column in frame.get_columns())))
 
 
@@ -85,17 +91,22 @@ def decode(data: bytes | memoryview) -> Frame:
     return pl.read_ipc_stream(bytes(data))
 
 
-def pieces(frame: Frame, max_bytes: int = MAX_PIECE_BYTES) -> Iterator[tuple[Frame, bytes]]:
+def pieces(
+    frame: Frame, max_bytes: int = MAX_PIECE_BYTES, refuse: Refuse | None = None
+) -> Iterator[tuple[Frame, bytes]]:
     """Slices, in order, each with an encoding of at most `max_bytes`; or of a single row."""
     data = encode(frame) if frame.estimated_size() <= max_bytes or len(frame) == 1 else None
     if data is not None and len(data) <= (max_bytes if len(frame) > 1 else MAX_PIECE_BYTES):
         yield frame, data
     elif len(frame) == 1:
-        raise TooLarge(f"one row, or the state of one key, has more than {MAX_PIECE_BYTES} bytes")
+        error = TooLarge(f"one row, or the state of one key, has more than {MAX_PIECE_BYTES} bytes")
+        if refuse is None:
+            raise error
+        refuse(frame, error)
     else:
         half = len(frame) // 2
-        yield from pieces(frame.slice(0, half), max_bytes)
-        yield from pieces(frame.slice(half), max_bytes)
+        yield from pieces(frame.slice(0, half), max_bytes, refuse)
+        yield from pieces(frame.slice(half), max_bytes, refuse)
 
 
 def json_lines(frame: Frame) -> list[bytes]:
@@ -103,6 +114,18 @@ def json_lines(frame: Frame) -> list[bytes]:
         return [frame.write_json().encode()[1:-1]]  # which spares a start of Polars' streaming engine
     frame.write_ndjson(buffer := io.BytesIO())
     return buffer.getvalue().split(b"\n")[:-1]
+
+
+def as_builtin(value: Any) -> Any:
+    """For what msgspec cannot encode by itself, such as NumPy's numbers."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a row cannot hold a value of type {type(value).__name__}")
+
+
+as_json = msgspec.json.Encoder(enc_hook=as_builtin).encode
 
 
 def integers(name: str, values: Iterable[int | None]) -> pl.Series:

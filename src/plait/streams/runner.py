@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 import time
+from functools import partial
 from typing import Any
 
 from msgspec import json
@@ -96,7 +97,9 @@ class Runner:
 
     def _follow(self) -> list[Replica[Any]]:
         """Bring the replicas in line with the duties and the chains. Returns those that could go on."""
-        stage, commits, duties = self.stage, self._context.board.view.commits, self.duties
+        stage, view, duties = self.stage, self._context.board.view, self.duties
+        # A worker that was paused through a reset has no part in the job that follows.
+        commits = view.commits if view.job and view.job.instance == self._context.job.instance else {}
         current, ready = [], set()
         for group in range(self._context.job.tasks[stage.number]):
             commit, duty = commits.get((stage.number, group)), duties.get(group, Duty())
@@ -153,14 +156,16 @@ class Runner:
             for topic, values, keys in records:
                 board.log.append_many(topic, values, keys)
             records = []
-        if out.letters:
-            records.append((context.dead_letters, list(map(json.encode, out.letters)), None))
+        # Until the epoch is a single record, a row that is too large may be a partial result of many.
+        refuse = partial(out.fail, "sending a row to the next stage") if self._max_rows == 1 else None
         commits = [new for _, new in epoch.chains]
         for stage in context.graph.downstream(self.stage.number):
             is_keyed = isinstance(context.graph.heads[stage].action, Operator)
             if is_keyed or out.onward[stage] or any(commit.finished for commit in commits):
-                messages = shuffle.messages(out.onward[stage], context.job.tasks[stage], commits)
+                messages = shuffle.messages(out.onward[stage], context.job.tasks[stage], commits, refuse)
                 records.append((board.inbox(stage), list(messages), None))
+        if out.letters:
+            records.append((context.dead_letters, list(map(json.encode, out.letters)), None))
 
         def append(tx: plait.Atomic) -> None:
             for topic, values, keys in records:

@@ -11,7 +11,7 @@ from msgspec import Struct, msgpack
 import plait
 from plait.streams import rows
 from plait.streams.board import FORMAT, Commit
-from plait.streams.rows import BEGINNING, HASH, POSITION, RESERVED, Frame
+from plait.streams.rows import BEGINNING, HASH, POSITION, RESERVED, Frame, Refuse
 from plait.streams.stages import Context, Replica, Stage
 
 Heard = dict[str, tuple[int, int]]
@@ -50,9 +50,11 @@ class Parcel:
         return rows.decode(self.message.data)
 
 
-def messages(frames: list[Frame], groups: int, commits: list[Commit]) -> Iterator[bytes]:
+def messages(
+    frames: list[Frame], groups: int, commits: list[Commit], refuse: Refuse | None
+) -> Iterator[bytes]:
     for group, frame in _by_group(rows.in_order(frames), groups) if frames else ():
-        for piece, data in rows.pieces(frame):
+        for piece, data in rows.pieces(frame, refuse=refuse):
             last = cast(int, piece[POSITION].max())
             yield msgpack.encode(Message(FORMAT, group, {}, len(piece), last, memoryview(data)))
     progress = {

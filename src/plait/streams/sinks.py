@@ -4,22 +4,28 @@ import os
 import sqlite3
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+from msgspec import json, msgpack
 
 from plait import Invalid
-from plait.streams.outputs import Outputs
-from plait.streams.rows import POSITION, Frame, json_lines, visible
+from plait.streams.outputs import MAX_DETAIL_CHARACTERS, Outputs
+from plait.streams.rows import LOOSE, POSITION, RESERVED, Frame, Row, as_builtin, as_json, visible
 
 MAX_RECORD_BYTES = 7 << 20
 ENCODED_AT_ONCE = 16_384  # rows
 PROGRESS_TABLE = "plait_progress"
 BUSY_SECONDS = 30.0
+_PACKED = RESERVED + "packed"  # a row without a schema, on its way to a callback
+_pack = msgpack.Encoder(enc_hook=as_builtin).encode
+
+_Refusal = tuple[int, str]  # a row's number in its batch, and the database's words
 
 
 class Outage(Exception):
@@ -33,10 +39,10 @@ class TopicSink:
 
     def emit(self, frame: Frame, out: Outputs) -> None:
         def encode(some: Frame) -> Frame:
-            values = json_lines(visible(some))
+            values = out.json_lines(some)
             if (largest := max(map(len, values))) > MAX_RECORD_BYTES:
                 raise Invalid(f"the row has {largest} bytes; the limit is {MAX_RECORD_BYTES}")
-            keys = None if self.key is None else some[self.key].cast(pl.String).cast(pl.Binary).to_list()
+            keys = None if self.key is None else _keys(self.key, some, out)
             out.records.append((self.topic, values, keys))
             out.counts["written"] += len(values)
             return Frame([some[POSITION]])
@@ -55,13 +61,17 @@ class Delivery(ABC):
     signature: str
     label: str  # under which the test helper returns its rows
 
-    @abstractmethod
-    def deliver(self, frame: Frame, name: str, number: int) -> None:
-        """`name` is this sink's, and no other's."""
+    def prepare(self, frame: Frame, out: Outputs) -> Frame | None:
+        """Before the rows leave their stage."""
+        return frame
 
-    def rehearse(self, frame: Frame) -> list[dict[str, Any]]:
+    @abstractmethod
+    def deliver(self, frame: Frame, name: str, number: int, out: Outputs) -> None:
+        """`name` is this sink's, and no other's. A row that it cannot take fails, each time that it comes."""
+
+    def rehearse(self, frame: Frame, out: Outputs) -> list[Row]:
         """What the test helper does in place of a delivery."""
-        return frame.to_dicts()
+        return list(out.dicts(self.signature, frame)[1])
 
 
 class ParquetSink(Delivery):
@@ -69,7 +79,7 @@ class ParquetSink(Delivery):
         self._directory, self.every_seconds = directory, every_seconds
         self.signature, self.label = "a sink to Parquet files", str(directory)
 
-    def deliver(self, frame: Frame, name: str, number: int) -> None:
+    def deliver(self, frame: Frame, name: str, number: int, out: Outputs) -> None:
         """A batch that comes again replaces its own file."""
         self._directory.mkdir(parents=True, exist_ok=True)
         staging = self._directory.resolve().with_name(f".{self._directory.resolve().name}.staging")
@@ -77,7 +87,7 @@ class ParquetSink(Delivery):
             staging = self._directory / ".staging"
         staging.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=staging) as private, (Path(private) / "part").open("wb") as file:
-            frame.write_parquet(file)
+            visible(frame).write_parquet(file)
             file.flush()
             os.fsync(file.fileno())
             Path(file.name).replace(self._directory / f"{number:020}-{name}.parquet")
@@ -99,10 +109,13 @@ class SqlSink(Delivery):
             raise Invalid("a database's URL begins with sqlite:/// or postgresql://")
         self._driver: Any = sqlite3 if self._is_sqlite else _psycopg()
 
-    def deliver(self, frame: Frame, name: str, number: int) -> None:
+    def deliver(self, frame: Frame, name: str, number: int, out: Outputs) -> None:
         try:
             with closing(self._connect()) as database:
-                self._insert(database, frame, name, number)
+                for index, why in self._insert(database, visible(frame), name, number):
+                    if out.stops:
+                        why += "\nLet the table take the row, or pass over it with on_error='dead_letter'."
+                    out.fail(f"sink_sql({self._table})", frame.slice(index, 1), Invalid(why))
                 database.commit()
         except self._driver.Error as error:
             if self._will_pass(error):
@@ -129,18 +142,47 @@ class SqlSink(Delivery):
         server.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [PROGRESS_TABLE])
         return server
 
-    def _insert(self, database: Any, frame: Frame, name: str, number: int) -> None:
+    def _insert(self, database: Any, frame: Frame, name: str, number: int) -> list[_Refusal]:
+        """The refusals are stored too: their dead letters may be lost, and the batch come again."""
         mark, table = "?" if self._is_sqlite else "%s", ".".join(map(_quoted, self._table.split(".")))
         columns = ", ".join(f"{_quoted(column)} {_sql_type(dtype)}" for column, dtype in frame.schema.items())
         database.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
-        database.execute(f"CREATE TABLE IF NOT EXISTS {PROGRESS_TABLE} (sink TEXT PRIMARY KEY, batch BIGINT)")
+        database.execute(
+            f"CREATE TABLE IF NOT EXISTS {PROGRESS_TABLE} (sink TEXT PRIMARY KEY, batch BIGINT, refused TEXT)"
+        )
         claimed = database.execute(
-            f"INSERT INTO {PROGRESS_TABLE} VALUES ({mark}, {mark}) ON CONFLICT (sink)"
+            f"INSERT INTO {PROGRESS_TABLE} VALUES ({mark}, {mark}, '[]') ON CONFLICT (sink)"
             f" DO UPDATE SET batch = excluded.batch WHERE {PROGRESS_TABLE}.batch < excluded.batch",
             [name, number],
         )
+        mine = f"WHERE sink = {mark} AND batch = {mark}"
         if not claimed.rowcount:
-            return
+            stored = database.execute(f"SELECT refused FROM {PROGRESS_TABLE} {mine}", [name, number])
+            return json.decode((stored.fetchone() or ["[]"])[0], type=list[_Refusal])
+        refused = self._insert_some(database, table, frame, 0)
+        database.execute(
+            f"UPDATE {PROGRESS_TABLE} SET refused = {mark} {mine}",
+            [json.encode(refused).decode(), name, number],
+        )
+        return refused
+
+    def _insert_some(self, database: Any, table: str, frame: Frame, first: int) -> list[_Refusal]:
+        """Halves the rows until those are found that the table does not take."""
+        database.execute("SAVEPOINT plait_rows")
+        why = None
+        try:
+            self._write(database, table, frame)
+        except (self._driver.IntegrityError, self._driver.DataError, OverflowError, ValueError) as error:
+            why = f"{type(error).__name__}: {error}"[:MAX_DETAIL_CHARACTERS]
+            database.execute("ROLLBACK TO plait_rows")
+        database.execute("RELEASE plait_rows")
+        if why is None or len(frame) == 1:
+            return [] if why is None else [(first, why)]
+        half = len(frame) // 2
+        refused = self._insert_some(database, table, frame.slice(0, half), first)
+        return refused + self._insert_some(database, table, frame.slice(half), first + half)
+
+    def _write(self, database: Any, table: str, frame: Frame) -> None:
         names, rows = ", ".join(map(_quoted, frame.columns)), self._plain(frame).iter_rows()
         if self._is_sqlite:
             database.executemany(
@@ -167,13 +209,41 @@ class CallbackSink(Delivery):
         self._function = function
         self.signature, self.label = "a sink to a function", getattr(function, "__name__", "callback")
 
-    def deliver(self, frame: Frame, name: str, number: int) -> None:
-        for row in frame.iter_rows(named=True):
+    def prepare(self, frame: Frame, out: Outputs) -> Frame | None:
+        def pack(some: Frame) -> Frame:
+            return Frame([some[POSITION], pl.Series(_PACKED, map(_pack, out.loose_rows(some)), pl.Binary)])
+
+        return out.attempt("sink_callback", pack, frame) if LOOSE in frame else frame
+
+    def deliver(self, frame: Frame, name: str, number: int, out: Outputs) -> None:
+        for row in self._rows(frame, out):
             self._function(row)
 
-    def rehearse(self, frame: Frame) -> list[dict[str, Any]]:
-        self.deliver(frame, self.label, 0)
-        return super().rehearse(frame)
+    def rehearse(self, frame: Frame, out: Outputs) -> list[Row]:
+        rows = list(self._rows(frame, out))
+        for row in rows:
+            self._function(dict(row))
+        return rows
+
+    def _rows(self, frame: Frame, out: Outputs) -> Iterator[Row]:
+        """After a change of code, a batch may have rows of both kinds."""
+        frame, rows = out.dicts("sink_callback", frame)
+        if _PACKED not in frame:
+            return rows
+        packed = frame[_PACKED].to_list()
+        return (row if data is None else msgpack.decode(data) for data, row in zip_longest(packed, rows))
+
+
+def _keys(key: str, frame: Frame, out: Outputs) -> list[bytes | None]:
+    if LOOSE not in frame:
+        return frame[key].cast(pl.String).cast(pl.Binary).to_list()
+    return [_as_key(row[key]) for row in out.loose_rows(frame)]
+
+
+def _as_key(value: Any) -> bytes | None:
+    if isinstance(value, str):
+        return value.encode()
+    return value if value is None or isinstance(value, bytes) else as_json(value).strip(b'"')
 
 
 def _psycopg() -> Any:

@@ -12,7 +12,7 @@ import polars as pl
 from plait import Invalid
 from plait.streams.outputs import Outputs
 from plait.streams.rows import FAILURES, MARK, POSITION, TIME, Frame, in_order, integers
-from plait.streams.times import TimeColumn
+from plait.streams.times import FIRST_TIME, LAST_TIME, TimeColumn
 
 DECODED_AT_ONCE = 4096  # records, whose objects then stay in the CPU's cache
 _PLAIN = {pl.String: str, pl.Boolean: bool, pl.Float64: float, pl.Float32: float, pl.Date: date}
@@ -72,11 +72,22 @@ class Source:
         for value, position in zip(values, positions, strict=True):
             try:
                 records.append(self._decode(value or b""))
-                kept.append(position)
+                kept.append((position, value))
             except _UNDECODABLE as error:
                 detail = str(error) if value else "the record has no value"
                 out.bury("undecodable", f"topic {self.topic}: {detail}", position, value)
-        return self._frame(records, kept)
+        return self._fitting(records, kept, out)
+
+    def _fitting(self, records: list[Any], origins: list[tuple[int, bytes]], out: Outputs) -> Frame:
+        """Halves the records until those are found that decode, but that no column can hold."""
+        try:
+            return self._frame(records, [position for position, _ in origins])
+        except FAILURES as error:
+            if len(records) <= 1:
+                out.bury("undecodable", f"topic {self.topic}: {error}", *origins[0])
+                return self._frame([], [])
+        halves = slice(len(records) // 2), slice(len(records) // 2, None)
+        return pl.concat(self._fitting(records[half], origins[half], out) for half in halves)
 
     def _frame(self, records: list[Any], positions: Sequence[int]) -> Frame:
         columns = [
@@ -100,7 +111,10 @@ class Source:
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
     if isinstance(dtype, pl.Datetime):  # one without a zone is in UTC
         values = [time and time.replace(tzinfo=time.tzinfo or UTC) for time in values]
-        return pl.Series(name, values, pl.Datetime("us", "UTC")).cast(dtype)
+        times = pl.Series(name, values, pl.Datetime("us", "UTC"))
+        if not times.to_physical().is_between(FIRST_TIME, LAST_TIME).all():
+            raise ValueError(f"{name} is not a time in the years 1 to 9999")
+        return times.cast(dtype)
     return pl.Series(name, values, dtype)
 
 

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from itertools import repeat
 from typing import Any
 
@@ -21,10 +22,10 @@ from plait.streams.rows import (
     NEVER,
     POSITION,
     RESERVED,
+    SCALARS,
     TIME,
     Frame,
     Row,
-    as_dicts,
     integers,
     keyed,
     stacked,
@@ -37,6 +38,7 @@ _NO_TIME = "the stream has no event time; give its source a `time` column"
 _encode = msgpack.Encoder().encode
 
 Made = Row | Iterable[Row] | None
+_Snapshot = tuple[Any, bytes | None, list[int] | None]  # a value, its encoding if it can change, and timers
 
 
 class Deduplication(Operator):
@@ -121,7 +123,10 @@ class Process(Operator):
         return keyed(on_time(frame, out, pl.lit(False)) if self._timed else frame, self._keys)
 
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
-        known = table.find(frame)
+        frame, rows = out.dicts(self._what, frame)
+        if not len(frame):
+            return table, None
+        known, undoes = table.find(frame), not out.stops
         states, function, ttl, watermark = self._load(known), self._function, self._ttl, table.watermark
         made: list[Row] = []
         origins: list[int] = []
@@ -129,8 +134,8 @@ class Process(Operator):
         times: Iterable[Any] = frame[TIME].to_list() if self._timed else repeat(None)
         marks: Iterable[Any] = repeat(BEGINNING)
         if ttl or self._on_timer:
-            marks = frame[MARK].fill_null(BEGINNING).to_list()
-        columns = zip(frame[KEY].to_list(), as_dicts(frame), times, marks, strict=False)
+            marks = frame[MARK].fill_null(frame[TIME]).to_list()  # a row without one came as time passed
+        columns = zip(frame[KEY].to_list(), rows, times, marks, strict=False)
         for number, (text, row, time, mark) in enumerate(out.timed(columns)):
             if (state := states.get(text)) is None:
                 state = states[text] = State(self._key_of(row))
@@ -139,20 +144,22 @@ class Process(Operator):
                     timer_times[len(made)] = due
                     made.append(fired)
                     origins.append(number)
-            state._time, before = time, state.value
+            state._time = time
+            before = self._snapshot(state) if undoes else None
             state._passed = mark if mark > watermark else watermark
             try:
                 result = function(row, state)
                 if type(result) is dict:
-                    made.append(result)
+                    made.append(result if type(state.value) in SCALARS else _detached(result))
                     origins.append(number)
                 elif result is not None:
-                    several = as_rows(result)
+                    several = _own_rows(result)
                     made += several
                     origins += [number] * len(several)
             except Exception as error:
-                state.value = before
+                self._restore(state, before)
                 out.fail(self._what, frame.slice(number, 1), error)
+                continue
             if ttl and (state._expiry == NEVER or state._expiry < time + ttl):
                 state._expiry = time + ttl
         sources = frame.drop(KEY, HASH)[pl.Series(origins, dtype=pl.UInt32)]
@@ -193,17 +200,36 @@ class Process(Operator):
             if state._expiry < due:
                 state.value, state._expiry = None, NEVER
             state._time = state._passed = due
+            before = None if out.stops else self._snapshot(state)
             try:
                 if self._on_timer is None:
                     raise Invalid("a timer was set, but process was given no `on_timer`")
                 result = self._on_timer(state)
-                fired += [] if result is None else [(due, row) for row in as_rows(result)]
+                fired += [] if result is None else [(due, row) for row in _own_rows(result)]
             except Exception as error:
+                self._restore(state, before)
                 what = f"{named('on_timer', self._on_timer)} for key {state.key!r}"
                 out.fail(what, frame.slice(number, 1), error)
         if state._expiry <= watermark:
             state.value, state._expiry = None, NEVER
         return fired
+
+    def _snapshot(self, state: State) -> _Snapshot:
+        """A function may change the value in place before it fails."""
+        value = state.value
+        packed = None if type(value) in SCALARS else self._encoded([value])[0]
+        return value, packed, state._timers.copy() if state._timers else None
+
+    def _restore(self, state: State, snapshot: _Snapshot | None) -> None:
+        if snapshot:
+            value, packed, state._timers = snapshot
+            state.value = value if packed is None else self._decode(packed)
+
+    def _encoded(self, values: list[Any]) -> list[bytes]:
+        try:
+            return list(map(_encode, values))
+        except Exception as error:
+            raise JobFailed(f"{self._what} keeps a state that cannot be stored:\n{explain(error)}") from error
 
     def _key_of(self, row: Row) -> Any:
         return row[self._keys[0]] if len(self._keys) == 1 else tuple(row[key] for key in self._keys)
@@ -226,11 +252,7 @@ class Process(Operator):
     def _saved(self, holders: Frame, by_key: dict[str, State], watermark: int) -> Frame:
         """`holders` has a row for each state, in their order."""
         states = list(by_key.values())
-        values = [state.value for state in states]
-        try:
-            encoded = list(map(_encode, values))
-        except Exception as error:
-            raise JobFailed(f"{self._what} keeps a state that cannot be stored:\n{explain(error)}") from error
+        encoded = self._encoded([state.value for state in states])
         due = [
             max(min(state._timers[0], state._expiry), watermark + 1)
             if state._timers
@@ -245,3 +267,12 @@ class Process(Operator):
                 integers(DUE, due),
             ]
         )
+
+
+def _detached(row: Any) -> Any:
+    """A result may hold a part of the state, or be it, and the next row would then change it too."""
+    return row.copy() if type(row) is dict and SCALARS.issuperset(map(type, row.values())) else deepcopy(row)
+
+
+def _own_rows(result: Row | Iterable[Row]) -> list[Row]:
+    return list(map(_detached, as_rows(result)))

@@ -1,5 +1,7 @@
 """The operators that keep no state. Each turns an epoch's rows into others."""
 
+import io
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,8 +10,7 @@ import polars as pl
 
 from plait import Invalid
 from plait.streams.outputs import Outputs
-from plait.streams.rows import FAILURES, MARK, RESERVED, TIME, Frame, Row, as_dicts, hidden, visible
-from plait.streams.times import TimeColumn
+from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, hidden, visible
 
 Work = Callable[[Frame], Frame]
 
@@ -34,7 +35,8 @@ class PerRow:
         what, function, kind = named(self.kind, self.function), self.function, self.kind
         made: list[Any] = []
         origins: list[int] = []
-        for number, row in enumerate(out.timed(as_dicts(frame))):
+        frame, rows = out.dicts(what, frame)
+        for number, row in enumerate(out.timed(rows)):
             try:
                 result = function(row)
                 if kind == "filter":
@@ -68,7 +70,7 @@ def as_rows(result: Row | Iterable[Row]) -> list[Row]:
 def from_rows(
     what: str, made: list[Any], origins: Frame, schema: pl.Schema | None, out: Outputs
 ) -> Frame | None:
-    """What a function returned, as columns. `origins` has the row that each came from."""
+    """What a function returned; as columns, given a schema. `origins` has the row that each came from."""
 
     def build(some: Frame) -> Frame:
         first = some[number][0]
@@ -77,40 +79,28 @@ def from_rows(
             if unusable := [kind.__name__ for kind in wrong if not issubclass(kind, Mapping)]:
                 raise TypeError(f"a row is a dict, not {unusable[0]}")
             rows = list(map(dict, rows))
-        columns = _columns(rows, schema)
-        if not columns:
-            raise ValueError("a row needs at least one field")
-        return Frame([*columns, *(column for column in hidden(some) if column.name != number)])
+        if schema is None:
+            start = len(out.loose)
+            out.loose += rows
+            columns = [pl.Series(LOOSE, range(start, len(out.loose)), pl.Int64)]
+        else:
+            columns = _columns(rows, schema)
+        return Frame([*columns, *(column for column in hidden(some) if column.name not in (number, LOOSE))])
 
     number = RESERVED + "number"
     return out.attempt(what, build, origins.with_row_index(number)) if made else None
 
 
-def _columns(rows: list[Row], schema: pl.Schema | None) -> list[pl.Series]:
-    if schema is not None:
-        return [pl.Series(name, [row.get(name) for row in rows], dtype) for name, dtype in schema.items()]
-    names = list(rows[0])
+def _columns(rows: list[Row], schema: pl.Schema) -> list[pl.Series]:
+    """A row may lack fields, or have others. One that does both has most likely misspelt one."""
     try:
-        if set(map(len, rows)) == {len(names)}:
-            return [_inferred(name, [row[name] for row in rows]) for name in names]
+        return [pl.Series(name, [row[name] for row in rows], dtype) for name, dtype in schema.items()]
     except KeyError:
-        pass
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    return [_inferred(name, [row.get(name) for row in rows]) for name in names]
-
-
-def _inferred(name: str, values: list[Any]) -> pl.Series:
-    """Whole numbers among fractions are widened. No value is turned into text or null."""
-    if isinstance(next((value for value in values if value is not None), None), dict | list | tuple):
-        column = Frame([{name: value} for value in values], infer_schema_length=None).to_series()
-    else:
-        try:
-            column = pl.Series(name, values)
-        except FAILURES:
-            column = pl.Series(name, values, pl.Float64)
-    if column.dtype == pl.Object:
-        raise TypeError(f"field {name!r} holds objects that no column can")
-    return column
+        names = set(schema)
+    for fields in dict.fromkeys(map(frozenset, rows)):
+        if names - fields and fields - names:
+            raise ValueError(f"the row has {set(fields - names)}, but not the schema's {names - fields}")
+    return [pl.Series(name, [row.get(name) for row in rows], dtype) for name, dtype in schema.items()]
 
 
 def projection(work: Work) -> Work:
@@ -123,11 +113,15 @@ def projection(work: Work) -> Work:
     return project
 
 
+def widened(schema: pl.Schema, frame: Frame) -> Frame:
+    return pl.concat([Frame(schema=schema), frame], how="diagonal_relaxed")
+
+
 def selection(condition: pl.Expr) -> Work:
     return lambda frame: frame.filter(visible(frame).select(condition).to_series())
 
 
-def in_batches(function: Work, time: TimeColumn | None, schema: pl.Schema | None) -> Work:
+def in_batches(function: Work, schema: pl.Schema | None, *, same_rows: bool) -> Work:
     """Each row keeps its origin if the function keeps their number; or else they all come of the last."""
 
     def apply(frame: Frame) -> Frame:
@@ -138,28 +132,43 @@ def in_batches(function: Work, time: TimeColumn | None, schema: pl.Schema | None
             result = result.select(schema.names()).cast(schema)
         own = Frame(hidden(frame))
         if len(result) != len(frame):
+            if same_rows:
+                raise ValueError(f"with same_rows=True it must return {len(frame)} row(s), not {len(result)}")
             own = own[pl.repeat(len(frame) - 1, len(result), eager=True)]
-        if (
-            time
-            and all(time.name in f for f in (frame, result))
-            and time.read(frame[time.name]).equals(frame[TIME])
-        ):
-            times = time.read(result[time.name])
-            if not times.equals(frame[TIME]):
-                least = frame[MARK].fill_null(frame[TIME]).min()
-                own = own.with_columns(times, pl.lit(least, pl.Int64).alias(MARK))
-        elif time and len(result) != len(frame):  # better no time than a wrong one
-            own = own.with_columns(pl.lit(None, pl.Int64).alias(TIME))
         return result.hstack(own)
 
     return apply
 
 
-def is_by_row(expression: pl.Expr) -> bool:
+def check_by_row(what: str, expressions: Iterable[Any]) -> None:
+    """One that looks at other rows would give answers that depend on where epochs end."""
+    for expression in expressions:
+        if isinstance(expression, list | tuple):
+            check_by_row(what, expression)
+        elif isinstance(expression, pl.Expr) and not _is_by_row(expression):
+            raise Invalid(f"{what}: {expression} must give one value for each row, from that row alone")
+
+
+def _is_by_row(expression: pl.Expr) -> bool:
     """It gets the benefit of any doubt."""
-    if any(call in str(expression) for call in (".strptime(", ".is_in(")):  # Polars cannot tell for these
-        return True
     try:
-        return expression.meta.is_row_separable()
+        if expression.meta.is_row_separable():
+            return True
+        if "python_udf" not in str(expression):  # which only pickle could rebuild
+            tree = json.loads(expression.meta.serialize(format="json"), object_hook=_plainer)
+            return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json").meta.is_row_separable()
     except FAILURES:
-        return True
+        pass
+    return all(map(_is_by_row, expression.meta.pop()))
+
+
+def _plainer(node: dict[str, Any]) -> dict[str, Any]:
+    """Polars cannot tell for `is_in` and a strict `strptime`, so a comparison stands in for them."""
+    match node.get("Function"):
+        case {
+            "input": [left, right],
+            "function": {"Boolean": {"IsIn": _}} | {"StringExpr": {"Strptime": [_, {"strict": True}]}},
+        }:
+            is_constant = '"Column"' not in json.dumps(right)
+            return {"BinaryExpr": {"left": left, "op": "Eq", "right": left if is_constant else right}}
+    return node

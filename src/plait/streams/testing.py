@@ -11,7 +11,7 @@ from plait.streams.graph import operate
 from plait.streams.job import Job
 from plait.streams.operators import Operator
 from plait.streams.outputs import Outputs
-from plait.streams.rows import BEGINNING, END, Row, in_order, visible
+from plait.streams.rows import BEGINNING, END, Row, in_order
 from plait.streams.sinks import Delivery
 from plait.streams.sources import Run
 from plait.streams.state import Store
@@ -58,7 +58,7 @@ def run(
                 tables[stage], made = operate(head.action, tables[stage], given, watermark, stop - 1, out)
                 graph.flow({head: in_order(made)} if made else {}, out)
             elif isinstance(head.action, Delivery) and given:
-                written[head.action.label] += head.action.rehearse(visible(in_order(given)))
+                written[head.action.label] += head.action.rehearse(in_order(given), out)
         for topic, lines, _ in out.records:
             written[topic] += map(json.decode, lines)
         for letter in out.letters:

@@ -18,7 +18,8 @@ SECOND = 1_000_000
 MAX_DURATION = timedelta(days=36_500)
 _MICROSECOND = timedelta(microseconds=1)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_FIRST, _LAST = ((t.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND for t in (datetime.min, datetime.max))  # noqa: DTZ901
+FIRST_TIME = (datetime.min.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
+LAST_TIME = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
 _MICROSECONDS_IN = {"s": SECOND, "ms": 1000, "us": 1}
 
 
@@ -57,7 +58,7 @@ class TimeColumn:
         if self.unit == "ns":
             return (column.cast(pl.Int64, strict=False) // 1000).alias(TIME)
         scale = _MICROSECONDS_IN[self.unit]
-        sane = column.is_between(_FIRST // scale, _LAST // scale)
+        sane = column.is_between(FIRST_TIME // scale, LAST_TIME // scale)
         if not sane.all():
             column = column.set(~sane, None)
         times = (column * scale).round() if column.dtype.is_float() else column.cast(pl.Int64) * scale
@@ -87,7 +88,7 @@ def _from_iso(column: pl.Series) -> pl.Series:
     if times.has_nulls():
         rest = times.is_null().arg_true()
         times = times.scatter(rest, integers(TIME, list(map(_parse, column.gather(rest)))))
-    return times.set(~times.is_between(_FIRST, _LAST).fill_null(True), None)
+    return times.set(~times.is_between(FIRST_TIME, LAST_TIME).fill_null(True), None)
 
 
 def _parse(text: str | None) -> int | None:

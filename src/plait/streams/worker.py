@@ -87,7 +87,7 @@ class Worker:
                 thread.join(max(deadline - time.monotonic(), 0))
             with suppress(plait.Error):
                 if self._failure:
-                    self._board.fail(self._failure)
+                    self._board.fail(self._context.job.instance, self._failure)
                 self._board.dismiss(self._orders.id)
         if self._failure:
             raise JobFailed(self._failure)
