@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from dataclasses import dataclass
 
 import polars as pl
 import pytest
@@ -203,6 +205,31 @@ def test_expressions_that_polars_is_unsure_of_are_allowed():
     assert outputs(lambda s: s.filter(unsure).select(y=year), rows(0, 1))["out"] == [{"y": 2026}]
 
 
+@dataclass
+class Point:
+    x: int
+
+
+def keeping(value, **options):
+    def keep(row, state):
+        before, state.value = state.value, value
+        return {"before": repr(before)}
+
+    return outputs(lambda s: s.key_by("user").process(keep, **options), rows(0, 1))["out"][1]["before"]
+
+
+@pytest.mark.parametrize("value", [(1, "a"), {1}, [(1, [frozenset([(2,)])])], {(1, 2): ()}, (float("nan"),)])
+def test_state_comes_back_as_it_was(value):
+    assert keeping(value) == repr(value)
+
+
+def test_state_that_would_come_back_changed_is_refused():
+    for value, options in [(Point(1), {}), (Counter("a"), {}), ((1,), {"state_type": list[int]})]:
+        with pytest.raises(JobFailed, match="state_type"):
+            keeping(value, **options)
+    assert keeping(Point(1), state_type=Point) == "Point(x=1)"
+
+
 def far(stream):
     return stream.with_columns(at=pl.from_epoch((pl.col("n") == 0).cast(pl.Int64) * 10**12, "s"))
 
@@ -260,6 +287,10 @@ def test_a_failure_on_one_row_names_it_or_buries_it(kind):
         (lambda job, s: s.map(dict).sink_parquet("files"), "schema="),
         (lambda job, s: s.map_batches(lambda f: f, schema=SCHEMA).union(s).window("1s"), "same_rows"),
         (lambda job, s: s.select(pl.col("user").cast(pl.Binary)).sink("out"), "no bytes"),
+        (lambda job, s: s.with_columns(pl.col("ts") + 1).window("1s"), "changed 'ts'"),
+        (lambda job, s: s.select(ts=pl.col("n")).window("1s"), "changed 'ts'"),
+        (lambda job, s: s.sink_parquet("s3://bucket/files"), "not a URL"),
+        (lambda job, s: s.window("1s").agg(agg.count()), "by name"),
         (lambda job, s: s.key_by("nope"), "no column 'nope'"),
         (lambda job, s: s.window("1 month"), "timedelta"),
         (lambda job, s: s.window("0s"), "above 0"),

@@ -53,9 +53,11 @@ def events(times, users=1):
     return [{"ts": ts, "user": f"u{ts % users}"} for ts in times]
 
 
-def counting(size="10s", keep=True, **settings):
+def counting(size="10s", keep=True, unit="ms", **settings):
     job = Job("j", **{"key_groups": 2} | settings)
-    stream = job.source("in", schema=SCHEMA, time="ts").filter(pl.lit(keep) | (pl.col("ts") % 2 == 0))
+    stream = job.source("in", schema=SCHEMA, time="ts", time_unit=unit).filter(
+        pl.lit(keep) | (pl.col("ts") % 2 == 0)
+    )
     stream.key_by("user").window(size).agg(n=agg.count()).sink("out")
     return job
 
@@ -115,7 +117,7 @@ def test_changed_code_carries_state_over_or_is_refused(log):
         settled(log, 2)
         with pytest.raises(plait.Conflict, match="running worker"):
             streams.reset(log, "j")
-    for changed in (counting("20s"), counting(key_groups=3), copying(key_groups=2)):
+    for changed in (counting("20s"), counting(unit="s"), counting(key_groups=3), copying(key_groups=2)):
         with pytest.raises(plait.Conflict, match="plait job reset j"):
             changed.run(log.address, until_end=True)
     append(log, "in", events([3, 4]))

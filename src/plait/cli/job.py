@@ -98,7 +98,7 @@ def reset(name: str, /, *, server: Server = None) -> None:
         from plait import streams
     with connect(server) as log:
         streams.reset(log, name)
-    say(f"job {name} is reset")
+    say(f"job {name} is reset; what it has written stays, and a new run will write that again")
 
 
 @contextmanager

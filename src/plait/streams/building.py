@@ -7,7 +7,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import polars as pl
 
@@ -38,15 +38,13 @@ class Stream:
     schema: pl.Schema | None
     _time: TimeColumn | None
     _traced: bool = True  # whether each row still has the position and time of its own record
+    _retimed: bool = False  # whether a step has written over the time column, which changes no row's time
 
     def select(self, *columns: str | pl.Expr, **named: pl.Expr) -> "Stream":
-        steps.check_by_row("select", [*columns, *named.values()])
-        return self._columnar("select", steps.projection(lambda frame: frame.select(*columns, **named)))
+        return self._projected("select", Frame.select, columns, named)
 
     def with_columns(self, *columns: pl.Expr, **named: pl.Expr) -> "Stream":
-        steps.check_by_row("with_columns", [*columns, *named.values()])
-        work = steps.projection(lambda frame: frame.with_columns(*columns, **named))
-        return self._columnar("with_columns", work)
+        return self._projected("with_columns", Frame.with_columns, columns, named)
 
     def filter(self, condition: pl.Expr | Callable[[Row], object]) -> "Stream":
         if isinstance(condition, pl.Expr):
@@ -90,7 +88,8 @@ class Stream:
             streams = [s if s.schema == schema else s._columnar("union", work) for s in streams]
         node = self._graph.add(None, *(stream._node for stream in streams))
         time = self._time if all(stream._time for stream in streams) else None
-        return Stream(self._graph, node, schema, time, all(stream._traced for stream in streams))
+        traced, retimed = all(s._traced for s in streams), any(s._retimed for s in streams)
+        return Stream(self._graph, node, schema, time, traced, retimed)
 
     def branch(self, condition: pl.Expr) -> tuple["Stream", "Stream"]:
         """The rows for which it is true, and all the others."""
@@ -118,6 +117,8 @@ class Stream:
     def sink_parquet(self, directory: str | PathLike[str], *, every: Duration = "10s") -> None:
         """Write a file this often, exactly once. Every worker must see the same directory."""
         self._typed("sink_parquet")
+        if "://" in str(directory):
+            raise Invalid(f"sink_parquet takes a directory of this machine, not a URL such as {directory}")
         seconds = microseconds("every", every, may_be_zero=True) / SECOND
         self._graph.add(ParquetSink(Path(directory), seconds), self._node)
 
@@ -139,6 +140,23 @@ class Stream:
         with _checking(what):
             schema = visible(work(blank(self._typed(what), timed=bool(self._time)))).schema
         return self._then(steps.Columnar(what, work), schema)
+
+    def _projected(
+        self, what: str, call: Callable[..., Frame], columns: tuple[Any, ...], named: dict[str, pl.Expr]
+    ) -> "Stream":
+        steps.check_by_row(what, [*columns, *named.values()])
+        made = self._columnar(what, steps.projection(lambda frame: call(frame, *columns, **named)))
+        if self._time is None or self._time.name not in self._typed(what):
+            return made
+        name = self._time.name
+        given = [column for column in columns if isinstance(column, pl.Expr)]
+        given += [column.alias(alias) for alias, column in named.items() if isinstance(column, pl.Expr)]
+        rewrites = any(
+            column.meta.output_name(raise_if_undetermined=False) == name
+            and not column.meta.undo_aliases().meta.eq(pl.col(name))
+            for column in given
+        )
+        return replace(made, _retimed=self._retimed or rewrites)
 
     def _typed(self, what: str) -> pl.Schema:
         """Types that were inferred would depend on where epochs end."""
@@ -168,6 +186,11 @@ class Stream:
     def _timed(self, what: str) -> TimeColumn:
         if self._time is None:
             raise Invalid(f"{what} needs event time: give every source before it a `time` column")
+        if self._retimed:
+            raise Invalid(
+                f"{what} goes by the time that the source read, but a step has changed {self._time.name!r}."
+                " Give the new column another name; or to go by it, write it to a topic for another job"
+            )
         return self._time
 
     def _of_this_job(self, other: "Stream") -> "Stream":
@@ -305,14 +328,21 @@ class Windowed:
     _keyed: KeyedStream
     _make: Callable[[Mapping[str, Aggregate]], FixedWindows | Sessions]
 
-    def agg(self, **aggregates: Aggregate) -> Stream:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a window has no {name!r}; call agg first, as in .agg(n=agg.count())")
+
+    def agg(self, *unnamed: NoReturn, **aggregates: Aggregate) -> Stream:
         """A row for each key and window, once it has closed: the key, window_start, window_end and these."""
-        if not aggregates or not all(isinstance(given, Aggregate) for given in aggregates.values()):
+        if (
+            unnamed
+            or not aggregates
+            or not all(isinstance(given, Aggregate) for given in aggregates.values())
+        ):
             raise Invalid("agg takes aggregates by name, as in agg(total=agg.sum('amount'))")
         if taken := {*aggregates} & {*self._keyed._keys, START_COLUMN, END_COLUMN}:
             raise Invalid(f"agg: the result already has a column {min(taken)!r}")
         operator = self._make(aggregates)
-        with _checking("agg"):
+        with _checking(f"agg of {', '.join(given.name for given in aggregates.values())}"):
             prepared = operator.prepare(0, blank(self._keyed._schema, timed=True), Outputs("stop"))
             assert prepared is not None
             schema = visible(operator.finish(prepared)).schema

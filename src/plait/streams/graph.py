@@ -61,7 +61,9 @@ class Graph:
 
     def shape(self) -> list[str]:
         """All that stored positions and state depend on."""
-        sources = {f"{s.topic}{' with event time' if s.time else ''}" for s in self.sources.values()}
+        sources = {
+            s.topic + (f" with event time{s.time.form}" if s.time else "") for s in self.sources.values()
+        }
         stages = [
             f"{head.action.signature}, after stage {head.upstream}"
             for head in self.heads.values()

@@ -23,6 +23,7 @@ from plait.streams.rows import (
     stacked,
 )
 from plait.streams.state import Table
+from plait.streams.times import in_words
 
 _IS_RIGHT = RESERVED + "is_right"
 _BUCKET = RESERVED + "bucket"
@@ -80,7 +81,9 @@ class IntervalJoin(_Join):
     replaces = False
 
     def __init__(self, left: Side, right: Side, suffix: str, before: int, after: int) -> None:
-        super().__init__(f"a join from {before} us before to {after} us after", left, right, suffix)
+        super().__init__(
+            f"a join from {in_words(before)} before to {in_words(after)} after", left, right, suffix
+        )
         self._before, self._after = before, after
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:

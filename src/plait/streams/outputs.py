@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
+import polars as pl
 
 from plait import Error
 from plait.streams.rows import (
@@ -31,6 +32,7 @@ Reason = Literal["undecodable", "late", "error", "skipped"]
 MAX_LETTER_CHARACTERS = 1_000_000
 MAX_DETAIL_CHARACTERS = 2000
 _OWN_CODE = str(Path(__file__).parent)
+_LIBRARIES = (_OWN_CODE, str(Path(pl.__file__).parent))
 
 
 class JobFailed(Error):
@@ -110,9 +112,8 @@ class Outputs:
     def fail(self, what: str, row: Frame, error: BaseException) -> None:
         """The user's code has failed on one row."""
         if self.stops:
-            raise JobFailed(
-                f"{what} failed on the record at position {row[POSITION][0]}:\n{explain(error)}"
-            ) from error
+            where = f" on the record at position {row[POSITION][0]}" if row[POSITION][0] >= 0 else ""
+            raise JobFailed(f"{what} failed{where}:\n{explain(error)}") from error
         self.bury_rows("error", f"{what}: {type(error).__name__}: {error}", row)
 
     def attempt(self, what: str, work: Callable[[Frame], Frame], frame: Frame) -> Frame | None:
@@ -132,6 +133,9 @@ class Outputs:
 def explain(error: BaseException) -> str:
     """The traceback from the user's own code on, if that is in it."""
     entry = error.__traceback__
-    while entry and entry.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+    while entry and entry.tb_frame.f_code.co_filename.startswith(_LIBRARIES):
         entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry, chain=bool(entry))).rstrip()
+    shown = traceback.TracebackException(type(error), error, entry)
+    while isinstance(error, Error) and shown.stack and shown.stack[-1].filename.startswith(_OWN_CODE):
+        shown.stack.pop()  # its message says all
+    return "".join(shown.format(chain=bool(entry))).rstrip()

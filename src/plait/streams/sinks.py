@@ -130,9 +130,11 @@ class SqlSink(Delivery):
 
     def _connect(self) -> Any:
         if self._is_sqlite:
-            database = sqlite3.connect(
-                self._url.removeprefix("sqlite:///"), BUSY_SECONDS, isolation_level=None
-            )
+            path = self._url.removeprefix("sqlite:///")
+            try:
+                database = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)
+            except sqlite3.OperationalError as error:
+                raise Invalid(f"{Path(path).absolute()}: {error}") from None
             database.execute("BEGIN IMMEDIATE")
             return database
         # A paused worker must not keep its locks from the one that takes over.

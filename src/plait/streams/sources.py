@@ -101,7 +101,9 @@ class Source:
         frame = frame.hstack([time.read(frame[time.name])])
         if frame[TIME].has_nulls():
             missing = frame[TIME].is_null()
-            detail = f"topic {self.topic}: {time.name} is not a time in the years 1 to 9999"
+            detail = f"topic {self.topic}: {time.name} is null, or not a time in the years 1 to 9999"
+            if time.dtype.is_numeric():
+                detail += f" with time_unit={time.unit!r}"
             out.bury_rows("undecodable", detail, frame.filter(missing))
             frame = frame.filter(~missing)
         marks = integers(MARK, [mark]).append(frame[TIME] - self.lateness).cum_max()

@@ -32,6 +32,8 @@ from plait.streams.rows import (
 )
 from plait.streams.state import Table
 from plait.streams.steps import as_rows, from_rows, named
+from plait.streams.times import in_words
+from plait.streams.values import Codec
 
 _VALUE, _TIMERS, _EXPIRY = (RESERVED + name for name in ("value", "timers", "expiry"))
 _NO_TIME = "the stream has no event time; give its source a `time` column"
@@ -45,7 +47,7 @@ class Deduplication(Operator):
     """A row repeats its key unless it comes `within` or more after the newest earlier row of that key."""
 
     def __init__(self, keys: Sequence[str], within: int | None) -> None:
-        super().__init__(f"deduplication by {list(keys)} within {within} us")
+        super().__init__(f"deduplication by {list(keys)} within {within and in_words(within)}")
         self._keys, self._within = keys, within
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
@@ -116,7 +118,7 @@ class Process(Operator):
         super().__init__(f"a function with state by {list(keys)}")
         self._keys, self._function, self._on_timer, self._ttl = list(keys), function, on_timer, ttl
         self._schema, self._timed = schema, timed
-        self._decode = msgpack.Decoder(state_type | None).decode
+        self._codec = Codec(state_type)
         self._what = named("process", function)
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
@@ -196,14 +198,14 @@ class Process(Operator):
         fired: list[tuple[int, Row]] = []
         last = min(watermark, state._timers[-1]) if state._timers and watermark == END else watermark
         while state._timers and (due := state._timers[0]) <= last:
+            if self._on_timer is None:
+                raise JobFailed(f"{self._what} has set a timer, but was given no `on_timer`")
             del state._timers[0]
             if state._expiry < due:
                 state.value, state._expiry = None, NEVER
             state._time = state._passed = due
             before = None if out.stops else self._snapshot(state)
             try:
-                if self._on_timer is None:
-                    raise Invalid("a timer was set, but process was given no `on_timer`")
                 result = self._on_timer(state)
                 fired += [] if result is None else [(due, row) for row in _own_rows(result)]
             except Exception as error:
@@ -223,11 +225,11 @@ class Process(Operator):
     def _restore(self, state: State, snapshot: _Snapshot | None) -> None:
         if snapshot:
             value, packed, state._timers = snapshot
-            state.value = value if packed is None else self._decode(packed)
+            state.value = value if packed is None else self._codec.decode([packed])[0]
 
     def _encoded(self, values: list[Any]) -> list[bytes]:
         try:
-            return list(map(_encode, values))
+            return self._codec.encode(values)
         except Exception as error:
             raise JobFailed(f"{self._what} keeps a state that cannot be stored:\n{explain(error)}") from error
 
@@ -239,7 +241,7 @@ class Process(Operator):
             return {}
         keys = known[self._keys[0]].to_list() if len(self._keys) == 1 else known.select(self._keys).rows()
         try:
-            values = list(map(self._decode, known[_VALUE].to_list()))
+            values = self._codec.decode(known[_VALUE].to_list())
         except ValueError as error:
             raise JobFailed(
                 f"{self._what}: the stored state does not fit its `state_type`: {error}"

@@ -127,7 +127,8 @@ def in_batches(function: Work, schema: pl.Schema | None, *, same_rows: bool) -> 
     def apply(frame: Frame) -> Frame:
         result = function(visible(frame))
         if not isinstance(result, Frame):
-            raise TypeError(f"the function must return a polars.DataFrame, not {type(result).__name__}")
+            kind = f"{type(result).__module__}.{type(result).__name__}"
+            raise TypeError(f"the function must return a polars.DataFrame, not {kind}")
         if schema is not None:
             result = result.select(schema.names()).cast(schema)
         own = Frame(hidden(frame))

@@ -33,6 +33,11 @@ def microseconds(name: str, duration: Duration, *, may_be_zero: bool = False) ->
     return duration // _MICROSECOND
 
 
+def in_words(duration: int) -> str:
+    units = {"d": 86_400 * SECOND, "h": 3600 * SECOND, "m": 60 * SECOND, **_MICROSECONDS_IN}
+    return next(f"{duration // size}{unit}" for unit, size in units.items() if not duration % size)
+
+
 @dataclass(frozen=True)
 class TimeColumn:
     """How the user writes event times. `unit` is that of numbers."""
@@ -48,6 +53,11 @@ class TimeColumn:
             )
         if self.unit not in (*_MICROSECONDS_IN, "ns"):
             raise Invalid(f"time_unit is s, ms, us or ns, not {self.unit!r}")
+
+    @property
+    def form(self) -> str:
+        """What gives its values their meaning, and so that of stored watermarks."""
+        return f" in {self.unit}" if self.dtype.is_numeric() else ""
 
     def read(self, column: pl.Series) -> pl.Series:
         """Null for whatever is not a time in the years 1 to 9999."""

@@ -10,7 +10,7 @@ from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
 from plait.streams.rows import DUE, HASH, KEY, MARK, POSITION, RESERVED, TIME, Frame, keyed, stacked
 from plait.streams.state import Table
-from plait.streams.times import TimeColumn
+from plait.streams.times import TimeColumn, in_words
 
 START_COLUMN, END_COLUMN = "window_start", "window_end"
 _START = RESERVED + "start"
@@ -74,7 +74,7 @@ class FixedWindows(_Windows):
     def __init__(
         self, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn, size: int, step: int
     ) -> None:
-        super().__init__(f"windows of {size} us every {step} us", keys, aggregates, time)
+        super().__init__(f"windows of {in_words(size)} every {in_words(step)}", keys, aggregates, time)
         self._size, self._step = size, step
         self.combine = lambda frame: frame.group_by(HASH, DUE, *self._keys).agg(self._merges)
 
@@ -110,7 +110,7 @@ class Sessions(_Windows):
     def __init__(
         self, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn, gap: int
     ) -> None:
-        super().__init__(f"sessions with a gap of {gap} us", keys, aggregates, time)
+        super().__init__(f"sessions with a gap of {in_words(gap)}", keys, aggregates, time)
         self._gap = gap
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
