@@ -27,7 +27,7 @@ PATHS = [f"/files/{number}" for number in range(100)]
 WRITES_PER_ROUND = 2
 MACHINES = 10
 ROUNDS_PER_CUT = 5  # of each machine
-LEASE_SECONDS = 6.0
+LEASE_SECONDS = 10.0
 
 
 class Way(NamedTuple):

@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 
 import plait
@@ -10,7 +11,6 @@ from plait.cache.intents import Intents
 from plait.cache.settings import Settings
 from plait.cache.stats import Stats, publish
 
-CONNECT_SECONDS = 2.0
 CHORES_SECONDS = 2.0
 FAREWELL_SECONDS = 3.0
 
@@ -28,9 +28,9 @@ class Link:
         self._chores = threading.Thread(target=self._do_chores, name="plait-cache-chores", daemon=True)
         self._chores.start()
 
-    def intents(self) -> Intents:
-        """Raises Unavailable if Plait has not been reached yet, and cannot be now."""
-        return Intents(self._log or self._connect(), self.settings.namespace)
+    def intents(self, connect_seconds: float = inf) -> Intents:
+        """Raises Unavailable if Plait has not been reached yet, and cannot be within the timeout."""
+        return Intents(self._log or self._connect(connect_seconds), self.settings.namespace)
 
     def close_later(self, keys: list[str]) -> None:
         """Safe anywhere, even in the garbage collector."""
@@ -46,12 +46,12 @@ class Link:
             with suppress(plait.Error):
                 self._log.close()
 
-    def _connect(self) -> plait.Log:
+    def _connect(self, seconds: float) -> plait.Log:
         settings = self.settings
         log = plait.connect(
             settings.server,
             timeout=settings.timeout,
-            connect_timeout=min(CONNECT_SECONDS, settings.timeout),
+            connect_timeout=min(seconds, settings.timeout),
             lease=settings.lease,
         )
         with self._lock:

@@ -9,10 +9,11 @@ from typing import Any
 
 import plait
 from plait.cache.intents import Intents, name_in, prefixes_for
-from plait.cache.link import CONNECT_SECONDS, Link
+from plait.cache.link import Link
 from plait.cache.names import as_url
 from plait.cache.tree import Tree
 
+CONNECT_SECONDS = 2.0  # the first read waits for this
 RETRY_SECONDS = 0.25
 # A strong mount learns from its lease that Plait's data was replaced. An eventual one must look.
 IDENTITY_SECONDS = 10.0
@@ -49,7 +50,7 @@ class Mount:
         link = self._link
         while not link.closed.is_set():
             try:
-                intents = link.intents()
+                intents = link.intents(CONNECT_SECONDS)
                 with intents.map.follower() if link.settings.is_strong else nullcontext() as held:
                     self._follow(intents, held)
             except plait.Error as error:
