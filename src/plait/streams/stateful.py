@@ -152,7 +152,7 @@ class Process(Operator):
             try:
                 result = function(row, state)
                 if type(result) is dict:
-                    made.append(result if type(state.value) in SCALARS else _detached(result))
+                    made.append(result if _is_fixed(state.value) else _detached(result))
                     origins.append(number)
                 elif result is not None:
                     several = _own_rows(result)
@@ -269,6 +269,17 @@ class Process(Operator):
                 integers(DUE, due),
             ]
         )
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether nothing in it can change."""
+    if type(value) is not tuple:
+        return type(value) in SCALARS
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _detached(row: Any) -> Any:

@@ -1,5 +1,7 @@
 """Stores a function's state so that it comes back as it was. Or else a restart would change the results."""
 
+from itertools import chain
+from types import NoneType
 from typing import Any
 
 from msgspec import msgpack
@@ -27,6 +29,10 @@ class Codec:
         if SCALARS.issuperset(kinds):
             return list(map(_encode, values))
         stored = [_TUPLE + _encode(value) if type(value) is tuple else _encode(value) for value in values]
+        if not self._is_typed and set(kinds) <= {tuple, NoneType}:
+            items = chain.from_iterable(filter(None, values))
+            if SCALARS.issuperset(map(type, items)):
+                return stored
         back = self.decode(stored)
         if back == values and list(map(type, back)) == kinds:
             return stored
