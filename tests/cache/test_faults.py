@@ -209,7 +209,7 @@ def _use(fs, path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_child_of_multiprocessing_has_a_lease_of_its_own_until_it_exits(local, method):
     fs, path = local.cache(lease=60), f"{local.root}/a"
     fs.pipe(path, b"1")

@@ -11,7 +11,7 @@ import stat
 import time
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import blake2b
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Blocks:
         self._max_bytes = max_bytes
         self._warned = False
         self._usable = False
+        self._patience = LOCK_SECONDS
         if max_bytes:
             with self._degrading():
                 self._make_folder()
@@ -61,6 +62,9 @@ class Blocks:
             return None
         return data if len(data) == size and crc == _crc(digest, data) else None
 
+    def has(self, version: bytes, number: int) -> bool:
+        return self._usable and os.access(self._locate(version, number)[1], os.R_OK)
+
     def put(self, version: bytes, number: int, data: memoryview) -> None:
         size = _on_disk(len(data) + CRC_BYTES)
         if not self._usable or size > self._max_bytes:
@@ -72,12 +76,13 @@ class Blocks:
                 self._make_folder()
                 draft.parent.mkdir(0o700, exist_ok=True)
             try:
-                with self._usage() as usage:
-                    self._make_room(usage, size)
-                    usage[digest[0]] += size
-                    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-                    os.ftruncate(descriptor, len(data) + CRC_BYTES)  # so that a recount includes it
-                with os.fdopen(descriptor, "wb") as file:
+                with ExitStack() as opened:
+                    with self._usage() as usage:
+                        self._make_room(usage, size)
+                        usage[digest[0]] += size
+                        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+                        file = opened.enter_context(os.fdopen(descriptor, "wb"))
+                        os.ftruncate(descriptor, len(data) + CRC_BYTES)  # so that a recount includes it
                     file.write(data)
                     file.write(_crc(digest, data))
                 draft.replace(path)
@@ -105,7 +110,7 @@ class Blocks:
         """The bytes in each shard, under a lock. An eviction corrects those that it looks at."""
         descriptor = os.open(self.folder / "usage", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            _lock(descriptor)
+            self._lock(descriptor)
             stored, usage = os.read(descriptor, 8 * SHARDS + CRC_BYTES), array("q")
             if len(stored) > CRC_BYTES and stored[-CRC_BYTES:] == _crc(b"", stored[:-CRC_BYTES]):
                 usage.frombytes(stored[:-CRC_BYTES])
@@ -116,6 +121,21 @@ class Blocks:
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do it, if a fork has a copy
             os.close(descriptor)
+
+    def _lock(self, descriptor: int) -> None:
+        """Once it has waited in vain, it does not wait again until it has found the lock free."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    self._patience = 0.0
+                    raise
+                time.sleep(0.001)
+            else:
+                self._patience = LOCK_SECONDS
+                return
 
     def _make_room(self, usage: "array[int]", size: int) -> None:
         """Names are hashes, so a few shards are a fair sample, and the cost does not grow with the cache."""
@@ -152,15 +172,6 @@ class Blocks:
                 logger.warning(
                     "content cannot be kept in %s, so it comes from the store: %s", self.folder, error
                 )
-
-
-def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + LOCK_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.001)
-    raise BlockingIOError
 
 
 def _crc(digest: bytes, data: bytes | memoryview) -> bytes:

@@ -48,6 +48,11 @@ class Content:
             self._stats.bytes_saved += end - start
         return b"".join(filter(None, parts.values()))[start - first * step : end - first * step]
 
+    def has_an_end(self, version: bytes, size: int) -> bool:
+        """Whether its first or last block is kept, which is where readers begin."""
+        ends = [(version + self._cut, number) for number in (0, max(size - 1, 0) // self.block_bytes)]
+        return any(end in self._unwritten or self._blocks.has(*end) for end in ends)
+
     def close(self) -> None:
         self._writer.shutdown()
 

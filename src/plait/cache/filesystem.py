@@ -7,17 +7,18 @@ from dataclasses import fields, replace
 from functools import partial
 from glob import has_magic
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.chained import ChainedFileSystem
-from fsspec.utils import stringify_path
+from fsspec.utils import isfilelike, stringify_path
 
 import plait
 from plait.cache.cache import Cache, shared_cache
 from plait.cache.files import ReadFile, WriteFile
-from plait.cache.names import without_plait
+from plait.cache.names import LOCAL, Naming, filesystem_class, without_plait
 from plait.cache.settings import Settings
 from plait.cache.stats import Stats
 from plait.cache.store import Info
@@ -154,13 +155,26 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         plan = _Plan(self)
         AbstractFileSystem.get(plan, rpath, lpath, recursive, maxdepth=maxdepth)
         callback.set_size(len(plan.steps))
-        self._each([partial(_transfer, self.get_file, step, callback, kwargs) for step in plan.steps])
+        download = super().get_file
+        with self._downloading([target for _, target in plan.steps]):
+            self._each([partial(_transfer, download, step, callback, kwargs) for step in plan.steps])
+
+    def get_file(
+        self,
+        rpath: Any,
+        lpath: Any = None,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        with self._downloading([lpath] if outfile is None else []):
+            super().get_file(rpath, lpath, callback=callback, outfile=outfile, **kwargs)
 
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
         cache = self._live()
         if mode == "rb":
             if kwargs.keys() <= _BUFFERING:
-                info, _, version, _ = cache.ask("info", path)
+                info, _, version, _ = cache.ask_to_open(path)
                 if info is None:
                     raise FileNotFoundError(path)
                 if version:
@@ -170,9 +184,10 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         try:
             file = self.fs._open(path, mode=mode, autocommit=autocommit, **kwargs)
         except BaseException as error:
-            cache.end(keys, error)
+            cache.end(keys, None if cache.store.is_s3 else error)  # s3fs uploads nothing yet
             raise
-        return WriteFile(file, cache, keys, autocommit=autocommit)
+        is_in_place = cache.store.naming.is_local and (autocommit or "w" not in mode)
+        return WriteFile(file, cache, keys, autocommit=autocommit, in_place=path if is_in_place else None)
 
     # Changes
 
@@ -215,7 +230,11 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> Any:
         with self.changing(*self._reach(path1), *self._reach(path2)) as store:
-            return store.mv(_urls(path1), _urls(path2), recursive=recursive, maxdepth=maxdepth, **kwargs)
+            source, target = _urls(path1), _urls(path2)
+            if store.async_impl and type(store).mv is AbstractFileSystem.mv and source != target:
+                self._copy_each(self._copies(source, target, recursive, maxdepth), on_error="raise")
+                return store.rm(source, recursive=recursive)
+            return store.mv(source, target, recursive=recursive, maxdepth=maxdepth, **kwargs)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
         with self.changing(path2) as store:
@@ -230,12 +249,9 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         on_error: str | None = None,
         **kwargs: Any,
     ) -> None:
-        plan = _Plan(self.fs)
-        AbstractFileSystem.copy(plan, _urls(path1), _urls(path2), recursive, maxdepth)
-        if plan.steps:
-            sources, targets = map(list, zip(*plan.steps, strict=True))
-            with self.changing(*targets) as store:
-                store.copy(sources, targets, recursive=recursive, on_error=on_error, **kwargs)
+        steps = self._copies(_urls(path1), _urls(path2), recursive, maxdepth)
+        with self.changing(*(target for _, target in steps)):
+            self._copy_each(steps, recursive=recursive, on_error=on_error, **kwargs)
 
     def put_file(self, lpath: Any, rpath: Any, **kwargs: Any) -> Any:
         with self.changing(rpath) as store:
@@ -285,6 +301,32 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def _change(self, method: str, path: Any, /, *arguments: Any, **kwargs: Any) -> Any:
         with self.changing(path) as store:
             return getattr(store, method)(_url(path), *arguments, **kwargs)
+
+    @contextmanager
+    def _downloading(self, targets: list[Any]) -> Iterator[None]:
+        """A download writes to the local disk, which this cache or another may cache."""
+        cache = self._live()
+        paths = [str(Path(os.fsdecode(to)).absolute()) for to in targets if not isfilelike(to)]
+        if cache.store.naming.is_local:
+            with cache.changing(paths):
+                yield
+            return
+        try:
+            yield
+        finally:
+            naming = Naming(filesystem_class(LOCAL))
+            cache.announce_download([name for path in paths for name in naming.changed_by(path)])
+
+    def _copies(
+        self, source: Any, target: Any, recursive: bool, maxdepth: int | None
+    ) -> list[tuple[Any, ...]]:
+        plan = _Plan(self.fs)
+        AbstractFileSystem.copy(plan, source, target, recursive, maxdepth)
+        return plan.steps
+
+    def _copy_each(self, steps: list[tuple[Any, ...]], **kwargs: Any) -> None:
+        """In one call of the store's, a refusal would hide that another copy may still land."""
+        self._each([partial(self.fs.copy, [source], [target], **kwargs) for source, target in steps])
 
     def _reach(self, patterns: Any) -> Iterator[str]:
         """For each path or glob, the folder or file that holds all its matches."""

@@ -6,6 +6,7 @@ paths may share a name: that costs a fetch, and no more, since answers are kept 
 
 import os
 import posixpath
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -22,6 +23,9 @@ MAX_NAME_BYTES = 2000  # a longer path goes by the name of an ancestor
 MAX_DEPTH = 200
 LOCAL = "file"
 
+_SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
+_LOGIN = re.compile(r"(^|://)(?:[A-Z0-9]{16,}:[^@]*|[^/]*)@")  # the secret of an AWS key may have slashes
+
 
 class Naming:
     """For one kind of store. `filesystem` is its class or an instance."""
@@ -35,7 +39,8 @@ class Naming:
     def of(self, path: str) -> str | None:
         """None if only the store can tell what the path, which has no protocol, leads to."""
         if self.is_local:
-            return self._name(os.path.realpath(path))
+            folder, up, _ = path.rpartition("/..")  # realpath would also step out of a missing folder
+            return None if up and not os.path.isdir(folder) else self._name(os.path.realpath(path))  # noqa: PTH112
         return None if ".." in path.split("/") else self._name(path)
 
     def changed_by(self, url: str) -> list[str]:
@@ -47,16 +52,13 @@ class Naming:
             return [self._name(os.path.realpath(path)), self._name(link)]
         if ".." in (parts := path.split("/")):  # which some stores resolve, and others take as a name
             return [
-                self._name(posixpath.normpath(f"/{path}")),
+                self._name(posixpath.normpath("/" + _without_secrets(path))),
                 self._name("/".join(parts[: parts.index("..")])),
             ]
         return [self._name(path)]
 
     def _name(self, path: str) -> str:
-        if "://" in path:  # a user, a password and a query may all be secrets
-            url = urlsplit(path)
-            path = f"{url.hostname or ''}/{url.path}"
-        path = path.partition("?versionId=")[0]
+        path = (path if self.is_local else _without_secrets(path)).partition("?versionId=")[0]
         if self.is_local and sys.platform == "darwin":
             path = unicodedata.normalize("NFC", path).casefold()
         parts = [part for part in path.split("/") if part not in ("", ".")]
@@ -64,6 +66,14 @@ class Naming:
         if len(name) > MAX_NAME_BYTES:
             name = name[: name.rindex(b"/", 0, MAX_NAME_BYTES + 1)]
         return name.decode()
+
+
+def _without_secrets(path: str) -> str:
+    """A user, a password and a query may all be secrets."""
+    if _SCHEME.match(path):
+        url = urlsplit(path)
+        return f"{url.hostname or ''}/{url.path}"
+    return _LOGIN.sub(r"\1", path)
 
 
 def filesystem_class(protocol: str) -> Any:

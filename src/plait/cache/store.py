@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -26,6 +27,11 @@ _REFUSALS = (
     *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
     *(ValueError, TypeError, NotImplementedError),
 )
+_REFUSING_ERRNOS = (errno.EINVAL, errno.ENOTEMPTY, errno.ENOSPC, errno.ENAMETOOLONG)
+_UNSENT = (  # botocore's errors for a request that it could not make
+    *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound"),
+    *("TokenRetrievalError", "SSOTokenLoadError", "UnauthorizedSSOTokenError", "ParamValidationError"),
+)
 
 
 class FileChanged(OSError):
@@ -35,10 +41,13 @@ class FileChanged(OSError):
 class Store:
     def __init__(self, protocol: str, options: dict[str, Any], stats: Stats) -> None:
         kind = filesystem_class(protocol)
-        self._is_s3 = kind.__module__.startswith("s3fs.")
+        self.is_s3 = kind.__module__.startswith("s3fs.")
         fixed = {"use_listings_cache": False, "skip_instance_cache": True}
-        self.fs = kind(**options | fixed | ({"local_expiry_check": True} if self._is_s3 else {}))
+        self.fs = kind(**options | fixed | ({"local_expiry_check": True} if self.is_s3 else {}))
         self.naming = Naming(self.fs)
+        if self.is_s3:  # new credentials find the same blocks, once S3 has told them the ETag
+            endpoint = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url")
+            options = {"endpoint_url": endpoint}
         self._identity = tokenize(self.naming.protocol, sorted(options.items()))
         self._stats = stats
 
@@ -46,7 +55,7 @@ class Store:
         """What names this content. If only a random name can, it lasts while `info` is known to hold."""
         if info.get("type") != "file" or info.get("size") is None:
             return None
-        if self._is_s3 or (_tag(info) and self.naming.protocol not in ("http", "https")) or _is_settled(info):
+        if self.is_s3 or (_tag(info) and self.naming.protocol not in ("http", "https")) or _is_settled(info):
             return repr((self._identity, path, _stamp(info))).encode(errors="backslashreplace")
         return secrets.token_bytes(16) if is_followed else None
 
@@ -54,7 +63,7 @@ class Store:
         """Of the version that `info` describes, or else it raises FileChanged."""
         self._stats.store_calls += 1
         try:
-            if self._is_s3:  # s3fs compares the reply's ETag with that in `details`, which saves a call
+            if self.is_s3:  # s3fs compares the reply's ETag with that in `details`, which saves a call
                 with self.fs.open(path, size=info["size"], cache_type="none") as file:
                     file.details = info
                     file.seek(start)
@@ -65,13 +74,13 @@ class Store:
             if type(error).__name__ != "FileExpired" and self._is_still(path, info):
                 raise
         else:
-            if len(data) == end - start and (self._is_s3 or self._is_still(path, info)):
+            if len(data) == end - start and (self.is_s3 or self._is_still(path, info)):
                 return data
         raise FileChanged(errno.ESTALE, "The file was changed while it was being read", path)
 
     def read_plainly(self, path: str, start: int | None, end: int | None) -> bytes:
         self._stats.store_calls += 1
-        one_request = {"max_concurrency": 1} if self._is_s3 else {}  # several might get different versions
+        one_request = {"max_concurrency": 1} if self.is_s3 else {}  # several might get different versions
         data: bytes = self.fs.cat_file(path, start=start, end=end, **one_request)
         return data
 
@@ -79,7 +88,14 @@ class Store:
         """Whether a write that raised this is sure not to land later."""
         if isinstance(error, _REFUSALS) or self.naming.is_local:
             return True
-        return type(error) is OSError and error.errno in (None, errno.EINVAL, errno.ENOTEMPTY, errno.ENOSPC)
+        if self.is_s3 and (type(error).__name__ in _UNSENT or _is_refused_by_s3(error)):
+            return True
+        return type(error) is OSError and error.errno in _REFUSING_ERRNOS
+
+    def has_other_links(self, url: str) -> bool:
+        with suppress(OSError, ValueError):
+            return self.naming.is_local and _is_hard_linked(self.fs.info(url))
+        return False
 
     def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Several at a time, if the store suits that. None is still running when it returns or fails."""
@@ -107,7 +123,20 @@ class Store:
 
 def is_linked(info: Info) -> bool:
     """Then it can change through another path, of which this one would hear nothing."""
-    return bool(info.get("islink")) or (info.get("type") == "file" and info.get("nlink", 1) > 1)
+    return bool(info.get("islink")) or _is_hard_linked(info)
+
+
+def _is_hard_linked(info: Info) -> bool:
+    return bool(info.get("type") == "file" and info.get("nlink", 1) > 1)
+
+
+def _is_refused_by_s3(error: BaseException) -> bool:
+    """s3fs gives botocore's error, which has S3's reply, as the cause of its own."""
+    reply = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(reply, dict):
+        return False
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return bool(400 <= status < 500 or reply.get("Error", {}).get("Code") == "SlowDown")
 
 
 def _tag(info: Info) -> object:
@@ -119,7 +148,8 @@ def _stamp(info: Info) -> tuple[object, ...]:
 
 
 def _is_settled(info: Info) -> bool:
-    if not isinstance(info.get("mtime"), int | float | datetime):
+    """Without an inode, another file of the same size and time could be moved here unnoticed."""
+    if not info.get("ino") or not isinstance(info.get("mtime"), int | float | datetime):
         return False
     times = [info.get(field) for field in _TIMES]
     seconds = [at.timestamp() if isinstance(at, datetime) else at for at in times]
