@@ -86,7 +86,7 @@ class Cache:
         return answer
 
     def ask_to_open(self, path: str) -> Answer:
-        """If its content must be fetched anyway, so is its `info`, which an outside write may have outdated."""
+        """If its content must be fetched anyway, so is its `info`, in case of an outside write."""
         hits, answer = self.stats.hits, self.ask("info", path)
         if answer.version and answer.version not in self._opened:
             size = answer.value["size"]
