@@ -182,6 +182,8 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
             return self.fs.open(path, mode, **kwargs)
         keys = cache.begin([path])
         try:
+            if "x" in mode and cache.store.is_s3 and self.fs.isfile(path):  # s3fs finds out only as it closes
+                raise FileExistsError(path)
             file = self.fs._open(path, mode=mode, autocommit=autocommit, **kwargs)
         except BaseException as error:
             cache.end(keys, None if cache.store.is_s3 else error)  # s3fs uploads nothing yet
