@@ -1,6 +1,11 @@
 """What a reader offers to those who gather records themselves."""
 
+import asyncio
+
 import pytest
+
+import plait
+from plait.client.transaction import Appends
 
 
 def test_a_read_stops_before_its_end(plait_log):
@@ -31,3 +36,19 @@ def test_a_batch_splits_by_partition(plait_log):
     [batch] = plait_log.read_batches("t")
     values = {place: part.values for place, part in batch.by_partition().items()}
     assert values == {("t", 0): [b"0", b"2"], ("t", 1): [b"1", b"3"]}
+
+
+def test_a_commit_that_stalls_holds_readers_up_only_for_its_own_limit(plait_log, monkeypatch):
+    send, passed = Appends._send, []
+
+    async def stall(appends, writer):
+        positions = await send(appends, writer)
+        await asyncio.to_thread(plait_log.append, "t", b"after")
+        passed.append(await asyncio.to_thread(plait_log.subscribe("t").poll, 8))
+        return positions
+
+    monkeypatch.setattr(Appends, "_send", stall)
+    with pytest.raises(plait.Unavailable, match="too long"), plait_log.transaction() as tx:
+        tx.commit_within(1)
+        tx.append("t", b"never")
+    assert passed[0].value == b"after"

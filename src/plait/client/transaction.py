@@ -69,6 +69,7 @@ class Appends:
         self._runs: dict[str, _Run] = {}  # by topic: its last part, if that may grow
         self._count = self._size = 0
         self.ended = False
+        self.timeout: float | None = None
         self.positions: list[int] = []
 
     def __len__(self) -> int:
@@ -172,7 +173,8 @@ class Appends:
     async def _begin(self, verdict: Verdict | None) -> tuple[Writer, m.TransactionId]:
         """Producers are used again, each time under a new epoch, so that partitions remember only a few."""
         session = self._session
-        timeout_ms = round(1000 * (TIMEOUT_SECONDS + self._size / SLOWEST_BYTES_PER_SECOND))
+        seconds = self.timeout or TIMEOUT_SECONDS + self._size / SLOWEST_BYTES_PER_SECOND
+        timeout_ms = max(round(1000 * seconds), 1)
         earlier = session.outbox.flush()  # records sent before it keep their place ahead of it
         while True:
             writer = session.writers.pop() if session.writers else Writer(session.random.getrandbits(63), 0)
@@ -231,6 +233,12 @@ class Appending:
     def positions(self) -> list[int]:
         """Once it has committed: each record's, in the order in which they were given."""
         return self._appends.positions
+
+    def commit_within(self, seconds: float) -> None:
+        """A commit that takes longer is aborted. Readers wait no longer for a client that dies in it."""
+        if not 0 < seconds <= m.MAX_TRANSACTION_TIMEOUT_MS / 1000:
+            raise Invalid(f"a commit may take up to {m.MAX_TRANSACTION_TIMEOUT_MS // 1000} s, not {seconds}")
+        self._appends.timeout = seconds
 
     def append(
         self,
