@@ -23,7 +23,8 @@ from plait.streams.modes import MODES, Mode
 KEYS = 3_000_000
 EVENTS_PER_SECOND = 20_000
 TICK_SECONDS = 0.1
-CAUGHT_UP_SECONDS = 0.3  # a probe that gets through this soon shows that the job has
+STEADY_SECONDS = 2.0  # a probe that gets through this soon shows that the first backlog is gone
+CAUGHT_UP = 1.5  # after a failure, one must take at most this many times the slowest before it
 
 
 def modes(plan: Plan) -> Iterator[Outcome]:
@@ -35,12 +36,12 @@ def modes(plan: Plan) -> Iterator[Outcome]:
     ):
         for first in range(0, keys, step := keys // 10):
             append(rig.log, source, _events(pl.int_range(first, first + step)))
-        stop = threading.Event()
-        writer = threading.Thread(target=_write, args=[rig.log, source, keys, stop])
+        stop, rate = threading.Event(), EVENTS_PER_SECOND // (10 if plan.quick else 1)
+        writer = threading.Thread(target=_write, args=[rig.log, source, keys, rate, stop])
         writer.start()
         try:
             probes = rig.log.subscribe(name)
-            case = f"{keys:,} keys, {EVENTS_PER_SECOND:,} events/s"
+            case = f"{keys:,} keys, {rate:,} events/s"
             samples = {mode: _measure(plan, rig.log, name, job, probes, mode) for mode in MODES}
         finally:
             stop.set()
@@ -51,7 +52,7 @@ def modes(plan: Plan) -> Iterator[Outcome]:
 def _measure(
     plan: Plan, log: plait.Log, name: str, job: RunningJob, probes: plait.Reader[plait.Record], mode: Mode
 ) -> Sample:
-    _await_catching_up(probes, time.monotonic())
+    _await_probe(probes, time.monotonic(), STEADY_SECONDS)
     streams.set_standby(log, name, mode)
     _await(
         lambda: (
@@ -60,26 +61,29 @@ def _measure(
         )
     )
     time.sleep(1.5 * plan.run_seconds)  # for the standby to load its state
-    before, seconds = job.usage.cpu_seconds(), 2 * plan.run_seconds
-    time.sleep(seconds)
-    cores = (job.usage.cpu_seconds() - before) / seconds
+    before, began, delays = job.usage.cpu_seconds(), time.monotonic(), []
+    while time.monotonic() < began + 2 * plan.run_seconds or not delays:
+        delays.append(_await_probe(probes, began, PATIENCE_SECONDS))
+    cores = (job.usage.cpu_seconds() - before) / (time.monotonic() - began)
     info = streams.describe(log, name)
     victim = max(info.workers, key=lambda worker: len(worker.primary)).pid
     os.kill(victim, signal.SIGSTOP)  # unlike a kill, which its launcher would notice at once
     frozen = time.monotonic()
-    recovered = _await_catching_up(probes, frozen)
+    _await_probe(probes, frozen, CAUGHT_UP * max(delays))
+    recovered = time.monotonic()
     os.kill(victim, signal.SIGKILL)
     return Sample(
         recovery_seconds=recovered - frozen, predicted_seconds=info.predicted_recovery, job_cores=cores
     )
 
 
-def _await_catching_up(probes: plait.Reader[plait.Record], since: float) -> float:
-    while record := probes.poll(PATIENCE_SECONDS):
+def _await_probe(probes: plait.Reader[plait.Record], since: float, within: float) -> float:
+    """The delay of the next that was sent since then, and got through that soon."""
+    while time.monotonic() < since + PATIENCE_SECONDS and (record := probes.poll(PATIENCE_SECONDS)):
         sent, now = json.loads(record.value or b"")["ts"] / 1e6, time.monotonic()
-        if sent > since and now - sent < CAUGHT_UP_SECONDS:
-            return now
-    raise BenchmarkError("the job has stalled")
+        if sent > since and now - sent < within:
+            return now - sent
+    raise BenchmarkError("the job does not catch up; is the machine busy?")
 
 
 def _await(condition: Callable[[], bool]) -> None:
@@ -90,8 +94,8 @@ def _await(condition: Callable[[], bool]) -> None:
         time.sleep(TICK_SECONDS)
 
 
-def _write(log: plait.Log, topic: str, keys: int, stop: threading.Event) -> None:
-    size = round(EVENTS_PER_SECOND * TICK_SECONDS)
+def _write(log: plait.Log, topic: str, keys: int, rate: int, stop: threading.Event) -> None:
+    size = round(rate * TICK_SECONDS)
     for number in count():
         if stop.wait(TICK_SECONDS - time.monotonic() % TICK_SECONDS):
             return

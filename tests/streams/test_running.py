@@ -73,7 +73,8 @@ def settled(log, read):
         view = Board(log, "j").refresh()
         return job.read >= read and len({commit.cursor.frontier for commit in view.commits.values()}) == 1
 
-    return await_job(log, "j", is_settled)
+    await_job(log, "j", is_settled)
+    return streams.describe(log, "j")
 
 
 def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_open(log, monkeypatch):

@@ -2,15 +2,14 @@
 
 import time
 
-import plait
 from plait.streams import rows
 from plait.streams.board import Checkpoint
+from plait.streams.measures import FEWEST_MEASURED_BYTES
 from plait.streams.stages import Context
 from plait.streams.state import Block, Outline, Table
 
 BLOCKS_SENT_AT_ONCE = 8
 PROBE_SECONDS = 20.0  # a block is read back this often, to know how fast a restore would be
-FEWEST_PROBED_BYTES = 64 << 10
 
 Runs = list[list[tuple[int, Outline]]]
 
@@ -34,7 +33,7 @@ class Checkpoints:
             for block, position in zip(some, positions, strict=True):
                 block.stored = position
         largest = max(new, key=lambda block: block.outline.bytes, default=None)
-        if largest and largest.outline.bytes >= FEWEST_PROBED_BYTES and time.monotonic() >= self._probe_at:
+        if largest and largest.outline.bytes >= FEWEST_MEASURED_BYTES and time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + PROBE_SECONDS
             self._fetch(largest.stored or 0, largest.outline)
         return [[[(b.stored or 0, b.outline) for b in run] for run in table.runs] for table, _ in tables]
@@ -50,8 +49,8 @@ class Checkpoints:
 
     def _fetch(self, position: int, outline: Outline) -> Block:
         context = self._context
-        with context.meters.loads(outline.bytes):
-            record: plait.Record = context.board.log.record_at(position)
-            block = context.store.add(rows.decode(record.value or b""), outline.bytes)
+        began, record = time.perf_counter(), context.board.log.record_at(position)
+        block = context.store.add(rows.decode(record.value or b""), outline.bytes)
+        context.meters.loading.note(outline.bytes, began)
         block.stored = position
         return block

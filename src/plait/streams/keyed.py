@@ -21,6 +21,7 @@ from plait.streams.state import Table
 # A key group's checkpoint is taken once a recovery would have to replay more than this.
 MAX_REPLAY_BYTES = 8 << 20
 MAX_REPLAY_MS = 60_000
+PARCEL_BYTES = 4096  # what each counts for beyond its rows, since a replay pays for each
 MAX_SAFEPOINTS = 64
 MAX_RESULT_BYTES = 16 << 20  # past this, the remaining key groups wait for the next epoch
 FEWEST_ROWS_READ = 1 << 18
@@ -90,9 +91,16 @@ class KeyedStage(ShuffledStage):
                 self._operator, table, frames, cursor.watermark, cursor.frontier - 1, epoch.out
             )
             if not results:
-                self.context.meters.replaying.add(size, time.perf_counter() - began)
+                self.context.meters.replaying.note(size, began)
             made += results
-            done.append((replica.commit, cursor, table, replica.commit.taken_bytes + size))
+            done.append(
+                (
+                    replica.commit,
+                    cursor,
+                    table,
+                    replica.commit.taken_bytes + size + PARCEL_BYTES * (len(frames) + 1),
+                )
+            )
             if sum(frame.estimated_size() for frame in made) > MAX_RESULT_BYTES:
                 break
         if made:

@@ -15,7 +15,8 @@ from msgspec import json
 
 import plait
 from plait.streams import shuffle
-from plait.streams.measures import Ratio, Speed
+from plait.streams.controller import silence_seconds
+from plait.streams.measures import Ratio
 from plait.streams.modes import PRIMARY, Duty
 from plait.streams.operators import Operator
 from plait.streams.outputs import JobFailed, Outputs
@@ -29,6 +30,7 @@ MAX_EPOCH_ROWS = 1 << 18
 SMALL_EPOCH_ROWS = 1 << 14
 # The limit on its rows is set so that an epoch works for about this long, or this many times its commit.
 EPOCH_SECONDS, WORK_PER_COMMIT = 0.4, 4
+COMMIT_SLACK, MAX_COMMIT_SECONDS = 4, 300.0
 WAIT_SECONDS = 0.05
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
@@ -49,10 +51,11 @@ class Runner:
         self._reader: plait.Reader[plait.Batch] | None = None
         self._reading: tuple[int, int | None] = (0, None)  # the reader's position, and the job's end
         self._max_rows = FIRST_EPOCH_ROWS
+        self._commit_seconds = 0.0  # the longest of late
         self._complain_at = 0.0
         self._lost: list[int] | None = None  # the commits from which it last could not go on
         self._epochs = self._context.meters.epochs[stage.number] = Ratio()
-        self._speed = self._context.meters.positions[stage.number] = Speed()
+        self._speed = self._context.meters.positions[stage.number] = Ratio()
 
     def run(self) -> None:
         busy = False
@@ -167,11 +170,22 @@ class Runner:
         if out.letters:
             records.append((context.dead_letters, list(map(json.encode, out.letters)), None))
 
+        # If this worker dies in its commit, that holds readers up for about as long as it takes to be missed.
+        limit = max(
+            silence_seconds(context.job), min(COMMIT_SLACK * self._commit_seconds, MAX_COMMIT_SECONDS)
+        )
+
         def append(tx: plait.Atomic) -> None:
+            tx.commit_within(limit)
             for topic, values, keys in records:
                 tx.append_many(topic, values, keys)
 
-        if board.commit(epoch.counted(), append):
+        began = time.perf_counter()
+        try:
+            committed = board.commit(epoch.counted(), append)
+        finally:
+            self._commit_seconds = max(time.perf_counter() - began, self._commit_seconds / 2)
+        if committed:
             for adopt in epoch.on_commit:
                 adopt()
 
@@ -180,12 +194,12 @@ class Runner:
         if (
             covered := max(new.cursor.frontier - old.cursor.frontier for old, new in epoch.chains)
         ) < END // 2:
-            self._speed.add(covered, worked)
+            self._speed.add(worked if covered > SMALL_EPOCH_ROWS else epoch.out.user_seconds, covered)
         if epoch.full:
             spent = worked if self._max_rows > SMALL_EPOCH_ROWS else epoch.out.user_seconds
             room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / max(spent, 1e-6)
             if room > 1 or room < 1 / 2:
-                self._max_rows = min(math.ceil(self._max_rows * min(max(room, 1 / 8), 8)), MAX_EPOCH_ROWS)
+                self._max_rows = min(math.ceil(self._max_rows * min(max(room, 1 / 8), 32)), MAX_EPOCH_ROWS)
 
     def _after_loss(self, error: plait.Trimmed) -> None:
         """As a rule others have moved on, and what is gone is needed no more."""

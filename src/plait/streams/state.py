@@ -7,6 +7,7 @@ and going back to an earlier state costs nothing. Blocks stay in memory while th
 import sqlite3
 import threading
 import weakref
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -136,8 +137,11 @@ class Table:
 
     def find(self, keys: Frame) -> Frame | None:
         """The live rows of the keys that this frame has, and of any others with their hashes."""
-        hashes = keys[HASH].unique().sort() if self.runs else keys[HASH]
-        found = self._current([[_matches(block, hashes) for block in run] for run in self.runs])
+        if not self.runs:
+            return None
+        hashes = keys[HASH].unique().sort()
+        listed = hashes.to_list()
+        found = self._current([[_matches(block, hashes, listed) for block in run] for run in self.runs])
         return _some(found.filter(found[DUE] > self.watermark)) if found is not None else None
 
     def due(self, through: int) -> Frame | None:
@@ -229,11 +233,10 @@ def _between(block: Block, first: int, last: int) -> Frame | None:
     return _some(frame.filter(frame[HASH].is_between(first, last)))
 
 
-def _matches(block: Block, hashes: pl.Series) -> Frame | None:
-    """`hashes` are sorted and distinct."""
+def _matches(block: Block, hashes: pl.Series, listed: list[int]) -> Frame | None:
+    """`hashes` are sorted and distinct, and `listed` has the same."""
     outline = block.outline
-    wanted = hashes.filter((hashes >= outline.first_hash) & (hashes <= outline.last_hash))
-    if not len(wanted):
+    start, stop = bisect_left(listed, outline.first_hash), bisect_right(listed, outline.last_hash)
+    if start == stop:
         return None
-    frame = block.frame
-    return _some(frame.filter(frame[HASH].is_in(wanted.implode())))
+    return _some(block.frame.filter(pl.col(HASH).is_in(pl.lit(hashes[start:stop]).implode())))
