@@ -79,7 +79,7 @@ class Client:
 
     async def commit(self, writes: Sequence[Write], verdict: Verdict | None = None) -> None:
         try:
-            transaction = self.log.transaction()
+            transaction = await self.log.transaction().__aenter__()  # left by hand, to name its judge
             for write in writes:
                 headers = self._random.choice([None, None, {"alone": b""}])
                 place = {"partition": write.partition, "expect_offset": write.expect_offset}
