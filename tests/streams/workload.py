@@ -34,7 +34,8 @@ def running_total(row, state):
 
 
 def remind(row, state):
-    state.set_timer(row["ts"] + 3000)
+    """Two timers at one time would be one or two, by whether the first had fired. So each has its own."""
+    state.set_timer(row["ts"] + 3000 + row["id"] % 100 / 100)
 
 
 def hold_at_random(row, state):
@@ -153,7 +154,7 @@ def expected(pairs):
         .select("id", pl.when(tier > 0).then(tier)),
         "deduplicated": orders.filter((ts >= newest_before + 20_000).fill_null(True)).select("id"),
         "totals": orders.select("id", total=amount.cum_sum().over("user")),
-        "timers": orders.select("user", at=ts + 3000).unique(),
+        "timers": orders.select("user", at=ts + 3000),
         "random": orders.select("id"),
     }
     return {topic: frame.to_dicts() for topic, frame in results.items()}
