@@ -10,6 +10,7 @@ from plait.cluster.sequencing import Sequencing
 from plait.log.intake import Intake
 from plait.log.ledger import Snapshot
 from plait.log.ordered_reads import OrderedReader
+from plait.machines.coordinator.transactions import LateCall
 from plait.ordering.box import Box
 from plait.ordering.changes import TakeOver
 from plait.storage.annex import Annex
@@ -47,6 +48,7 @@ CALLS = [
     ("annex copy", Annex, "seal", lambda *_: True),
     ("prune", Box, "prune", lambda *_: True),
     ("recover", Box, "restore", lambda *_: True),
+    ("late call refused", LateCall, "__init__", lambda *_: True),
 ]
 EXPECTED_LOGS = {
     "index rebuilt": r"rebuilding the index",
@@ -56,7 +58,6 @@ EXPECTED_LOGS = {
     "group outlasts an outage": r"^group \S+ is still waiting",
     "group left without a commit": r"^group \S+ may repeat some records",
     "Kafka client turned away": r"closing the connection .* has not joined its cluster yet",
-    "late call refused": r"closing the connection .* older than its producer's open transaction",
     "hoarder closed": r"closing the connection .* others need the memory",
     "etcd does not answer": r"^(no etcd endpoint is reachable|etcd has no quorum)$",
     "etcd answers again": r"etcd answers again",
