@@ -27,6 +27,7 @@ class Engine:
     guarantee: str
     windows: int
     packages: tuple[str, ...] = ()
+    takes_many_keys: bool = True
 
     def command(self) -> list[str]:
         script = str(JOBS / f"on_{self.key}.py")
@@ -48,7 +49,14 @@ PLAIT = Engine("Plait", "plait", "exactly once", 15)
 ENGINES = [
     PLAIT,
     Engine("Quix Streams", "quix", "exactly once", 1, ("quixstreams==3.28.1",)),
-    Engine("Bytewax", "bytewax", "at least once", 2, ("bytewax==0.21.1", "confluent-kafka", "msgspec")),
+    Engine(
+        "Bytewax",
+        "bytewax",
+        "at least once",
+        2,
+        ("bytewax==0.21.1", "confluent-kafka", "msgspec"),
+        takes_many_keys=False,  # with a million, a run had not ended after 100 s
+    ),
     # It cannot be imported with the latest opentelemetry-sdk.
     Engine("Pathway", "pathway", "at least once", 2, ("pathway==0.33.0", "opentelemetry-sdk<1.40")),
 ]

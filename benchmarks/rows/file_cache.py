@@ -104,7 +104,7 @@ def cold(plan: Plan) -> Iterator[Outcome]:
             rounds = [{name: run(name, *work) for name in (PLAIT, FRESH)} for _ in range(plan.runs)]
             ours, fresh = results = _results(case, rounds)
             yield Outcome(
-                results, [ratio("time", "records_per_second", fresh, ours, Target(1.2, at_most=True))]
+                results, [ratio("files/s", "records_per_second", fresh, ours, Target(1.2, at_most=True))]
             )
 
 

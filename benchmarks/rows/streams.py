@@ -22,8 +22,10 @@ from benchmarks.trials import new_topic
 from benchmarks.usage import machine_cpu_seconds
 
 WINDOW_MS = 10_000
+FIRST_MS = 1_800_000_000_000  # in a window that starts at 0, Quix Streams scans every key for each event
 WINDOW_EVENTS = 200_000
 QUICK_WINDOW_EVENTS = 2000
+FEW_KEYS = 1000
 PATIENCE_SECONDS = 180
 LONE_RECORDS = 500
 
@@ -47,6 +49,7 @@ class Bench:
         """For the function, each key has a multiple of 100 events, so its last one gives a result."""
         topic, number, answers = new_topic(), pl.int_range(window_events), []
         for window in range(windows):
+            start = FIRST_MS + window * WINDOW_MS
             scattered = (number + window * window_events).hash(1)
             user = (
                 scattered % keys
@@ -54,18 +57,17 @@ class Bench:
                 else (number % min(keys, window_events // 100)).shuffle(window)
             )
             events = pl.select(
-                ts=window * WINDOW_MS + number * WINDOW_MS // window_events,
+                ts=start + number * WINDOW_MS // window_events,
                 user="user-" + user.cast(pl.String),
                 amount=(scattered // keys % 1000).cast(pl.Int64),
             )
             append(self.log, topic, events)
             sums = events.group_by("user").agg(count=pl.len().cast(pl.Int64), total=pl.col("amount").sum())
-            answers.append(sums.with_columns(window_start=pl.lit(window * WINDOW_MS, pl.Int64)))
+            answers.append(sums.with_columns(window_start=pl.lit(start, pl.Int64)))
         answer = pl.concat(answers)
         if work == "windows":  # one more event closes the last of them
-            append(
-                self.log, topic, pl.DataFrame({"ts": (windows + 1) * WINDOW_MS, "user": "end", "amount": 0})
-            )
+            end = FIRST_MS + (windows + 1) * WINDOW_MS
+            append(self.log, topic, pl.DataFrame({"ts": end, "user": "end", "amount": 0}))
         else:
             answer = answer.drop("window_start").group_by("user").sum()
         return Input(topic, windows * window_events, answer)
@@ -149,13 +151,13 @@ def _compare(plan: Plan, work: str, key_counts: tuple[int, ...], target: Target)
             if not plan.includes_case(case := f"{keys:,} keys"):
                 continue
             print(f"  {case}", file=sys.stderr)
-            inputs = {n: rig.fill(work, keys, n, size) for n in {engine.windows for engine in engines}}
+            able = [engine for engine in engines if engine.takes_many_keys or keys <= FEW_KEYS]
+            inputs = {n: rig.fill(work, keys, n, size) for n in {engine.windows for engine in able}}
             rounds = [
-                {e: rig.sample(e, work, inputs[e.windows], starts[e]) for e in engines}
-                for _ in range(plan.runs)
+                {e: rig.sample(e, work, inputs[e.windows], starts[e]) for e in able} for _ in range(plan.runs)
             ]
             yield by_throughput(
-                [Result(case, e.name, e.guarantee, [r[e] for r in rounds]) for e in engines], target
+                [Result(case, e.name, e.guarantee, [r[e] for r in rounds]) for e in able], target
             )
 
 
