@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Layer = Literal["connection", "replicas", "sequencer", "consensus"]
+Layer = Literal["connection", "replicas", "sequencer", "consensus", "bucket"]
 
 
 class Error(Exception):

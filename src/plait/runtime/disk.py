@@ -32,16 +32,20 @@ def _sync(descriptor: int, *, names: bool = False) -> None:
         os.fdatasync(descriptor)
 
 
-def _make_directory(path: Path) -> None:
+def make_directory(path: Path) -> None:
     if path.is_dir():
         return
-    _make_directory(path.parent)
+    make_directory(path.parent)
     path.mkdir(mode=0o700, exist_ok=True)
-    parent = os.open(path.parent, os.O_RDONLY)
+    sync_path(path.parent)
+
+
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        _sync(parent, names=True)
+        _sync(descriptor, names=True)
     finally:
-        os.close(parent)
+        os.close(descriptor)
 
 
 class LocalFile:
@@ -88,7 +92,7 @@ class LocalDisk:
 
     def __init__(self, path: Path, *, create: bool = True) -> None:
         if create:
-            _make_directory(path)
+            make_directory(path)
         self._path = path
         self._directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:

@@ -1,0 +1,3 @@
+from tests.buckets import moto, s3
+
+__all__ = ["moto", "s3"]
