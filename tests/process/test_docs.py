@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/objects.md", "docs/available.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/export.md", "docs/objects.md", "docs/available.md"]
+)
 def test_the_examples_run(page, plait_log, monkeypatch):
     monkeypatch.setenv("PLAIT_SERVER", plait_log.address)
     names = {}

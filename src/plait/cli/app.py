@@ -19,6 +19,7 @@ COMMANDS = {
     "cluster": ("cluster:cluster", "Run etcd and three servers on this machine, to try a cluster out."),
     "append": ("append:append", "Append files or standard input to a topic, one record a line."),
     "read": ("read:read", "Print records in the total order."),
+    "export": ("export:export", "Write topics to a Parquet file, or as JSON lines."),
     "mirror": ("mirror:mirror", "Copy topics from Kafka into Plait, resumably and without duplicates."),
     "status": ("status:status", "Show the log's health. Exits 0 only if appends can succeed now."),
     "topic": ("topic:app", "Create, list, describe, configure, trim and delete topics."),

@@ -56,7 +56,7 @@ def read(
         skip_removed: Pass over records that were trimmed or have expired, instead of failing.
     """
     place = None if start is None else parse_place(start)
-    render = _json_lines if json else _value_lines
+    render = json_lines if json else _value_lines
     mode = os.fstat(sys.stdout.fileno()).st_mode
     # A bar would garble whatever else draws on the terminal, such as a pager.
     with (
@@ -92,23 +92,23 @@ def _value_lines(batch: plait.Batch) -> bytes:
         return b"".join((value or b"") + b"\n" for value in batch.values)
 
 
-def _json_lines(batch: plait.Batch) -> bytes:
+def json_lines(batch: plait.Batch) -> bytes:
     return msgspec.json.Encoder().encode_lines(
         JsonRecord(
             r.position,
             r.topic,
             r.partition,
             r.offset,
-            _shown(r.key),
-            _shown(r.value),
-            _headers(r.header_pairs) if r.header_pairs else {},
+            shown(r.key),
+            shown(r.value),
+            shown_headers(r.header_pairs) if r.header_pairs else {},
             r.timestamp,
         )
         for r in batch
     )
 
 
-def _shown(data: bytes | None) -> Shown:
+def shown(data: bytes | None) -> Shown:
     if data is None:
         return None
     try:
@@ -117,8 +117,8 @@ def _shown(data: bytes | None) -> Shown:
         return Binary(data)
 
 
-def _headers(pairs: Sequence[tuple[str, bytes | None]]) -> dict[str, Shown | list[Shown]]:
+def shown_headers(pairs: Sequence[tuple[str, bytes | None]]) -> dict[str, Shown | list[Shown]]:
     grouped: dict[str, list[Shown]] = {}
     for name, value in pairs:
-        grouped.setdefault(name, []).append(_shown(value))
+        grouped.setdefault(name, []).append(shown(value))
     return {name: values[0] if len(values) == 1 else values for name, values in grouped.items()}

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import Any, Literal, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from plait.client.available.ids import AsyncIds
 from plait.client.available.objects import AsyncAvailable
@@ -17,7 +17,7 @@ from plait.client.machines import Machine
 from plait.client.objects.claim import Held
 from plait.client.objects.handle import Fence, Spaces
 from plait.client.objects.namespace import DEFAULT_NAMESPACE, AsyncNamespace
-from plait.client.reading import AsyncReader, Reading, Start, as_batches, as_records
+from plait.client.reading import AsyncReader, Reading, Start, as_batches, as_frames, as_records, one_frame
 from plait.client.records import Batch, Record, next_batch
 from plait.client.route import Placement
 from plait.client.session import (
@@ -49,6 +49,9 @@ from plait.wire import messages as m
 from plait.wire import objects as o
 from plait.wire.kafka.codes import Code
 from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
+
+if TYPE_CHECKING:
+    import polars as pl
 
 # How long leaving a block through Ctrl-C or cancellation waits for the records already sent.
 INTERRUPTED_FLUSH_SECONDS = 2.0
@@ -196,6 +199,34 @@ class AsyncLog(AsyncNamespace):
     ) -> AsyncReader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
         return AsyncReader(self._reading(topics, start, False, skip_removed, as_batches, end))
+
+    def read_frames(
+        self,
+        *topics: str,
+        schema: Mapping[str, Any] | None = None,
+        keep_misfits: bool = False,
+        start: Start = None,
+        end: int | None = None,
+        skip_removed: bool = False,
+    ) -> "AsyncReader[pl.DataFrame]":
+        """`read` as Polars frames, each what `Batch.to_polars` makes of a batch."""
+        unpack = as_frames(schema, keep_misfits)
+        return AsyncReader(self._reading(topics, start, False, skip_removed, unpack, end))
+
+    async def read_frame(
+        self,
+        *topics: str,
+        schema: Mapping[str, Any] | None = None,
+        keep_misfits: bool = False,
+        start: Start = None,
+        end: int | None = None,
+        skip_removed: bool = False,
+    ) -> "pl.DataFrame":
+        """All of `read_frames` as one frame, which has its columns even if there are no records."""
+        frames = self.read_frames(
+            *topics, schema=schema, keep_misfits=keep_misfits, start=start, end=end, skip_removed=skip_removed
+        )
+        return one_frame([frame async for frame in frames], schema, keep_misfits)
 
     @overload
     def subscribe(

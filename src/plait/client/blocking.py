@@ -4,12 +4,12 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 
 from plait.client.aio import AsyncLog, is_interrupt
 from plait.client.available.ids import Ids
@@ -20,7 +20,7 @@ from plait.client.engine import Engine, Work
 from plait.client.group_reading import GroupReader, GroupReading
 from plait.client.objects.handle import Fence
 from plait.client.objects.namespace import Namespace
-from plait.client.reading import Reader, Reading, Start, as_batches, as_records
+from plait.client.reading import Reader, Reading, Start, as_batches, as_frames, as_records, one_frame
 from plait.client.records import Batch, Record
 from plait.client.route import Placement
 from plait.client.session import (
@@ -36,6 +36,9 @@ from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
 from plait.transport.channel import Closed
 from plait.wire.address import Address
+
+if TYPE_CHECKING:
+    import polars as pl
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -222,6 +225,34 @@ class Log(Namespace):
     ) -> Reader[Batch]:
         """`read` in bulk: each batch has its records' values, positions and so on as lists."""
         return Reader(self._log._reading(topics, start, False, skip_removed, as_batches, end), self._run)
+
+    def read_frames(
+        self,
+        *topics: str,
+        schema: Mapping[str, Any] | None = None,
+        keep_misfits: bool = False,
+        start: Start = None,
+        end: int | None = None,
+        skip_removed: bool = False,
+    ) -> "Reader[pl.DataFrame]":
+        """`read` as Polars frames, each what `Batch.to_polars` makes of a batch."""
+        unpack = as_frames(schema, keep_misfits)
+        return Reader(self._log._reading(topics, start, False, skip_removed, unpack, end), self._run)
+
+    def read_frame(
+        self,
+        *topics: str,
+        schema: Mapping[str, Any] | None = None,
+        keep_misfits: bool = False,
+        start: Start = None,
+        end: int | None = None,
+        skip_removed: bool = False,
+    ) -> "pl.DataFrame":
+        """All of `read_frames` as one frame, which has its columns even if there are no records."""
+        frames = self.read_frames(
+            *topics, schema=schema, keep_misfits=keep_misfits, start=start, end=end, skip_removed=skip_removed
+        )
+        return one_frame(frames, schema, keep_misfits)
 
     @overload
     def subscribe(self, *topics: str, start: Start = None, skip_removed: bool = False) -> Reader[Record]: ...

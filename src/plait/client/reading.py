@@ -4,11 +4,11 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from operator import length_hint
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,6 +17,9 @@ from plait.client.values import as_natural, as_place, as_topic
 from plait.errors import Error, Unavailable
 from plait.transport.channel import Channel, Closed
 from plait.wire import messages as m
+
+if TYPE_CHECKING:
+    import polars as pl
 
 LONG_POLL_MS = 20_000
 UNDECIDED_WAIT_MS = 200  # at a time, for a read that an open transaction holds up
@@ -35,6 +38,20 @@ def as_records(batch: Batch) -> Iterable[Record]:
 
 def as_batches(batch: Batch) -> Iterable[Batch]:
     return (batch,) if batch else ()
+
+
+def as_frames(schema: Mapping[str, Any] | None, keep_misfits: bool) -> Callable[[Batch], Iterable[Any]]:
+    Batch([]).to_polars(schema)  # a bad schema or a missing extra fails now, with records or without
+    return lambda batch: [some.to_polars(schema, keep_misfits=keep_misfits) for some in as_batches(batch)]
+
+
+def one_frame(
+    frames: Iterable["pl.DataFrame"], schema: Mapping[str, Any] | None, keep_misfits: bool
+) -> "pl.DataFrame":
+    whole = Batch([]).to_polars(schema, keep_misfits=keep_misfits)
+    for frame in frames:
+        whole.vstack(frame, in_place=True)
+    return whole
 
 
 class Place(NamedTuple, Generic[T]):

@@ -1,9 +1,10 @@
 """What readers get: records one by one, or many as columns."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, count, islice, repeat
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -12,8 +13,31 @@ from plait.wire.batch import is_dense, read_header
 from plait.wire.messages import Page, Span
 from plait.wire.records import RawRecord
 
+if TYPE_CHECKING:
+    import polars as pl
+    import pyarrow as pa
+
 # Batches are expanded and decoded only this far ahead of the reader, which keeps them in the CPU's cache.
 BATCH_EXPANDED_BYTES = 512 << 10
+# Beside the fields of a decoded value, the record's own have these names.
+OWN_COLUMNS = frozenset(
+    [
+        "_position",
+        "_topic",
+        "_partition",
+        "_offset",
+        "_timestamp",
+        "_key",
+        "_headers",
+        "_tombstone",
+        "_misfit",
+    ]
+)
+
+
+def column_name(field: str) -> str:
+    """A field that is named like one of the record's own, bar any `_` at its end, gets one more there."""
+    return field + "_" if field.rstrip("_") in OWN_COLUMNS else field
 
 
 class Record(Struct, gc=False):
@@ -85,6 +109,48 @@ class Batch:
     def partitions(self) -> list[int]:
         return list(chain.from_iterable(repeat(p.span.partition, len(p.numbers)) for p in self._parts))
 
+    def to_polars(
+        self, schema: Mapping[str, Any] | None = None, *, keep_misfits: bool = False
+    ) -> "pl.DataFrame":
+        """A row for each record. With `schema`, the values are JSON objects, and its fields become columns.
+
+        A value that does not fit raises Invalid, unless `keep_misfits`, which puts it in a column of its own.
+        """
+        from plait.client import frames  # Polars is an extra, and slow to import
+
+        if schema is None:
+            return frames.raw_frame(self)
+        return frames.decoded_frame(self, frames.decoder_for(schema), keep_misfits=keep_misfits)
+
+    def to_arrow(self, schema: Mapping[str, Any] | None = None, *, keep_misfits: bool = False) -> "pa.Table":
+        """`to_polars`, as a table of PyArrow's."""
+        return self.to_polars(schema, keep_misfits=keep_misfits).to_arrow()
+
+    def places(self) -> list[tuple[str, int, int]]:
+        """Topics and partitions, each with the number of records in a row that it has."""
+        return [(p.span.topic, p.span.partition, len(p.numbers)) for p in self._parts if p.numbers]
+
+    def envelopes(self) -> tuple[list[int], list[int | None], list[bytes | None], list[Any]]:
+        """The offsets, timestamps, keys and header pairs, in one pass."""
+        offsets: list[int] = []
+        timestamps: list[int | None] = []
+        keys: list[bytes | None] = []
+        headers: list[Any] = []
+        for part in self._parts:
+            if _uniform_size(part) is None:
+                raw = list(_raw(part))
+                offsets += [record.offset for record in raw]
+                timestamps += [record.timestamp for record in raw]
+                keys += [record.key for record in raw]
+                headers += [record.headers for record in raw]
+            else:
+                first, size = next(_raw(part)), len(part.numbers)
+                offsets += range(first.offset, first.offset + size)
+                timestamps += [first.timestamp] * size
+                keys += [None] * size
+                headers += [()] * size
+        return offsets, timestamps, keys, headers
+
     def next_offsets(self) -> dict[tuple[str, int], int]:
         """By topic and partition, the offset that follows this batch's records."""
         return {
@@ -143,13 +209,17 @@ def _raw(part: _Part) -> Iterator[RawRecord]:
     return islice(records.records(part.plain), part.skipped, part.skipped + len(part.numbers))
 
 
-def _uniform_values(part: _Part) -> list[bytes] | None:
-    span, plain = part.span, part.plain
+def _uniform_size(part: _Part) -> int | None:
+    """None unless its records are numbered from 0, without a gap, and alike but for their values."""
     if len(part.numbers) < uniform.MIN_RECORDS:
         return None
-    stored = read_header(plain).count
-    size = uniform.value_size(plain, stored)  # None unless they are numbered from 0, without a gap
-    return None if size is None else uniform.values(plain, stored, size)[span.skip : span.stop]
+    return uniform.value_size(part.plain, read_header(part.plain).count)
+
+
+def _uniform_values(part: _Part) -> list[bytes] | None:
+    if (size := _uniform_size(part)) is None:
+        return None
+    return uniform.values(part.plain, read_header(part.plain).count, size)[part.span.skip : part.span.stop]
 
 
 def _decode(part: _Part) -> Iterator[Record]:

@@ -9,6 +9,7 @@ from typing import Literal
 import polars as pl
 
 from plait import Invalid
+from plait.columns import EPOCH, FIRST_TIME, LAST_TIME, MICROSECOND
 from plait.streams.rows import TIME, integers
 
 Duration = str | timedelta
@@ -16,21 +17,17 @@ Unit = Literal["s", "ms", "us", "ns"]
 
 SECOND = 1_000_000
 MAX_DURATION = timedelta(days=36_500)
-_MICROSECOND = timedelta(microseconds=1)
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-FIRST_TIME = (datetime.min.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
-LAST_TIME = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
 _MICROSECONDS_IN = {"s": SECOND, "ms": 1000, "us": 1}
 
 
 def microseconds(name: str, duration: Duration, *, may_be_zero: bool = False) -> int:
     if isinstance(duration, str) and re.fullmatch(r"([0-9]{1,6}(us|ms|s|m|h|d|w))+", duration):
-        duration = pl.select(pl.lit(_EPOCH).dt.offset_by(duration) - _EPOCH).item()
+        duration = pl.select(pl.lit(EPOCH).dt.offset_by(duration) - EPOCH).item()
     if not isinstance(duration, timedelta):
         raise Invalid(f"{name} is a timedelta, or text such as 500ms, 10s, 1h30m or 7d; not {duration!r}")
     if not timedelta(0) <= duration <= MAX_DURATION or not (duration or may_be_zero):
         raise Invalid(f"{name} must be {'0 or more' if may_be_zero else 'above 0'}, and at most 100 years")
-    return duration // _MICROSECOND
+    return duration // MICROSECOND
 
 
 def in_words(duration: int) -> str:
@@ -104,5 +101,5 @@ def _from_iso(column: pl.Series) -> pl.Series:
 def _parse(text: str | None) -> int | None:
     with suppress(ValueError, TypeError):
         time = datetime.fromisoformat(text or "")
-        return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
+        return (time.replace(tzinfo=time.tzinfo or UTC) - EPOCH) // MICROSECOND
     return None
