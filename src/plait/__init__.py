@@ -27,7 +27,15 @@ from plait.errors import (
     WrongType,
 )
 from plait.wire.groups import GroupInfo, MemberInfo, OffsetInfo
-from plait.wire.messages import HoldInfo, PartitionInfo, ServerInfo, ShardInfo, Status, TopicInfo
+from plait.wire.messages import (
+    HoldInfo,
+    PartitionInfo,
+    ServerInfo,
+    ShardInfo,
+    Status,
+    TopicInfo,
+    TransactionInfo,
+)
 from plait.wire.objects import ObjectInfo
 from plait.wire.topics import Compaction, Pin, check_topic_name
 
@@ -73,6 +81,7 @@ __all__ = [
     "TooLarge",
     "TopicInfo",
     "Transaction",
+    "TransactionInfo",
     "Trimmed",
     "Unavailable",
     "WrongType",

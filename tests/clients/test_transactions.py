@@ -1,5 +1,7 @@
 """Kafka's transactions."""
 
+import time
+
 import pytest
 from confluent_kafka import KafkaException, TopicPartition
 from kafka.protocol import consumer as consuming
@@ -8,7 +10,7 @@ from kafka.protocol import producer as protocol
 from plait.wire.batch import TRANSACTIONAL
 from plait.wire.kafka.codes import Code
 from tests.clients.drivers import Confluent, KafkaPython, move_partitions
-from tests.clients.raw import FOR_EVER_MS, RawClient, altered, batch, fetch_request, values_in
+from tests.clients.raw import CLASSES, FOR_EVER_MS, RawClient, altered, batch, fetch_request, values_in
 from tests.servers import wait_until
 
 
@@ -120,9 +122,9 @@ class Writer:
         reply = self._raw.call(protocol.AddPartitionsToTxnRequest(version=3, **fields))
         return reply.results_by_topic_v3_and_below[0].results_by_partition[0].partition_error_code
 
-    def produce(self, value):
+    def produce(self, value, topic="t"):
         data = batch(value, producer=self.producer, epoch=self.epoch, sequence=self.sequence)
-        code = self._raw.produce("t", altered(data, attributes=TRANSACTIONAL)).error_code
+        code = self._raw.produce(topic, altered(data, attributes=TRANSACTIONAL)).error_code
         self.sequence += not code
         return code
 
@@ -198,6 +200,26 @@ def test_a_late_batch_is_refused_and_hangs_nothing(raw, log, server):
     server.kill()
     server.start()
     assert values(log) == [b"next"]
+
+
+def test_a_late_batch_does_not_join_the_next_transaction_in_another_partition(raw, log, server):
+    log.create_topic("other")
+    writer = Writer(raw)
+    assert (writer.begin(), writer.end(False), writer.begin("other")) == (0, 0, 0)
+    assert writer.produce(b"late") == Code.INVALID_PRODUCER_EPOCH
+    server.kill()
+    server.start()
+    with RawClient(server.address) as writer._raw:
+        assert writer.produce(b"late") == Code.INVALID_PRODUCER_EPOCH
+        assert (writer.begin(), writer.produce(b"added")) == (0, 0)
+        [found] = writer._raw.call(
+            CLASSES["DescribeTransactionsRequest"](version=0, transactional_ids=["x"])
+        ).transaction_states
+    assert {topic.topic: topic.partitions for topic in found.topics} == {"t": [0], "other": [0]}
+    assert 0 <= time.time() * 1000 - found.transaction_start_time_ms < 60_000
+    with RawClient(server.address) as writer._raw:
+        assert writer.end(True) == Code.NONE
+    assert values(log) == [b"added"]
 
 
 def test_a_delayed_end_cannot_commit_the_next_transaction(raw, server, log):

@@ -4,7 +4,10 @@ import plait
 from plait.cli.options import Json, Server, connect
 from plait.cli.output import print_fields, print_json
 from plait.cli.server import print_servers
+from plait.cli.units import show_duration
 from plait.wire.messages import Problem
+
+SHOWN_TOPICS = 5
 
 
 def status(*, server: Server = None, json: Json = False) -> int:
@@ -45,10 +48,23 @@ def _print(report: plait.Status) -> None:
         print()
     for hold in holds:
         print(f"hold: {hold.name} keeps topic {hold.topic} from position {hold.position}, despite retention")
+    if report.long_transactions:
+        print()
+    for transaction in report.long_transactions:
+        print(_transaction(transaction))
     if report.problems:
         print()
     for problem in report.problems:
         print(f"problem ({problem.layer}): {problem.message}")
+
+
+def _transaction(found: plait.TransactionInfo) -> str:
+    who = repr(found.name) if found.name else f"producer {found.producer}"
+    topics = ", ".join(found.topics[:SHOWN_TOPICS] + ["others"] * (len(found.topics) > SHOWN_TOPICS))
+    return (
+        f"transaction: {who} has been open for {found.open_ms // 1000} s, with a timeout of"
+        f" {show_duration(found.timeout_ms)}; readers of {topics or 'what it wrote'} wait for it"
+    )
 
 
 def _sequencer(report: plait.Status) -> str:

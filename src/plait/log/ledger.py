@@ -145,9 +145,13 @@ def _record(state: State, partition: Partition, append: Append, time_ms: int, in
         raise Corrupt(f"position {append.position} has offset {append.offset}, but {end.offset} is next")
     if not append.offset:
         end.first_position = append.position
-    if header.attributes & TRANSACTIONAL and not transactions.enlist(state, end, header, append.position):
+    if header.attributes & TRANSACTIONAL and not transactions.enlist(
+        state, partition, header, append.position
+    ):
         # Its offsets stay empty: the batches behind it were stamped already.
-        append.void = StaleProducer("the batch's transaction is not open; it may have timed out")
+        append.void = StaleProducer(
+            "the producer has no transaction open in this partition; it may have timed out"
+        )
         end.offset, end.position = end.offset + header.count, append.position + header.count
         return
     if header.max_timestamp > end.peak_timestamp:

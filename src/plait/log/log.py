@@ -44,6 +44,7 @@ class Log:
         self.order = order
         self.state = local.ledger.state
         self.watchers = local.watchers
+        self.now_ms = local.runtime.now_ms
         self.archive = Archive(self.state, local.holdings, order, local.limits)
         self.ordered = OrderedReader(self.state, self.archive, local.limits)
 
@@ -167,6 +168,9 @@ class Log:
 
     async def begin(self, producer: int, epoch: int, timeout_ms: int, judge: Topic | None) -> TransactionId:
         change = changes.BeginTransaction(producer, epoch, timeout_ms, judge.number if judge else None)
+        return (await self._change(change, Transaction)).id
+
+    async def add_partitions(self, change: changes.AddPartitions) -> TransactionId:
         return (await self._change(change, Transaction)).id
 
     async def end(self, transaction: TransactionId, *, commit: bool) -> bool:

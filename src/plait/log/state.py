@@ -138,6 +138,9 @@ class Transaction(Struct, array_like=True, frozen=True, gc=False):
     since: int
     timeout_ms: int
     judge: int | None
+    began_ms: int = 0
+    name: str = ""
+    keys: tuple[int, ...] | None = None  # sorted, of the partitions that it may write to; None for all
 
 
 class Aborted(Struct, array_like=True, frozen=True, gc=False):
@@ -170,6 +173,7 @@ class State(Struct, dict=True, eq=False):
     aborts_swept: dict[int, int] = {}  # by server: of how many of the first it holds no batch
     aborts_forgotten: int = 0
     last_decision_cut: int = 0
+    added_partitions: int = 0  # to all open transactions together
 
     # A single server has none of these.
     servers: dict[int, Server] = {}

@@ -5,15 +5,19 @@ open when the batch is ordered, and counts unless that one is still open or is l
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from plait.errors import Conflict, OutcomeUnknown, TooLarge
 from plait.log.state import Aborted, Partition, State, Transaction
-from plait.ordering.changes import BeginTransaction, EndTransaction, Progress
+from plait.ordering.changes import AddPartitions, BeginTransaction, EndTransaction, Progress
 from plait.wire.batch import TRANSACTIONAL, BatchHeader
 from plait.wire.messages import TransactionId
 
 MAX_OPEN_TRANSACTIONS = 100_000
+MAX_ADDED_PARTITIONS = 1_000_000
 
 _since = attrgetter("since")
 
@@ -22,16 +26,42 @@ def begin(state: State, change: BeginTransaction) -> Transaction:
     if found := state.transactions.get(change.producer):
         if (found.id.epoch, found.judge) != (change.epoch, change.judge):
             raise Conflict("the producer has another transaction open")
-        return found
-    if len(state.transactions) >= MAX_OPEN_TRANSACTIONS:
+    elif len(state.transactions) >= MAX_OPEN_TRANSACTIONS:
         raise TooLarge(f"there are already {MAX_OPEN_TRANSACTIONS} open transactions, which is the limit")
-    opened = state.transactions[change.producer] = Transaction(
-        TransactionId(change.producer, change.epoch, state.head.cut),
-        state.head.tail,
-        change.timeout_ms,
-        change.judge,
-    )
-    return opened
+    else:
+        head = state.head
+        identity = TransactionId(change.producer, change.epoch, head.cut)
+        found = Transaction(identity, head.tail, change.timeout_ms, change.judge, head.time_ms)
+        if isinstance(change, AddPartitions):
+            found = replace(found, name=change.name, keys=())
+    if isinstance(change, AddPartitions) and (new := not_added(state, found, change.partitions)):
+        if state.added_partitions + len(new) > MAX_ADDED_PARTITIONS:
+            raise TooLarge(f"open transactions may have {MAX_ADDED_PARTITIONS} partitions in all")
+        state.added_partitions += len(new)
+        found = replace(found, keys=tuple(sorted([*(found.keys or ()), *new])))
+    state.transactions[change.producer] = found
+    return found
+
+
+def not_added(
+    state: State, transaction: Transaction | None, partitions: Iterable[tuple[str, int]]
+) -> dict[int, tuple[str, int]]:
+    """By key, those of the partitions that exist, and that it may not write to yet."""
+    found = {}
+    for name, index in partitions:
+        if (topic := state.find(name)) and 0 <= index < len(topic.partitions):
+            key = topic.partitions[index].key
+            if not (transaction and _may_write(transaction, key)):
+                found[key] = (name, index)
+    return found
+
+
+def partitions_of(state: State, transaction: Transaction) -> dict[str, list[int]]:
+    """Those that were added to it, by topic."""
+    found: dict[str, list[int]] = {}
+    for partition in filter(None, map(state.partitions.get, transaction.keys or ())):
+        found.setdefault(state.topic_of(partition.key).name, []).append(partition.index)
+    return found
 
 
 def end(state: State, change: EndTransaction) -> bool:
@@ -39,6 +69,7 @@ def end(state: State, change: EndTransaction) -> bool:
     producer, _, cut = change.id
     if found := find(state, change.id):
         del state.transactions[producer]
+        state.added_partitions -= len(found.keys or ())
         state.last_decision_cut = state.head.cut
         if not change.commit:
             aborted = Aborted(found.since, state.head.tail, cut, state.aborts)
@@ -77,10 +108,10 @@ def find(state: State, transaction: TransactionId) -> Transaction | None:
     return found if found and found.id == transaction else None
 
 
-def enlist(state: State, end: Progress, header: BatchHeader, position: int) -> bool:
+def enlist(state: State, partition: Partition, header: BatchHeader, position: int) -> bool:
     """Note a transactional batch as it is ordered. Returns False if it came too late for its transaction."""
-    found = state.transactions.get(header.producer)
-    if found is None or found.id.epoch != header.producer_epoch:
+    found, end = state.transactions.get(header.producer), partition.end
+    if found is None or found.id.epoch != header.producer_epoch or not _may_write(found, partition.key):
         return False
     if end.undecided.get(header.producer, (0, -1))[1] < found.since:
         end.undecided[header.producer] = (end.offset, position)
@@ -114,3 +145,8 @@ def is_aborted(state: State, header: BatchHeader, position: int) -> bool:
         return False
     before = bisect_right(listed, position, key=_since)
     return before > 0 and position < listed[before - 1].until
+
+
+def _may_write(transaction: Transaction, key: int) -> bool:
+    keys = transaction.keys
+    return keys is None or bisect_left(keys, key) < bisect_right(keys, key)

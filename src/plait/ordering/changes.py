@@ -144,6 +144,13 @@ class BeginTransaction(_Change, frozen=True):
     judge: int | None
 
 
+class AddPartitions(BeginTransaction, frozen=True):
+    """Kafka's way to begin one, or widen it: it may write only to the partitions that were added."""
+
+    name: str  # its transactional id, or the start of a long one
+    partitions: list[tuple[str, int]]
+
+
 class EndTransaction(_Change, frozen=True):
     """The one marker for all its partitions."""
 
@@ -224,6 +231,6 @@ class Prune(_Change, frozen=True):
 Change = (
     AddShard | FinalizeShard | AddCopy
     | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HoldTopic | HandOver
-    | BeginTransaction | EndTransaction | Swept | Unswept
+    | BeginTransaction | AddPartitions | EndTransaction | Swept | Unswept
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

@@ -116,6 +116,9 @@ class Connection(asyncio.Protocol):
         peer = self._transport.get_extra_info("peername")
         return str(peer[0]) if isinstance(peer, tuple) else "localhost"
 
+    def next_number(self) -> int:
+        return next(self._shared.numbers)
+
     def moved_bytes(self) -> int:
         return self._bytes - self._transport.get_write_buffer_size()
 

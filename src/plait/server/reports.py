@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Literal, TypeVar
 
 from plait.errors import Unavailable
@@ -10,11 +11,14 @@ from plait.log import membership
 from plait.log.log import Log
 from plait.log.queries import Inspection
 from plait.log.state import NO_SERVER, Partition, Server, Shard, Topic
+from plait.log.transactions import partitions_of
 from plait.wire import messages as m
 from plait.wire.topics import Retention
 
 # How long a status waits for etcd, and for each other server.
 STATUS_WAIT_SECONDS = 1.5
+LONG_TRANSACTION_MS = 10_000
+MAX_LONG_TRANSACTIONS = 10
 
 T = TypeVar("T")
 
@@ -105,7 +109,23 @@ class Reports:
                 for topic in state.visible_topics()
                 for name, position in topic.holds.items()
             ],
+            long_transactions=self._long_transactions(),
         )
+
+    def _long_transactions(self) -> list[m.TransactionInfo]:
+        state, now_ms = self._state, self._log.now_ms()
+        return [
+            m.TransactionInfo(
+                found.name,
+                found.id.producer,
+                list(partitions_of(state, found)),
+                found.since,
+                now_ms - found.began_ms,
+                found.timeout_ms,
+            )
+            for found in islice(state.transactions.values(), MAX_LONG_TRANSACTIONS)  # oldest first
+            if 0 < found.began_ms <= now_ms - LONG_TRANSACTION_MS
+        ]
 
     def _topic(self, topic: Topic, ends: list[tuple[int, int]]) -> m.TopicInfo:
         partitions = [

@@ -109,6 +109,17 @@ class HoldInfo(Struct, frozen=True):
     against_policy: bool
 
 
+class TransactionInfo(Struct, frozen=True):
+    """An open transaction. Only a Kafka producer's has a `name`, its transactional id, and `topics`."""
+
+    name: str
+    producer: int
+    topics: list[str]
+    position: int  # readers may be waiting here or later
+    open_ms: int
+    timeout_ms: int
+
+
 class Status(Struct, frozen=True):
     """`writable` says whether appends can succeed now; `problems` says in words what is wrong."""
 
@@ -126,6 +137,7 @@ class Status(Struct, frozen=True):
     stored_bytes: int
     free_bytes: int
     holds: list[HoldInfo] = []
+    long_transactions: list[TransactionInfo] = []  # the oldest few
 
 
 class TransactionId(NamedTuple):

@@ -14,7 +14,7 @@ from plait.machines.coordinator import reports
 from plait.machines.coordinator.group import Group, Member, TopicOffsets
 from plait.machines.coordinator.machine import Coordinator
 from plait.machines.coordinator.timers import Timers
-from plait.machines.coordinator.transactions import Transactions
+from plait.machines.coordinator.transactions import Origin, Transactions
 from plait.machines.service import Service
 from plait.runtime.seams import Runtime
 from plait.wire import groups as g
@@ -113,7 +113,7 @@ class CoordinatorService(Service):
         group.check_not("PreparingRebalance")
 
     async def commit(
-        self, call: g.Commit, writer: c.Writer | None = None, origin: int = 0, once: Once | None = None
+        self, call: g.Commit, writer: tuple[c.Writer, Origin] | None = None, once: Once | None = None
     ) -> Refused:
         """With a `writer`, the offsets count only if its open transaction commits."""
         offsets, refused = self._sift(call)
@@ -121,7 +121,7 @@ class CoordinatorService(Service):
             await self._log.order.fresh()
             offsets, refused = self._sift(call)
         if writer:
-            await self.transactions.stage(writer, c.SetOffsets(call.who, offsets), origin)
+            await self.transactions.stage(*writer, c.SetOffsets(call.who, offsets))
         elif offsets:
             await self.host.submit(c.SetOffsets(call.who, offsets), once)
         return refused

@@ -1,24 +1,41 @@
 """A Kafka producer's transactions, from its first call to its last."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Protocol
 
 from plait.errors import Conflict, Rejected
+from plait.log.transactions import not_added
 from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.writers import MAX_WRITERS, Writers
 from plait.machines.host import Host
 from plait.machines.judge import Judge
+from plait.ordering.changes import AddPartitions
 from plait.wire.kafka.codes import Code
 from plait.wire.messages import MAX_TRANSACTION_TIMEOUT_MS, TransactionId
+
+PARTITIONS_PER_CHANGE = 2000  # with the longest names, it still fits a request to etcd
+SHOWN_NAME_CHARACTERS = 100
 
 
 class LateCall(Exception):
     """It came on a connection that its producer may have given up. That must be closed, unanswered."""
 
 
+class Origin(Protocol):
+    """The connection that a call came on."""
+
+    number: int  # higher for a newer one
+
+    def next_number(self) -> int:
+        """One that no connection has reached yet."""
+
+
 class Transactions:
     """Kafka's calls do not name their transaction, so a delayed one could be taken for part of the next.
 
-    A producer goes on only after a retry on a newer connection, so `origin` gives each call's, by age.
+    A producer goes on only after a retry on a newer connection. So a call counts if its connection is
+    no older than the one that began the transaction, or else than this home's first sight of that.
     """
 
     def __init__(self, host: Host, judge: Judge, writers: Writers) -> None:
@@ -26,7 +43,9 @@ class Transactions:
         self._judge = judge
         self._writers = writers
         self._log = host.log
-        self._begun_on: dict[int, int] = {}  # by producer, the newest connection that has begun one
+        # By producer: the oldest connection that counts, and the last transaction that this home has seen.
+        self._oldest: dict[int, int] = {}
+        self._seen: dict[int, TransactionId] = {}
 
     async def init(self, asker: c.Writer, timeout_ms: int) -> c.Writer:
         """A new epoch. What earlier ones left open has ended when this returns."""
@@ -43,21 +62,28 @@ class Transactions:
             await self._judge.abort(left.id)
         return writer
 
-    async def begin(self, writer: c.Writer, origin: int) -> None:
-        """See that the writer has a transaction open. It need not say which partitions that is for."""
+    async def begin(
+        self, writer: c.Writer, origin: Origin, partitions: Sequence[tuple[str, int]] = ()
+    ) -> None:
+        """See that the writer has a transaction open, which may write to these partitions."""
         while True:
             try:
                 timeout_ms = self._writers.check(writer).timeout_ms
             except Rejected:  # it ends the producer, so it must not rest on old state
                 await self._host.fresh()
                 timeout_ms = self._writers.check(writer).timeout_ms
-            self._note_origin(writer, origin)
-            if self._undecided(writer):
-                return
-            if not (left := self._log.state.transactions.get(writer.producer)):
+            self._distrust_below(writer, origin.number)
+            left, undecided = self._log.state.transactions.get(writer.producer), self._undecided(writer)
+            if undecided or not left:
+                missing = list(not_added(self._log.state, left, partitions).values())
+                if left:
+                    self._meet(writer, left.id, origin)
+                    if not missing:
+                        return
                 with suppress(Conflict):  # with a fenced epoch's, which came just before
-                    await self._log.begin(writer.producer, writer.epoch, timeout_ms, self._host.topic)
-                    return
+                    await self._add(writer, timeout_ms, missing[:PARTITIONS_PER_CHANGE])
+                    if len(missing) <= PARTITIONS_PER_CHANGE:
+                        return
             elif left.id.epoch > writer.epoch:
                 await self._host.fresh()
                 self._writers.check(writer)
@@ -65,10 +91,10 @@ class Transactions:
             else:
                 await self._judge.abort(left.id)
 
-    async def stage(self, writer: c.Writer, offsets: c.SetOffsets, origin: int) -> None:
+    async def stage(self, writer: c.Writer, origin: Origin, offsets: c.SetOffsets) -> None:
         await self._host.submit(c.StageOffsets(writer, offsets), transaction=await self._open(writer, origin))
 
-    async def end(self, writer: c.Writer, origin: int, *, commit: bool) -> None:
+    async def end(self, writer: c.Writer, origin: Origin, *, commit: bool) -> None:
         """With none open, it was empty or this is a retry: any other end would have fenced the writer."""
         transaction = await self._open(writer, origin)
         await self._host.submit(c.Decide(writer, commit), transaction=transaction)
@@ -79,19 +105,31 @@ class Transactions:
         found = self._log.state.transactions.get(writer.producer)
         return found is not None and found.id.epoch == writer.epoch and found.id not in self._host.verdicts
 
-    def _note_origin(self, writer: c.Writer, origin: int) -> None:
-        if len(self._begun_on) > 2 * MAX_WRITERS:
-            current = (state.current.producer for state in self._writers.all.values())
-            self._begun_on = {producer: self._begun_on.get(producer, 0) for producer in current}
-        self._begun_on[writer.producer] = max(origin, self._begun_on.get(writer.producer, 0))
+    async def _add(self, writer: c.Writer, timeout_ms: int, partitions: list[tuple[str, int]]) -> None:
+        judge, name = self._host.topic.number, writer.name[:SHOWN_NAME_CHARACTERS]
+        change = AddPartitions(writer.producer, writer.epoch, timeout_ms, judge, name, partitions)
+        self._seen[writer.producer] = await self._log.add_partitions(change)
 
-    async def _open(self, writer: c.Writer, origin: int) -> TransactionId | None:
+    def _distrust_below(self, writer: c.Writer, number: int) -> None:
+        if len(self._oldest) > 2 * MAX_WRITERS:
+            current = {state.current.producer for state in self._writers.all.values()}
+            self._oldest = {p: oldest for p, oldest in self._oldest.items() if p in current}
+            self._seen = {p: seen for p, seen in self._seen.items() if p in current}
+        self._oldest[writer.producer] = max(number, self._oldest.get(writer.producer, 0))
+
+    def _meet(self, writer: c.Writer, transaction: TransactionId, origin: Origin) -> None:
+        """If another home began it, any connection that there is may hold a call from before."""
+        if self._seen.get(writer.producer) != transaction:
+            self._distrust_below(writer, origin.next_number())
+            self._seen[writer.producer] = transaction
+
+    async def _open(self, writer: c.Writer, origin: Origin) -> TransactionId | None:
         if not self._undecided(writer):  # an earlier home may have begun it, in a cut still on its way here
             await self._host.fresh()
         found = self._log.state.transactions.get(writer.producer)
-        ours = found and (found.id.epoch, found.judge) == (writer.epoch, self._host.topic.number)
-        if ours and writer.producer not in self._begun_on:  # an earlier home began it, who knows how lately
-            self._note_origin(writer, origin + 1)
-        if ours and origin < self._begun_on[writer.producer]:
+        if not found or (found.id.epoch, found.judge) != (writer.epoch, self._host.topic.number):
+            return None
+        self._meet(writer, found.id, origin)
+        if origin.number < self._oldest.get(writer.producer, 0):
             raise LateCall
-        return found.id if found and ours else None
+        return found.id

@@ -5,6 +5,7 @@ from plait.log import views
 from plait.log.state import State
 from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.group import Group
+from plait.machines.coordinator.transactions import Origin
 from plait.machines.hosts import Hosts
 from plait.server.kafka.calls import Caller, Handlers, coordinator
 from plait.wire import groups as g
@@ -31,15 +32,15 @@ class Groups:
     async def _commit(self, request: m.OffsetCommitRequest, _: Caller) -> m.CodesReply:
         generation = request.generation_id_or_member_epoch
         who = g.Who(request.group_id, request.member_id, request.group_instance_id, generation)
-        return await self._set(who, request.topics, None, 0)
+        return await self._set(who, request.topics, None)
 
     async def _commit_in_transaction(self, request: m.TxnOffsetCommitRequest, caller: Caller) -> m.CodesReply:
         who = g.Who(request.group_id, request.member_id, request.group_instance_id, request.generation_id)
         writer = c.Writer(request.transactional_id, request.producer_id, request.producer_epoch)
-        return await self._set(who, request.topics, writer, caller.connection.number)
+        return await self._set(who, request.topics, (writer, caller.connection))
 
     async def _set(
-        self, who: g.Who, topics: list[m.NewOffsets], writer: c.Writer | None, origin: int
+        self, who: g.Who, topics: list[m.NewOffsets], writer: tuple[c.Writer, Origin] | None
     ) -> m.CodesReply:
         offsets: g.Offsets = {topic.name: {} for topic in topics}
         for topic in topics:
@@ -49,7 +50,7 @@ class Groups:
                 )
         code, refused = Code.NONE, []
         try:
-            refused = await (await coordinator(self._hosts)).commit(g.Commit(who, offsets), writer, origin)
+            refused = await (await coordinator(self._hosts)).commit(g.Commit(who, offsets), writer)
         except Error as error:
             code = coordinator_code_of(error)
             code = Code.INVALID_PRODUCER_EPOCH if code is Code.PRODUCER_FENCED else code

@@ -2,6 +2,7 @@
 
 from plait.errors import Error, Moved
 from plait.log.log import Log
+from plait.log.transactions import partitions_of
 from plait.machines.coordinator.writers import WriterState
 from plait.machines.hosts import Hosts
 from plait.server.kafka.brokers import Brokers
@@ -105,7 +106,7 @@ class Inspection:
             writers, missing = {}, coordinator_code_of(error)
         return m.DescribeTransactionsReply(
             [
-                self._transaction(writers[name]) if name in writers else m.TransactionState(name, missing)
+                self._in_detail(writers[name]) if name in writers else m.TransactionState(name, missing)
                 for name in dict.fromkeys(request.transactional_ids)
             ]
         )
@@ -119,6 +120,13 @@ class Inspection:
         who = writer.current
         state = "Ongoing" if who.producer in self._state.transactions else "Empty"
         return m.TransactionState(who.name, Code.NONE, state, writer.timeout_ms, who.producer, who.epoch)
+
+    def _in_detail(self, writer: WriterState) -> m.TransactionState:
+        told = self._transaction(writer)
+        if found := self._state.transactions.get(told.producer_id):
+            told.transaction_start_time_ms = found.began_ms
+            told.topics = [m.TransactionTopic(*each) for each in partitions_of(self._state, found).items()]
+        return told
 
 
 async def _reassignments(request: m.ListPartitionReassignmentsRequest, _: Caller) -> m.PlainReply:

@@ -54,7 +54,8 @@ class Transactions:
                 await self._log.order.fresh()
                 refused = self._unwritable(topics)
             if not refused:
-                await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection.number)
+                places = [(topic.name, index) for topic in topics for index in topic.partitions]
+                await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection, places)
                 code = Code.NONE
         except Error as error:
             code, refused = _code(error, caller.version >= _FIRST_FENCED), {}
@@ -70,7 +71,7 @@ class Transactions:
     async def _add_offsets(self, request: m.AddOffsetsToTxnRequest, caller: Caller) -> m.CodeReply:
         writer = Writer(request.transactional_id, request.producer_id, request.producer_epoch)
         try:
-            await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection.number)
+            await (await coordinator(self._hosts)).transactions.begin(writer, caller.connection)
         except Error as error:
             return m.CodeReply(_code(error, caller.version >= _FIRST_FENCED))
         return m.CodeReply()
@@ -79,7 +80,7 @@ class Transactions:
         writer = Writer(request.transactional_id, request.producer_id, request.producer_epoch)
         try:
             await (await coordinator(self._hosts)).transactions.end(
-                writer, caller.connection.number, commit=request.committed
+                writer, caller.connection, commit=request.committed
             )
         except Error as error:
             return m.CodeReply(_code(error, caller.version >= _FIRST_FENCED))

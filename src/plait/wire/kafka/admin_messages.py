@@ -1,7 +1,5 @@
 """Kafka's calls for administrators, in the manner of `messages`."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from plait.wire.kafka.messages import DescribedSetting, Reply, Request, Setting
@@ -176,6 +174,11 @@ class DescribeTransactionsRequest(Request):
     transactional_ids: list[str]
 
 
+class TransactionTopic(Reply):
+    topic: str
+    partitions: list[int]
+
+
 class TransactionState(Reply):
     transactional_id: str
     error_code: int
@@ -184,7 +187,7 @@ class TransactionState(Reply):
     producer_id: int = -1
     producer_epoch: int = -1
     transaction_start_time_ms: int = -1
-    topics: Sequence[None] = ()  # a transaction's partitions are not recorded
+    topics: list[TransactionTopic] = []
 
 
 class ListTransactionsReply(Reply):
