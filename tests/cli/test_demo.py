@@ -3,12 +3,13 @@ import signal
 import pytest
 
 from plait import Record
-from plait.cli.trial import checks
+from plait.cli.tour.trial import checks
 
 
 def test_the_demo_passes_and_cleans_up(shell):
     out = shell("demo", env={"TMPDIR": str(shell.folder), "PLAIT_SHARDS": "nonsense"})
     assert b"kill -9" in out and b"The order is intact" in out
+    assert b"4. The file cache" in out and b"Left out" not in out
     assert not list(shell.folder.iterdir())
 
 

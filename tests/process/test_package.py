@@ -20,4 +20,6 @@ def test_the_wheel_installs_and_runs_the_demo(tmp_path):
     run(uv, "venv", "--python", sys.executable, "env")
     run(uv, "pip", "install", "--python", "env", "--compile-bytecode", *tmp_path.glob("*.whl"))
     assert list(tmp_path.glob("env/lib/*/site-packages/plait/py.typed"))
-    assert "kill -9" in run("env/bin/plait", "demo")
+    shown = run("env/bin/plait", "demo")
+    assert "kill -9" in shown and "LockLost" in shown
+    assert "pip install 'plait[streams]'" in shown and "pip install 'plait[cache]'" in shown

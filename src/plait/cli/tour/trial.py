@@ -1,5 +1,8 @@
 """A crash trial: a real server process, writers on threads, a follower, and the checks of what they saw."""
 
+import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +11,7 @@ from typing import Self
 
 import plait
 from plait.cli.local_server import LocalServer
+from plait.runtime.child import Child
 
 TOPIC = "demo"
 PATIENCE_SECONDS = 30.0
@@ -16,6 +20,8 @@ POLL_SECONDS = 0.01
 
 class Trial:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._children: list[Child] = []
         self._server = LocalServer(folder / "data", 0, ["--http", "off"])
         self._written: dict[str, list[plait.Position]] = {}
         self._followed: list[plait.Record] = []
@@ -37,7 +43,7 @@ class Trial:
                 raise plait.Unavailable(f"the demo's server did not start: {server.last_words()}")
             return server.is_listening()
 
-        self._wait("the server to start", listening)
+        self.wait("the server to start", listening)
 
     def kill_server(self) -> int:
         self._server.kill()
@@ -54,14 +60,14 @@ class Trial:
     def wait_for_writers(self) -> None:
         """Until each has had one more record acknowledged."""
         counts = {name: len(positions) for name, positions in self._written.items()}
-        self._wait("the writers", lambda: all(len(self._written[name]) > counts[name] for name in counts))
+        self.wait("the writers", lambda: all(len(self._written[name]) > counts[name] for name in counts))
 
     def finish(self) -> list[plait.Record]:
         """Stop the writers, and return what the follower saw."""
         self._stop.set()
-        self._wait("the writers to stop", lambda: not any(writer.is_alive() for writer in self._writers))
+        self.wait("the writers to stop", lambda: not any(writer.is_alive() for writer in self._writers))
         last = max(self.acknowledged().values())
-        self._wait("the follower", lambda: any(record.position >= last for record in self._followed[-1:]))
+        self.wait("the follower", lambda: any(record.position >= last for record in self._followed[-1:]))
         return self._followed
 
     def acknowledged(self) -> dict[bytes, plait.Position]:
@@ -72,11 +78,30 @@ class Trial:
             for number, position in enumerate(positions.copy())
         }
 
+    def start_python(self, *arguments: object) -> Child:
+        """A client's process, which ends with the trial at the latest."""
+        command = [sys.executable, "-P", *map(str, arguments)]
+        environment = os.environ | {"PLAIT_SERVER": self.address, "TMPDIR": str(self.folder)}
+        self._children.append(Child(command, self.folder / "clients.log", environment))
+        return self._children[-1]
+
+    def wait(self, what: str, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (self._failures or condition()):
+            if time.monotonic() > deadline:
+                raise plait.Unavailable(f"the demo gave up waiting for {what}")
+            time.sleep(POLL_SECONDS)
+        if self._failures:
+            raise self._failures[0]
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
+        for child in self._children:
+            child.signal(signal.SIGKILL)  # and its own children
+            child.kill()
         self._server.kill()
 
     def _write(self, log: plait.Log, name: str, partition: int) -> None:
@@ -99,15 +124,6 @@ class Trial:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         return thread
-
-    def _wait(self, what: str, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (self._failures or condition()):
-            if time.monotonic() > deadline:
-                raise plait.Unavailable(f"the demo gave up waiting for {what}")
-            time.sleep(POLL_SECONDS)
-        if self._failures:
-            raise self._failures[0]
 
 
 def checks(
