@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 import plait
 from tests.servers import Server
+
+os.environ["PLAIT_HTTP"] = "off"  # so that servers do not vie for the default port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,6 +12,7 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PLAIT_")}
+        self.environment["PLAIT_HTTP"] = "off"
         self.started = []
 
     def start(self, *arguments, env=None, **streams):

@@ -1,24 +1,11 @@
-import asyncio
 import re
-from contextlib import closing
-from http.client import HTTPConnection
-from types import SimpleNamespace
 
 import pytest
 
 import plait
 from plait.cli.config import load
 from plait.cli.failures import Misuse
-from plait.server.health import HealthServer
-from plait.wire.address import Address
-from plait.wire.messages import Problem
-
-
-def get(address, path):
-    with closing(HTTPConnection(str(address))) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
+from tests.dashboard.web import get
 
 
 def test_flags_beat_the_environment_which_beats_the_file(shell):
@@ -30,7 +17,7 @@ def test_flags_beat_the_environment_which_beats_the_file(shell):
     with plait.connect(address) as log:
         assert len(log.shards()) == 2
     assert (shell.folder / "etc/d").is_dir()
-    assert [get(http, path)[0] for path in ("/healthz", "/readyz", "/")] == [200, 200, 404]
+    assert [get(http, path).status for path in ("/healthz", "/readyz", "/none")] == [200, 200, 404]
     assert "another program is using" in shell.fails("serve", "--listen", address)
     assert "another program is using" in shell.fails("serve", "--listen", "127.0.0.1:0", "--http", http)
     server.terminate()
@@ -45,20 +32,3 @@ def test_a_bad_setting_is_named(tmp_path, text, words):
     (tmp_path / "plait.toml").write_text(text)
     with pytest.raises(Misuse, match=words):
         load(tmp_path / "plait.toml")
-
-
-def test_health_checks_stay_on_loopback(monkeypatch):
-    monkeypatch.setattr(HealthServer, "server_bind", lambda _: pytest.fail("it tried to listen"))
-    with pytest.raises(plait.Denied, match="--insecure"):
-        HealthServer(Address("0.0.0.0", 0), insecure=False)
-
-
-def test_readiness_names_the_obstacle():
-    async def ask_while_full():
-        health.watch(SimpleNamespace(obstacle=lambda: Problem("replicas", "the disk is full")))
-        return await asyncio.to_thread(get, health.address, "/readyz")
-
-    with closing(HealthServer(Address("127.0.0.1", 0), insecure=False)) as health:
-        assert get(health.address, "/readyz") == (503, "the server is starting\n")
-        assert asyncio.run(ask_while_full()) == (503, "the disk is full\n")
-        assert get(health.address, "/healthz")[0] == 200

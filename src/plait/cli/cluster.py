@@ -1,6 +1,7 @@
 """`plait cluster`: etcd and three servers on this machine, kept running until Ctrl-C."""
 
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from plait.cli.output import print_table, say
 from plait.runtime.local_etcd import LocalEtcd
 
 ZONES = ("a", "b", "c")  # a server in each
-PORT_STEP = 2  # the port after a server's is left for its HTTP
+PORT_STEP = 2  # the port after a server's is for its HTTP
 START_SECONDS = 60.0
 RESTART_AFTER_SECONDS = 5.0  # long enough to look at `plait status`
 POLL_SECONDS = 0.05
@@ -42,11 +43,10 @@ def cluster(*, data: Annotated[str | None, Parameter(metavar="DIR")] = None, por
         place = data or resources.enter_context(tempfile.TemporaryDirectory(prefix="plait-cluster-"))
         folder = Path(place).expanduser().absolute()
         etcd = resources.enter_context(LocalEtcd(folder / "etcd"))
+        ports = {zone: port and port + PORT_STEP * n for n, zone in enumerate(ZONES)}
         servers = [
-            LocalServer(
-                folder / zone, port and port + PORT_STEP * n, ["--etcd", etcd.urls[0], "--zone", zone]
-            )
-            for n, zone in enumerate(ZONES)
+            LocalServer(folder / zone, own, ["--etcd", etcd.urls[0], "--zone", zone, "--http", _http(own)])
+            for zone, own in ports.items()
         ]
         resources.callback(_stop, servers)
         by_id = _start(servers)
@@ -59,7 +59,8 @@ def cluster(*, data: Annotated[str | None, Parameter(metavar="DIR")] = None, por
         )
         print(flush=True)
         say(
-            "The cluster is writable. In another terminal, try:\n"
+            f"The cluster is writable, and its dashboard is at {servers[-1].dashboard()}\n"
+            "In another terminal, try:\n"
             f"  export PLAIT_SERVER={','.join(server.address for server in by_id.values())}\n"
             "  echo hello | plait append greetings\n"
             f"  kill -9 {next(iter(by_id.values())).pid}; plait status; plait read greetings\n"
@@ -68,6 +69,15 @@ def cluster(*, data: Annotated[str | None, Parameter(metavar="DIR")] = None, por
         )
         _keep_running(by_id)
     say("stopped")
+
+
+def _http(port: int) -> str:
+    """The port after a server's own, if that is free; or else any."""
+    with suppress(OSError, OverflowError):
+        if port:
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return f"127.0.0.1:{port + 1}"
+    return "127.0.0.1:0"
 
 
 def _start(servers: Sequence[LocalServer]) -> dict[int, LocalServer]:

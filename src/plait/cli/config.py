@@ -1,6 +1,7 @@
 """A server's settings. Each field of `Config` is a flag, an environment variable and a key of the file."""
 
 import os
+import re
 import tomllib
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -11,6 +12,7 @@ import msgspec
 from cyclopts import Parameter
 
 from plait.cli.failures import Misuse, describe
+from plait.cli.logs import LogFormat, LogLevel
 from plait.clocks.detectors import DeadlineDetector
 from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
@@ -19,6 +21,7 @@ from plait.server.settings import Settings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_DATA = "plait-data"
+DEFAULT_HTTP = "127.0.0.1:9093"
 DEADLINE_SECONDS = 1.5  # what the phi detector allows a steady server
 
 _PATHS = ("data", "etcd_ca", "etcd_cert", "etcd_key", "etcd_password_file")
@@ -36,7 +39,13 @@ class Config:
     advertise: Annotated[str | None, Parameter(env_var="PLAIT_ADVERTISE", metavar="HOST:PORT")] = None
     """The address at which Kafka clients and other servers reach this one, if it is not --listen."""
     http: Annotated[str | None, Parameter(env_var="PLAIT_HTTP", metavar="HOST:PORT|off")] = None
-    """Where to serve /healthz and /readyz; off by default."""
+    """Where to serve the dashboard, metrics and probes; 127.0.0.1:9093 by default, if it is free."""
+    http_names: Annotated[str | None, Parameter(env_var="PLAIT_HTTP_NAMES", metavar="NAME[,...]")] = None
+    """More host names by which the dashboard and /metrics may be reached, such as a proxy's."""
+    log_format: Annotated[LogFormat | None, Parameter(env_var="PLAIT_LOG_FORMAT")] = None
+    """Log lines of text (the default), or of JSON."""
+    log_level: Annotated[LogLevel | None, Parameter(env_var="PLAIT_LOG_LEVEL")] = None
+    """The least that is logged; info by default."""
     shards: Annotated[int | None, Parameter(env_var="PLAIT_SHARDS", metavar="N")] = None
     """Be primary of at least this many shards; 4 for a new single server, and 1 in a cluster."""
     insecure: Annotated[bool | None, Parameter(env_var="PLAIT_INSECURE", negative="--no-insecure")] = None
@@ -79,7 +88,13 @@ class Config:
         return Path(self.data or DEFAULT_DATA).expanduser()
 
     def http_address(self) -> Address | None:
-        return None if self.http == "off" else _address("http", self.http)
+        return None if self.http == "off" else _address("http", self.http) or Address.parse(DEFAULT_HTTP)
+
+    def http_host_names(self) -> list[str]:
+        names = (self.http_names or "").replace(",", " ").split()
+        if wrong := [name for name in names if not re.fullmatch(r"[\w.-]+", name, re.ASCII)]:
+            raise Misuse(f"http-names: {wrong[0]!r} is not a host name; give no scheme, port or wildcard")
+        return names
 
     def settings(self) -> Settings:
         listen = _address("listen", self.listen) or Address.parse(DEFAULT_ADDRESS)

@@ -38,6 +38,10 @@ class LocalServer:
             self.address = found[1]
         return found is not None
 
+    def dashboard(self) -> str | None:
+        found = re.search(r"dashboard and metrics at (\S+)", self.said())
+        return found[1] if found else None
+
     def exit_status(self) -> int | None:
         """None while it runs; negative after a signal."""
         assert self._child

@@ -2,16 +2,21 @@
 
 import logging
 import resource
-from contextlib import ExitStack, closing, suppress
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from plait.cli.config import Config, choose
-from plait.errors import Removed
+from plait.cli.failures import Misuse
+from plait.cli.logs import log_to_stderr
+from plait.dashboard.service import HttpService
+from plait.errors import Error, Removed, Unavailable
 from plait.log.log import Log
-from plait.server.local import run_server
+from plait.server.local import check_exposure, run_server
+from plait.server.settings import Settings
 from plait.wire.address import Address
 
 # The second is the most that macOS grants, whatever its hard limit says.
@@ -24,34 +29,60 @@ def serve(
     *,
     given: Config | None = None,
     config: Annotated[Path | None, Parameter(env_var="PLAIT_CONFIG", metavar="FILE")] = None,
-) -> None:
+) -> int:
     """Run a server until Ctrl-C or SIGTERM.
 
     Args:
         config: A TOML file of these settings. Flags beat the environment, which beats the file.
     """
     chosen = choose(given, config)
-    data, settings, http = chosen.data_directory(), chosen.settings(), chosen.http_address()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO, force=True)
+    data, settings = chosen.data_directory(), chosen.settings()
+    log_to_stderr(chosen.log_format or "text", chosen.log_level or "info")
     _raise_open_files_limit()
-    with ExitStack() as resources:
-        health = None
+    try:
+        _serve(data, settings, chosen)
+    except Error as failure:
+        if chosen.log_format != "json" or isinstance(failure, Misuse):
+            raise
+        logger.error("%s", failure, extra={"event": "failed"})
+        return 1
+    logger.info("stopped", extra={"event": "stopped"})
+    return 0
+
+
+def _serve(data: Path, settings: Settings, chosen: Config) -> None:
+    http = _open_http(chosen, settings)
+
+    def ready(address: Address, log: Log) -> None:
         if http:
-            from plait.server.health import HealthServer
+            http.watch(address, log)
+            logger.info("dashboard and metrics at %s", http.url, extra={"event": "http", "url": http.url})
+        fields = {"event": "listening", "address": str(address)}
+        logger.info("listening on %s with data in %s", address, data.absolute(), extra=fields)
 
-            health = resources.enter_context(closing(HealthServer(http, settings.insecure)))
+    try:
+        run_server(data, settings, ready)
+    except Removed as end:
+        logger.info("%s", end, extra={"event": "removed"})
+    finally:
+        if http:
+            http.close()
 
-        def ready(address: Address, log: Log) -> None:
-            if health:
-                health.watch(log)
-                logger.info("health checks at http://%s/healthz and /readyz", health.address)
-            logger.info("listening on %s with data in %s", address, data.absolute())
 
-        try:
-            run_server(data, settings, ready)
-        except Removed as end:
-            logger.info("%s", end)
-    logger.info("stopped")
+def _open_http(chosen: Config, settings: Settings) -> HttpService | None:
+    """Only an address that was asked for must be had, since one machine may run several servers."""
+    address, asked = chosen.http_address(), chosen.http is not None
+    if not address or (not asked and address.port == settings.listen.port):
+        return None
+    check_exposure(address, settings.insecure)
+    names = [socket.gethostname(), (settings.advertise or settings.listen).host, *chosen.http_host_names()]
+    try:
+        return HttpService(address, names)
+    except Unavailable as error:
+        if asked:
+            raise
+        logger.info("no dashboard or metrics until --http names a free port (%s)", error)
+        return None
 
 
 def _raise_open_files_limit() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from plait.cluster import messages as m
 from plait.cluster import planner
 from plait.cluster.appends import STALL_SECONDS, Appends
+from plait.cluster.chronicle import Chronicle
 from plait.cluster.diagnosis import Diagnosis
 from plait.cluster.follower import Follower
 from plait.cluster.joining import Joining, dial_back
@@ -60,6 +61,7 @@ class Member:
         self._appends = Appends(state, self._replica, self._follower, self._why_stalled)
         self._proposals = Proposals(state, local.runtime, self._send_proposal)
         self._sequencing = Sequencing(local, self._box, self._follower, self._peers, self._heard)
+        self._chronicle = Chronicle(state)
         self.intake = self._appends.intake
         self._address: asyncio.Future[Address] = self._loop.create_future()
         self._ousted: asyncio.Future[Error] = self._loop.create_future()
@@ -118,7 +120,9 @@ class Member:
             while not self._replica.joined and isinstance(await self._proposals.add(join), Error):
                 # Its own last run may have got in first. Any other objection is raised here.
                 join = await self._joining.prepare(self._follower, await self._address)
-            logger.info("joined the cluster %s as server %d", self._state.cluster_id, self._state.me)
+            cluster, me = self._state.cluster_id, self._state.me
+            fields = {"event": "joined", "cluster": cluster, "server": me}
+            logger.info("joined the cluster %s as server %d", cluster, me, extra=fields)
             self._peers.spread_news()
             raise await self._ousted
 
@@ -127,6 +131,8 @@ class Member:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._peers.tick()
             self._appends.outage = self._outage()
+            if self._replica.joined and not self._leaving:
+                self._chronicle.note_outage(self._appends.outage)
             was_stalled = bool(self._appends.stalled)
             self._appends.tick()
             if self._appends.stalled and not was_stalled:  # a dead link shows no other sign
@@ -279,6 +285,8 @@ class Member:
             self._appends.outage = self._outage()
             self._report()
             self._check_standing()
+            if self._replica.joined:
+                self._chronicle.note_members()
         if not ((me := state.servers.get(state.me)) and me.up):
             self._replica.write_cuts()  # it is marked up only once it has them on disk
         if (reconfigured or state.moving) and self._prepared:
