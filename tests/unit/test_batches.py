@@ -121,14 +121,14 @@ def test_a_mangled_batch_is_refused_or_reads_alike_in_another_parser(edits, code
     assert values_of(data) == [record.value for record in DefaultRecordBatch(plain)]
 
 
-def general(values):
+def general(values, time_of=lambda number: 1000):
     builder = records.new_builder(7, 3, 0)
     for number, value in enumerate(values):
-        builder.append(number, 1000, None, value, [])
+        builder.append(number, time_of(number), None, value, [])
     return bytes(builder.build())
 
 
-@pytest.mark.parametrize("count", [32, 63, 64, 65, 1000, 8192])
+@pytest.mark.parametrize("count", [32, 63, 64, 65, 1000, 8192, 8193, 32768])
 @pytest.mark.parametrize("size", [0, 1, 55, 56, 57, 58, 63, 64, 100, 1000, 8182, 8183, 8184, 8191, 8192])
 def test_uniform_batches_are_what_the_general_builder_and_parser_make(count, size):
     count = min(count, 2_000_000 // (size + 1))
@@ -138,6 +138,21 @@ def test_uniform_batches_are_what_the_general_builder_and_parser_make(count, siz
     assert build_batch([Slice(None, "t", 0, values, None, range(count))], 7, 3, 1000) == data
     assert uniform.value_size(memoryview(data), count) == size
     assert uniform.values(memoryview(data), count, size) == values
+
+
+def test_records_of_one_size_and_nearly_one_time_are_checked_in_bulk():
+    data = general([b"\xff" * 3] * 70, lambda number: 1000 + number % 64)
+    assert uniform.value_size(memoryview(data), 70) is None
+    assert uniform.value_size(memoryview(data), 70, any_times=True) == 3
+    passed = 0
+    for at in range(HEADER_BYTES, len(data)):
+        for bit in (1, 2, 128):
+            mangled = data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :]
+            if uniform.value_size(memoryview(mangled), 70, any_times=True):
+                passed += 1
+                shapes = [(r.offset, r.key, len(r.value), r.headers) for r in DefaultRecordBatch(mangled)]
+                assert shapes == [(number, None, 3, []) for number in range(70)]
+    assert passed == 70 * 3 * 3 + 69 * 2  # the values, and the times while they stay one byte
 
 
 def test_a_batch_passes_as_uniform_only_if_all_its_framing_is_right():

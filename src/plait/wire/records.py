@@ -79,7 +79,7 @@ def check_batch(batch: memoryview, *, keyed: bool = False) -> tuple[BatchHeader,
     """
     header = check_header(batch)
     plain = uncompressed(batch)
-    if uniform.value_size(plain, header.count) is None:
+    if uniform.value_size(plain, header.count, any_times=True) is None:
         _check_records(header, memoryview(b"".join((plain, _SLACK)))[: len(plain)])
     if keyed and None in map(_key, records(plain)):
         raise Invalid("the topic is compacted, so every record needs a key")

@@ -4,17 +4,22 @@ The framing of such records repeats at a fixed stride, so a batch is built, chec
 a few slices, and no step for each record. The bytes are the same that the general builder makes.
 """
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from plait.wire.batch import HEADER_BYTES
 
 MIN_RECORDS = 32  # fewer are quicker one by one
-MAX_RECORDS = 8192
+MAX_RECORDS = 32768
+_SHAPES_KEPT = 128
 _UNPACKED_AT_ONCE = 32
 _LAST_BYTE = b"\0"  # a record ends with its number of headers
+# A first record without a key: its length, attributes, distance in time, number, key, and value's size.
+_FIRST = re.compile(rb"[\x80-\xff]{0,3}[\0-\x7f]\0\0\0\x01([\x80-\xff]{0,3}[\0-\x7f])")
 
 
 def _varint(number: int) -> bytes:
@@ -25,10 +30,23 @@ def _varint(number: int) -> bytes:
     return bytes(encoded) + bytes([zigzag])
 
 
-# A record's number takes one byte below 64, and then two. For each width: its first number, and each byte.
+def _number(varint: bytes) -> int:
+    zigzag = 0
+    for byte in reversed(varint):
+        zigzag = zigzag << 7 | byte & 0x7F
+    return zigzag >> 1
+
+
+def _each(digits: Iterable[int], times: int) -> bytes:
+    return b"".join(bytes([digit]) * times for digit in digits)
+
+
+# A record's number takes one, two or three bytes. For each width: its first number, and each byte.
+_LOWEST = bytes(range(128, 256, 2))
 _NUMBERS = [
     (0, [bytes(range(0, 128, 2))]),
-    (64, [bytes(range(128, 256, 2)) * 127, b"".join(bytes([high]) * 64 for high in range(1, 128))]),
+    (64, [_LOWEST * 127, _each(range(1, 128), 64)]),
+    (8192, [_LOWEST * 128 * 3, _each(range(128, 256), 64) * 3, _each(range(1, 4), 8192)]),
 ]
 
 
@@ -38,22 +56,23 @@ class _Run(NamedTuple):
     first: int
     records: int
     framing: bytes
-    number_at: int
-    number_bytes: list[bytes]
+    number_at: int  # the distance in time is just before it
+    number_bytes: list[bytes]  # for as many records as may have this width
     stride: int
 
 
-def _runs(records: int, size: int) -> Iterator[_Run]:
+@lru_cache(_SHAPES_KEPT)
+def _runs(records: int, size: int) -> list[_Run]:
+    runs = []
     after_number = b"\x01" + _varint(size)  # no key
     for first, columns in _NUMBERS:
         if (count := min(records - first, len(columns[0]))) > 0:
             # The record's length, its attributes and its distance in time.
             before_number = _varint(2 + len(columns) + len(after_number) + size + len(_LAST_BYTE)) + b"\0\0"
             framing = before_number + bytes(len(columns)) + after_number
-            numbers = [column[:count] for column in columns]
-            yield _Run(
-                first, count, framing, len(before_number), numbers, len(framing) + size + len(_LAST_BYTE)
-            )
+            stride = len(framing) + size + len(_LAST_BYTE)
+            runs.append(_Run(first, count, framing, len(before_number), columns, stride))
+    return runs
 
 
 def build(values: list[bytes]) -> bytearray | None:
@@ -69,20 +88,24 @@ def build(values: list[bytes]) -> bytearray | None:
         batch += (_LAST_BYTE + run.framing).join(values[run.first : run.first + run.records])
         batch += _LAST_BYTE
         for at, column in enumerate(run.number_bytes, start + run.number_at):
-            batch[at :: run.stride] = column
+            batch[at :: run.stride] = column[: run.records]
     return batch
 
 
-def value_size(plain: memoryview, records: int) -> int | None:
-    """The size of the values, if the batch is exactly what `build` makes of as many."""
-    if not MIN_RECORDS <= records <= MAX_RECORDS:
+def value_size(plain: memoryview, records: int, *, any_times: bool = False) -> int | None:
+    """The size of the values, if the batch is exactly what `build` makes of as many.
+
+    With `any_times`, a record's time may be up to 63 ms from the first's, as with a busy Kafka producer.
+    """
+    if not (MIN_RECORDS <= records <= MAX_RECORDS and (first := _FIRST.match(plain, HEADER_BYTES))):
         return None
-    body = len(plain) - HEADER_BYTES
-    for size in range(max(body // records - 13, 0), body // records - 6):  # framing takes 7 to 13 bytes
-        runs = list(_runs(records, size))
-        if sum(run.records * run.stride for run in runs) == body:
-            return size if _has_framing(plain, runs) else None
-    return None
+    size, body = _number(first[1]), len(plain) - HEADER_BYTES
+    shortest = len(first[0]) + size + len(_LAST_BYTE)
+    if not 0 <= body // records - shortest <= len(_NUMBERS):  # so most other batches cost next to nothing
+        return None
+    runs = _runs(records, size)
+    fits = sum(run.records * run.stride for run in runs) == body
+    return size if fits and _has_framing(plain, runs, any_times) else None
 
 
 def values(plain: memoryview, records: int, size: int) -> list[bytes]:
@@ -98,19 +121,17 @@ def values(plain: memoryview, records: int, size: int) -> list[bytes]:
     return found
 
 
-def _has_framing(batch: memoryview, runs: list[_Run]) -> bool:
-    if (
-        batch[HEADER_BYTES : HEADER_BYTES + len(runs[0].framing)] != runs[0].framing
-    ):  # the first's number is 0
-        return False
+def _has_framing(batch: memoryview, runs: list[_Run], any_times: bool) -> bool:
     plain = bytes(batch)  # its strided slices are far quicker than a view's
     start = HEADER_BYTES
-    for run in runs:
-        stop = start + run.records * run.stride
-        columns = {at: bytes([byte]) * run.records for at, byte in enumerate(run.framing)}
-        columns.update(enumerate(run.number_bytes, run.number_at))
-        columns[run.stride - 1] = _LAST_BYTE * run.records
-        if any(plain[start + at : stop : run.stride] != column for at, column in columns.items()):
+    for _, records, framing, number_at, number_bytes, stride in runs:
+        stop = start + records * stride
+        expected = [framing[at : at + 1] * records for at in range(len(framing))]
+        expected[number_at : number_at + len(number_bytes)] = [column[:records] for column in number_bytes]
+        found = [plain[at:stop:stride] for at in range(start, start + len(framing))]
+        if any_times and found[number_at - 1].isascii():  # then each is a whole number
+            expected[number_at - 1] = found[number_at - 1]
+        if found != expected or plain[start + stride - 1 : stop : stride] != _LAST_BYTE * records:
             return False
         start = stop
     return True
