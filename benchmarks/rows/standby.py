@@ -18,7 +18,7 @@ from benchmarks.results import Outcome, Result, Sample
 from benchmarks.rows.streams import PATIENCE_SECONDS, append, bench
 from benchmarks.trials import new_topic
 from plait import streams
-from plait.streams.modes import MODES, Mode
+from plait.jobs.modes import MODES, Mode
 
 KEYS = 3_000_000
 EVENTS_PER_SECOND = 20_000

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import plait
 from plait import streams
+from plait.jobs.modes import MODES
 from plait.streams.board import Board
-from plait.streams.modes import MODES
 from tests.cluster.clusters import Cluster
 from tests.servers import Server
 from tests.streams import workload

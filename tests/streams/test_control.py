@@ -6,10 +6,10 @@ from collections import Counter
 import polars as pl
 import pytest
 
+from plait.jobs.modes import MODES
+from plait.jobs.stored import JobRecord, Measures, Place, WorkerRecord
 from plait.streams import state
-from plait.streams.board import JobRecord, Measures, Place, WorkerRecord
 from plait.streams.controller import DOWN_AFTER_SECONDS, UP_AFTER_SECONDS, Controller, predict
-from plait.streams.modes import MODES
 from plait.streams.placement import place
 from plait.streams.rows import DUE, KEY, keyed
 

@@ -19,9 +19,9 @@ import pytest
 
 import plait
 from plait import streams
+from plait.jobs.modes import PRIMARY
 from plait.streams import Job, JobFailed, admin, agg, keyed, runner
 from plait.streams.board import Board
-from plait.streams.modes import PRIMARY
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
 from tests.streams.running import append, await_job, rows_of

@@ -7,8 +7,9 @@ if find_spec("polars") is None:
         "stream jobs need the streams extra: pip install 'plait[streams]'", name="polars"
     )
 
+from plait.jobs.summary import JobInfo
 from plait.streams import agg, testing
-from plait.streams.admin import JobInfo, describe, jobs, reset, set_standby
+from plait.streams.admin import describe, jobs, reset, set_standby
 from plait.streams.building import KeyedStream, Stream
 from plait.streams.job import Job
 from plait.streams.outputs import JobFailed

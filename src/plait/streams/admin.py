@@ -4,75 +4,32 @@ import logging
 import re
 import secrets
 import time
-from collections import Counter
 from contextlib import suppress
-from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 import plait
-from plait.streams.board import (
+from plait.jobs.modes import Mode
+from plait.jobs.stored import (
     FORMAT,
     NAMESPACE_PREFIX,
-    Board,
+    SOURCES,
     Checkpoint,
     Commit,
     Cursor,
     JobRecord,
-    Plan,
     View,
-    new_id,
-    now_ms,
 )
+from plait.jobs.summary import JobInfo, summarize
+from plait.streams.board import Board, new_id, now_ms
 from plait.streams.controller import LONGEST_SILENCE_SECONDS
-from plait.streams.graph import SOURCES
 from plait.streams.job import Job, as_mode, check_job_name
-from plait.streams.modes import Guarantee, Mode
 from plait.streams.operators import Operator
-from plait.streams.reading import lag
-from plait.streams.rows import BEGINNING, END
 from plait.streams.steward import hold_input
 
 WAIT_SECONDS = 0.2
 
 logger = logging.getLogger("plait")
-
-
-class WorkerInfo(Struct, frozen=True):
-    """The key groups of which it is the primary, and the standby."""
-
-    id: str
-    host: str
-    pid: int
-    primary: list[int]
-    standby: list[int]
-
-
-class JobInfo(Struct, frozen=True):
-    """Times are in seconds, but `watermark` is in Unix milliseconds. `lag` counts unread source records."""
-
-    name: str
-    state: Literal["running", "stopped", "finished", "failed"]
-    guarantee: Guarantee
-    mode: Mode
-    reason: str
-    recover_within: float | None
-    predicted_recovery: float | None
-    predictions: dict[Mode, float]
-    lag: int
-    input_rate: float
-    watermark: int | None
-    read: int
-    written: int
-    late: int
-    undecodable: int
-    errors: int
-    skipped: int
-    checkpoint_bytes: int
-    replay_bytes: int
-    workers: list[WorkerInfo]
-    failure: str | None
 
 
 def register(job: Job, log: plait.Log, *, until_end: bool) -> Board:
@@ -115,46 +72,7 @@ def jobs(log: plait.Log) -> list[JobInfo]:
 
 
 def describe(log: plait.Log, name: str) -> JobInfo:
-    board, job = _find(log, name)
-    view, plan = board.view, board.view.plan or Plan()
-    commits = list(view.commits.values())
-    counts = sum((Counter(commit.counts) for commit in commits), Counter[str]())
-    cursors = [commit.cursor for commit in view.of_stage(SOURCES)]
-    watermark = min(cursor.watermark for cursor in cursors)
-    topics = [topic for topic in log.topics() if topic.name in job.topics]
-    workers = [
-        WorkerInfo(
-            worker.id,
-            worker.host,
-            worker.pid,
-            [group for group, place in enumerate(plan.places) if place.primary == worker.id],
-            [group for group, place in enumerate(plan.places) if place.standby == worker.id],
-        )
-        for worker in sorted(view.workers.values(), key=lambda worker: worker.rank)
-    ]
-    return JobInfo(
-        name,
-        "failed" if job.failure else "finished" if view.finished else "running" if workers else "stopped",
-        job.guarantee,
-        plan.mode,
-        plan.reason,
-        job.recover_within,
-        plan.predictions.get(plan.mode),
-        plan.predictions,
-        lag(cursors, topics),
-        plan.input_rate if workers else 0.0,
-        watermark // 1000 if BEGINNING < watermark < END else None,
-        read=counts["read"],
-        written=counts["written"],
-        late=counts["late"],
-        undecodable=counts["undecodable"],
-        errors=counts["error"],
-        skipped=counts["skipped"],
-        checkpoint_bytes=sum(commit.checkpoint.bytes for commit in commits if commit.checkpoint),
-        replay_bytes=sum(commit.replay_bytes for commit in commits),
-        workers=workers,
-        failure=job.failure,
-    )
+    return summarize(name, _find(log, name)[0].view, log.topics())
 
 
 def set_standby(log: plait.Log, name: str, mode: Mode | None) -> None:

@@ -2,11 +2,11 @@
 
 import time
 
+from plait.jobs.stored import Checkpoint, Outline
 from plait.streams import rows
-from plait.streams.board import Checkpoint
 from plait.streams.measures import FEWEST_MEASURED_BYTES
 from plait.streams.stages import Context
-from plait.streams.state import Block, Outline, Table
+from plait.streams.state import Block, Table
 
 BLOCKS_SENT_AT_ONCE = 8
 PROBE_SECONDS = 20.0  # a block is read back this often, to know how fast a restore would be

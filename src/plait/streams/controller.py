@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from plait.streams.board import JobRecord, Measures, View
-from plait.streams.modes import MODES, Mode
+from plait.jobs.modes import MODES, Mode
+from plait.jobs.stored import JobRecord, Measures, View
 
 LONGEST_SILENCE_SECONDS = 3.0
 SHORTEST_SILENCE_SECONDS = 0.5

@@ -2,9 +2,9 @@
 
 import time
 
-from plait.streams.board import Cursor
+from plait.jobs.stored import BEGINNING, END, Cursor
 from plait.streams.outputs import JobFailed, Outputs, explain
-from plait.streams.rows import BEGINNING, END, FAILURES, Frame, stacked
+from plait.streams.rows import FAILURES, Frame, stacked
 from plait.streams.shuffle import Parcel, ShuffledStage
 from plait.streams.sinks import Delivery, Outage
 from plait.streams.stages import Context, Epoch, Replica

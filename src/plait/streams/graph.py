@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from plait.jobs.stored import SOURCES
 from plait.streams.operators import Operator
 from plait.streams.outputs import Outputs
 from plait.streams.rows import MARK, POSITION, TIME, Frame, in_order
@@ -15,8 +16,6 @@ from plait.streams.sinks import Delivery, TopicSink
 from plait.streams.sources import Source
 from plait.streams.state import Table
 from plait.streams.steps import Columnar, PerRow, Step
-
-SOURCES = 0  # the stage
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ from itertools import zip_longest
 from typing import Any, get_args
 
 from plait import Conflict, Invalid, check_topic_name
-from plait.streams.board import JobRecord
+from plait.jobs.modes import Guarantee, Mode
+from plait.jobs.stored import JobRecord
 from plait.streams.building import Schema, Stream, as_schema
 from plait.streams.graph import Graph
-from plait.streams.modes import Guarantee, Mode
 from plait.streams.outputs import OnError
 from plait.streams.sinks import Delivery, TopicSink
 from plait.streams.sources import Source

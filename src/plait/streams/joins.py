@@ -6,22 +6,10 @@ from typing import NamedTuple
 import polars as pl
 
 from plait import Invalid
+from plait.jobs.stored import BEGINNING
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
-from plait.streams.rows import (
-    BEGINNING,
-    DUE,
-    HASH,
-    KEY,
-    MARK,
-    NEVER,
-    POSITION,
-    RESERVED,
-    TIME,
-    Frame,
-    keyed,
-    stacked,
-)
+from plait.streams.rows import DUE, HASH, KEY, MARK, NEVER, POSITION, RESERVED, TIME, Frame, keyed, stacked
 from plait.streams.state import Table
 from plait.streams.times import in_words
 

@@ -9,11 +9,12 @@ from typing import cast
 import polars as pl
 from msgspec.structs import replace
 
-from plait.streams.board import Checkpoint, Commit, Cursor, now_ms
+from plait.jobs.stored import BEGINNING, END, Checkpoint, Commit, Cursor
+from plait.streams.board import now_ms
 from plait.streams.checkpoints import Checkpoints
 from plait.streams.graph import operate
 from plait.streams.operators import Operator
-from plait.streams.rows import BEGINNING, END, POSITION, Frame, in_order, integers
+from plait.streams.rows import POSITION, Frame, in_order, integers
 from plait.streams.shuffle import Parcel, ShuffledStage
 from plait.streams.stages import Context, Epoch, Replica
 from plait.streams.state import Table

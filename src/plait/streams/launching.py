@@ -14,8 +14,9 @@ from typing import Protocol
 from msgspec import Struct, msgpack
 
 import plait
+from plait.jobs.stored import View
 from plait.streams.admin import register
-from plait.streams.board import Board, View, now_ms
+from plait.streams.board import Board, now_ms
 from plait.streams.job import Job
 from plait.streams.loading import load
 from plait.streams.outputs import JobFailed

@@ -2,7 +2,7 @@
 
 import time
 
-from plait.streams.board import Measures
+from plait.jobs.stored import Measures
 
 MEMORY = 0.95  # how much of the past each new sample leaves
 FEWEST_MEASURED_BYTES = 256 << 10

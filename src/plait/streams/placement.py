@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from plait.streams.board import Place, WorkerRecord
+from plait.jobs.stored import Place, WorkerRecord
 
 
 def regulars(workers: Iterable[WorkerRecord]) -> list[str]:

@@ -8,10 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 import plait
-from plait.streams.board import Cursor
-from plait.streams.graph import SOURCES
+from plait.jobs.stored import BEGINNING, END, SOURCES, Cursor, partition_name
 from plait.streams.operators import Operator
-from plait.streams.rows import BEGINNING, END
 from plait.streams.sources import Run, Source
 from plait.streams.stages import Context, Epoch, Replica, Stage
 
@@ -179,7 +177,7 @@ class SourceStage(Stage[Records]):
         end = last.end_offsets.get(partition)
         if end is None or last.time - first.time < self.context.idle_seconds:
             return BEGINNING
-        read = max(cursor.offsets.get(_name(partition), 0), self._starts[partition])
+        read = max(cursor.offsets.get(partition_name(partition), 0), self._starts[partition])
         return (
             first.peak if first.end_offsets.get(partition) == end and (drained or read >= end) else BEGINNING
         )
@@ -191,9 +189,9 @@ class SourceStage(Stage[Records]):
         for partition, start in self._starts.items():
             cursor = cursors.get(group := partition[1] % self._tasks)
             if cursor and not cursor.position:  # what was gone before the job began is no loss
-                offsets[group].setdefault(_name(partition), start)
+                offsets[group].setdefault(partition_name(partition), start)
         for partition, (_, positions) in taken.items():
-            cursor, name = cursors[group := partition[1] % self._tasks], _name(partition)
+            cursor, name = cursors[group := partition[1] % self._tasks], partition_name(partition)
             before = cursor.offsets.get(name, 0)
             if cursor.position and (missing := offsets[group][name] - before - len(positions)) > 0:
                 # Aborted records leave holes too, but do not move the partition's start.
@@ -218,7 +216,7 @@ class SourceStage(Stage[Records]):
         for replica in orphans:
             old = replica.commit.cursor
             ends = {
-                _name((topic.name, p.index)): p.end_offset
+                partition_name((topic.name, p.index)): p.end_offset
                 for topic in topics
                 for p in topic.partitions
                 if p.index % self._tasks == replica.group
@@ -228,16 +226,6 @@ class SourceStage(Stage[Records]):
                 epoch.out.bury("skipped", detail, old.position, None, count)
             epoch.extend(replica.commit, replace(old, position=tail, frontier=tail, offsets=ends))
         return True
-
-
-def lag(commits: list[Cursor], topics: list[plait.TopicInfo]) -> int:
-    """The source records that are yet to be read."""
-    offsets = {name: offset for cursor in commits for name, offset in cursor.offsets.items()}
-    return sum(
-        max(p.end_offset - max(offsets.get(_name((topic.name, p.index)), 0), p.start_offset), 0)
-        for topic in topics
-        for p in topic.partitions
-    )
 
 
 def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]) -> Taken:
@@ -252,7 +240,7 @@ def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, di
                 taken[item.partition][0].extend(item.batch.values[first:stop])
                 taken[item.partition][1].extend(positions[first:stop])
                 following = item.batch.next_offsets()[item.partition] - (item.rows - stop)
-                offsets[replica.group][_name(item.partition)] = following
+                offsets[replica.group][partition_name(item.partition)] = following
     return dict(taken)
 
 
@@ -260,12 +248,8 @@ def _batches(replicas: list[Replica[Records]], below: int = END) -> int:
     return len({item.end for replica in replicas for item in replica.held if item.end <= below})
 
 
-def _name(partition: Partition) -> str:
-    return f"{partition[0]}/{partition[1]}"
-
-
 def _lane(source: Source, partition: Partition) -> str:
-    return f"{_name(partition)}/{source.time and source.time.name}/{source.lateness}"
+    return f"{partition_name(partition)}/{source.time and source.time.name}/{source.lateness}"
 
 
 def _mark(cursor: Cursor, source: Source, partition: Partition) -> int:

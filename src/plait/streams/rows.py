@@ -12,6 +12,7 @@ import polars as pl
 from polars.exceptions import PanicException
 
 from plait import TooLarge
+from plait.jobs.stored import END
 
 RESERVED = "_plait_"
 POSITION = RESERVED + "position"  # of the record that the row came from
@@ -24,9 +25,6 @@ DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached
 # around them. They stay in the epoch's `Outputs.loose`, and this is their number there.
 LOOSE = RESERVED + "loose"
 
-# Times and positions. The watermark and the frontier reach END when a job has read all that it ever will.
-BEGINNING = -(1 << 62)
-END = 1 << 62
 NEVER = END + 1
 
 MAX_PIECE_BYTES = 6 << 20  # which fits a record

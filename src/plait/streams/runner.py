@@ -14,13 +14,13 @@ from typing import Any
 from msgspec import json
 
 import plait
+from plait.jobs.modes import PRIMARY, Duty
+from plait.jobs.stored import END
 from plait.streams import shuffle
 from plait.streams.controller import silence_seconds
 from plait.streams.measures import Ratio
-from plait.streams.modes import PRIMARY, Duty
 from plait.streams.operators import Operator
 from plait.streams.outputs import JobFailed, Outputs
-from plait.streams.rows import END
 from plait.streams.sinks import Outage
 from plait.streams.stages import Epoch, Replica, Stage
 

@@ -9,9 +9,9 @@ import polars as pl
 from msgspec import Struct, msgpack
 
 import plait
+from plait.jobs.stored import BEGINNING, FORMAT, Commit
 from plait.streams import rows
-from plait.streams.board import FORMAT, Commit
-from plait.streams.rows import BEGINNING, HASH, POSITION, RESERVED, Frame, Refuse
+from plait.streams.rows import HASH, POSITION, RESERVED, Frame, Refuse
 from plait.streams.stages import Context, Replica, Stage
 
 Heard = dict[str, tuple[int, int]]

@@ -9,10 +9,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec.structs import replace
 
 import plait
-from plait.streams.board import Board, Commit, Cursor, JobRecord, new_id
+from plait.jobs.modes import Duty
+from plait.jobs.stored import Commit, Cursor, JobRecord
+from plait.streams.board import Board, new_id
 from plait.streams.graph import Graph
 from plait.streams.measures import Meters
-from plait.streams.modes import Duty
 from plait.streams.outputs import OnError, Outputs
 from plait.streams.state import Store
 

@@ -15,27 +15,16 @@ from itertools import count
 from typing import cast
 
 import polars as pl
-from msgspec import Struct
 
+from plait.jobs.stored import BEGINNING, Outline
 from plait.streams import rows
-from plait.streams.rows import BEGINNING, DUE, HASH, KEY, NEVER, RESERVED, Frame
+from plait.streams.rows import DUE, HASH, KEY, NEVER, RESERVED, Frame
 
 BLOCK_BYTES = 2 << 20
 MERGED_AT_ONCE_BYTES = 16 << 20
 FEWEST_RUNS_MERGED = 4
 _HASHES = 1 << 32
 _RUN = RESERVED + "run"
-
-
-class Outline(Struct, array_like=True, frozen=True):
-    """What is known of a block without reading it."""
-
-    rows: int
-    bytes: int
-    first_hash: int
-    last_hash: int
-    first_due: int
-    last_due: int
 
 
 class Block:

@@ -10,12 +10,11 @@ import polars as pl
 from msgspec import msgpack
 
 from plait import Invalid
+from plait.jobs.stored import BEGINNING, END
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import JobFailed, Outputs, explain
 from plait.streams.rows import (
-    BEGINNING,
     DUE,
-    END,
     HASH,
     KEY,
     MARK,

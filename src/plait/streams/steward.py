@@ -8,10 +8,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 import plait
-from plait.streams.board import Board, JobRecord, Place, Plan, View
+from plait.jobs.modes import MODES
+from plait.jobs.stored import SOURCES, JobRecord, Place, Plan, View
+from plait.streams.board import Board
 from plait.streams.controller import Controller, predict_worst, silence_seconds
-from plait.streams.graph import SOURCES
-from plait.streams.modes import MODES
 from plait.streams.placement import place
 
 DECISION_SECONDS = 0.5

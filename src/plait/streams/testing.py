@@ -7,11 +7,12 @@ from typing import Any
 from msgspec import json
 
 from plait import Invalid
+from plait.jobs.stored import BEGINNING, END
 from plait.streams.graph import operate
 from plait.streams.job import Job
 from plait.streams.operators import Operator
 from plait.streams.outputs import Outputs
-from plait.streams.rows import BEGINNING, END, Row, in_order
+from plait.streams.rows import Row, in_order
 from plait.streams.sinks import Delivery
 from plait.streams.sources import Run
 from plait.streams.state import Store

@@ -12,13 +12,14 @@ from typing import Any
 from msgspec import Struct
 
 import plait
-from plait.streams.board import Board, JobRecord, View, WorkerRecord
+from plait.jobs.modes import MODES, PRIMARY, Duty
+from plait.jobs.stored import JobRecord, View, WorkerRecord
+from plait.streams.board import Board
 from plait.streams.controller import BEATS_PER_SILENCE, silence_seconds
 from plait.streams.delivering import DeliveryStage
 from plait.streams.job import Job
 from plait.streams.keyed import KeyedStage
 from plait.streams.measures import Meters
-from plait.streams.modes import MODES, PRIMARY, Duty
 from plait.streams.operators import Operator
 from plait.streams.outputs import JobFailed, explain
 from plait.streams.reading import SourceStage
