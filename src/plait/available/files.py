@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
-from plait.available.causality import Cell
-from plait.available.replica import VERSION_OVERHEAD_BYTES, Replica, Step, size_of
+from plait.available.replica import VERSION_OVERHEAD_BYTES, Replica, Step
 from plait.runtime.seams import Buffer, Disk, Runtime
 from plait.storage.blocks import Block
 from plait.storage.journal import (
@@ -111,12 +110,4 @@ class Files:
                 disk.remove(name)
 
     def _snapshot(self) -> list[tuple[list[Buffer], bytes]]:
-        replica, size = self._replica, 0
-        groups: list[list[Cell]] = [[]]
-        for cell in replica.cells():
-            if size >= self._limits.block_bytes:
-                groups.append([])
-                size = 0
-            groups[-1].append(cell)
-            size += size_of(cell)
-        return [([], _encode(Step(cells, [], replica.seen, replica.forgotten))) for cells in groups]
+        return [([], _encode(step)) for step in self._replica.as_steps(self._limits.block_bytes)]

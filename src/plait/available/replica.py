@@ -69,6 +69,18 @@ class Replica:
     def cells(self) -> list[Cell]:
         return list(chain.from_iterable(contents.cells.values() for contents in self.objects.values()))
 
+    def as_steps(self, step_bytes: int) -> list[Step]:
+        """Those that make an empty replica this one."""
+        groups: list[list[Cell]] = [[]]
+        size = 0
+        for cell in self.cells():
+            if size >= step_bytes:
+                groups.append([])
+                size = 0
+            groups[-1].append(cell)
+            size += size_of(cell)
+        return [Step(cells, [], self.seen, self.forgotten) for cells in groups]
+
     def scan(self, name: str, after: bytes | None) -> Iterator[Cell]:
         if contents := self.objects.get(name):
             keys = self._sorted[name] = self._sorted.get(name) or list(contents.cells)

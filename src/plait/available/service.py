@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.available import flakes, reads, writes
 from plait.available import messages as m
-from plait.available.causality import server_name, server_of, time_of
+from plait.available.causality import Context, Delta, server_name, server_of, time_of
 from plait.available.draft import Draft
 from plait.available.exchange import Exchange
 from plait.available.files import Files
@@ -103,6 +103,10 @@ class Available:
         )
 
     # Clients' calls
+
+    async def everything(self) -> Delta:
+        await self._store.readable()
+        return self._replica.delta(Context())
 
     async def write(self, operations: list[m.Operation]) -> list[Outcome]:
         """The first half of a call."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from plait.errors import Unavailable
+from plait.log.backups import Stills
 from plait.log.catalog import ChangeResult
 from plait.log.holdings import Holdings
 from plait.log.ledger import Ledger
@@ -25,6 +26,7 @@ class Local:
     holdings: Holdings
     scribe: Scribe
     watchers: Watchers
+    stills: Stills
 
     @classmethod
     async def open(cls, runtime: Runtime, disk: Disk, limits: Limits) -> "Local":
@@ -40,12 +42,16 @@ class Local:
         holdings = Holdings(replayed.ledger.state, store, limits)
         await holdings.open_annexes()
         scribe = Scribe(runtime, store, replayed.ledger, journal, replayed.steps, limits)
-        return cls(runtime, limits, replayed.ledger, holdings, scribe, Watchers())
+        return cls(
+            runtime, limits, replayed.ledger, holdings, scribe, Watchers(), Stills(replayed.ledger.state)
+        )
 
     def apply(self, cut: Cut) -> list[ChangeResult]:
         index = self.holdings.main.open_index
         rows = len(index)
         results = self.ledger.apply(cut, index)
+        if cut.proposals:
+            self.stills.after_cut()
         if self.watchers:
             if cut.proposals and cut.reconfigures:  # a topic may be gone, or a partition moved
                 self.watchers.wake_all()

@@ -44,6 +44,7 @@ class Log:
         self.order = order
         self.state = local.ledger.state
         self.watchers = local.watchers
+        self.stills = local.stills
         self.now_ms = local.runtime.now_ms
         self.archive = Archive(self.state, local.holdings, order, local.limits)
         self.ordered = OrderedReader(self.state, self.archive, local.limits)

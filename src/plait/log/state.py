@@ -88,10 +88,16 @@ class Topic(Struct, eq=False):
     sweeps: dict[int, Sweep] = {}  # by server
     watermarks: list[Watermark] = []  # a few, oldest first
     holds: dict[str, int] = {}  # by name: a position from which no record may be removed
+    was_compacted: bool = False  # before it was last configured
 
     @property
     def held_from(self) -> int:
         return min(self.holds.values(), default=1 << 62)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is compacted, or ever was."""
+        return bool(self.retention.compaction or self.was_compacted or self.watermarks)
 
     @property
     def internal(self) -> bool:
@@ -136,7 +142,7 @@ class Transaction(Struct, array_like=True, frozen=True, gc=False):
 
     id: TransactionId
     since: int
-    timeout_ms: int
+    timeout_ms: int  # 0 after a restore: unless it has a verdict, it can only abort
     judge: int | None
     began_ms: int = 0
     name: str = ""
@@ -150,6 +156,15 @@ class Aborted(Struct, array_like=True, frozen=True, gc=False):
     until: int
     cut: int  # that began it
     number: int  # of aborts before it
+
+
+class BackupHold(Struct, array_like=True):
+    """A backup is copying the log as of `cut`. It needs all from `position` on, and with `tables` those."""
+
+    cut: int
+    renewed_cut: int
+    position: int
+    tables: bool
 
 
 class State(Struct, dict=True, eq=False):
@@ -174,6 +189,10 @@ class State(Struct, dict=True, eq=False):
     aborts_forgotten: int = 0
     last_decision_cut: int = 0
     added_partitions: int = 0  # to all open transactions together
+
+    backup_holds: dict[int, BackupHold] = {}  # by id
+    backup_ids: list[int] = []  # of the latest holds, which show that this history descends from a backup
+    restored_ms: int = 0  # when the log was made from a backup, if it was
 
     # A single server has none of these.
     servers: dict[int, Server] = {}

@@ -11,6 +11,7 @@ from plait.errors import Corrupt, Error
 from plait.log import watermarks
 from plait.log.archive import Archive
 from plait.log.backlog import Backlog, measure, too_young
+from plait.log.backups import pauses_compaction
 from plait.log.copies import Copies
 from plait.log.local import Local
 from plait.log.order import Order
@@ -84,7 +85,7 @@ class Sweeper:
             return
         began, sieve = self._now(), Sieve(state, local.holdings.main.disk, self._limits.compaction_keys)
         stores = local.holdings.stores()
-        jobs, aborts = await self._jobs(), self._aborts_due()
+        jobs, aborts = [] if pauses_compaction(state) else await self._jobs(), self._aborts_due()
         self._look_at = self._now() + min(
             REST_WHEN_LOOKING * (self._now() - began), self._limits.compact_after_seconds
         )
@@ -95,6 +96,8 @@ class Sweeper:
         for job in jobs:
             if sieve.room:
                 await self._plan(sieve, job)
+        if pauses_compaction(state):  # the plans may rest on what came after the backup's cut
+            sieve.plans.clear()
         doomed = self._aborted_positions(aborts)
         if not (sieve.plans or aborts):
             return

@@ -31,12 +31,13 @@ class Chunk(Struct, array_like=True, gc=False):
     last: bool
 
 
-class Entry(Struct, Generic[Body], array_like=True, gc=False):
+class Entry(Struct, Generic[Body], array_like=True, gc=False, omit_defaults=True):
     time_ms: int
     position: int  # the tail when it was made
     commands: list[Command[Body]]
     marked: list[TransactionId]  # their markers are in a cut, so their verdicts can go
     chunk: Chunk | None
+    restored_ms: int = 0  # the log's, when it was made
 
 
 def checked(command: object, commands: Any) -> Raw:

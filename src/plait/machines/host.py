@@ -64,6 +64,7 @@ class Host:
         self._trouble: Error = NotNow("the machine is still loading its state", "replicas")
         self._snapshot: tuple[Iterator[Chunk], NewStart] | None = None
         self._snapshot_from_bytes = topic.partitions[0].start_bytes
+        self._doomed = [t.id for t in self._state.transactions.values() if not t.timeout_ms]
         self.loaded = False
         self.closed = False
         self.applied: Callable[[], object] = lambda: None
@@ -225,6 +226,8 @@ class Host:
 
     def _next_entry(self) -> Entry[Raw]:
         state, replay, queue, sent = self._state, self._replay, self._queue, self._sent
+        if self._doomed:
+            self._abort_doomed()
         size = 0
         while queue and size < ENTRY_BYTES:
             sent.append(queue.popleft())
@@ -236,7 +239,14 @@ class Host:
         if not self._snapshot and logged >= max(SNAPSHOT_AFTER_BYTES, replay.snapshot_bytes):
             self._snapshot = replay.snapshot(), NewStart(0, end.offset, end.position, end.bytes)
         chunk = next(self._snapshot[0]) if self._snapshot else None
-        return Entry(self.runtime.now_ms(), state.head.tail, commands, marked, chunk)
+        return Entry(self.runtime.now_ms(), state.head.tail, commands, marked, chunk, state.restored_ms)
+
+    def _abort_doomed(self) -> None:
+        """Those that a restore found open, before any command can commit them."""
+        self._doomed = [t for t in self._doomed if t not in self.verdicts and self._if_judged_here(t)]
+        for transaction in self._doomed:
+            self._queue.appendleft(_Queued(None, None, transaction, unheeded := self._loop.create_future()))
+            unheeded.cancel()
 
     def _if_judged_here(self, transaction: TransactionId | None) -> TransactionId | None:
         found = transactions.find(self._state, transaction) if transaction else None

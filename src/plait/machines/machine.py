@@ -9,12 +9,13 @@ from plait.wire.messages import TransactionId
 class Step:
     """All that a machine may know of the world while it applies a command."""
 
-    __slots__ = ("position", "time_ms", "transaction", "verdicts", "wall_ms")
+    __slots__ = ("position", "restored_ms", "time_ms", "transaction", "verdicts", "wall_ms")
 
     def __init__(self) -> None:
         self.position = 0  # of the entry that holds the command; an entry may hold many
         self.wall_ms = 0  # as logged with it
         self.time_ms = 0  # the highest of those so far
+        self.restored_ms = 0  # when the log had last been made from a backup, as logged with it
         self.transaction: TransactionId | None = None  # the one that the command names, if still undecided
         self.verdicts: dict[TransactionId, bool] = {}  # kept until their markers are in a cut
 

@@ -105,7 +105,7 @@ class Replay:
     def _apply(self, entry: Entry[Any]) -> list[object]:
         step, sessions = self._step, self._sessions
         step.time_ms, step.position = max(step.time_ms, entry.time_ms), entry.position
-        step.wall_ms = entry.time_ms
+        step.wall_ms, step.restored_ms = entry.time_ms, entry.restored_ms
         results = [
             sessions.apply(command.once, step, partial(self._run, command))
             if command.once

@@ -183,8 +183,23 @@ class Unswept(_Change, frozen=True):
     server: int
 
 
+# Backups
+
+
+class HoldBackup(_Change, frozen=True):
+    """Begin or renew a hold on all records from `position` on, and with `tables` on all compacted topics."""
+
+    id: int
+    position: int
+    tables: bool
+
+
+class ReleaseBackup(_Change, frozen=True):
+    id: int
+
+
 # These leave topics, shards and servers as they are.
-ROUTINE_CHANGES = (BeginTransaction, EndTransaction, Swept, Unswept)
+ROUTINE_CHANGES = (BeginTransaction, EndTransaction, Swept, Unswept, HoldBackup, ReleaseBackup)
 
 # Servers
 

@@ -1,12 +1,13 @@
 """Segments and their names. The names alone say which files make up the log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from plait.errors import Corrupt
 from plait.storage.blocks import TEMPORARY_SUFFIX, Kind
 
+RESTORING_NAME = "restoring"  # a file that is there until a restore has ended
 _NAME = re.compile(r"(\d{10})-(\d{10})-(\d{19})-(\d+)\.(journal|run|index)")
 
 
@@ -39,8 +40,10 @@ class Segment(NamedTuple):
         return f"{self.first:010}-{self.last:010}-{self.start:019}-{self.generation}"
 
 
-def survey(names: Iterable[str]) -> tuple[list[Segment], list[str]]:
+def survey(names: Collection[str]) -> tuple[list[Segment], list[str]]:
     """The segments of the log in order, and the files that a crash left behind."""
+    if RESTORING_NAME in names:
+        raise Corrupt("the data directory holds an unfinished restore; delete its files, and restore again")
     ours = {name: match for name in names if (match := _NAME.fullmatch(name.removesuffix(TEMPORARY_SUFFIX)))}
     named = {Segment(*map(int, match.groups()[:4])) for match in ours.values()}
     segments: list[Segment] = []

@@ -12,6 +12,8 @@ MAX_LEASES = 100_000
 MAX_CLAIMS_PER_LEASE = 100_000
 # A fence's low bits tell its namespace, so that a plain int from another one is refused.
 FENCE_STEP = 1 << 16
+# A restore takes fences on to this many steps for each millisecond since 2020, which lasts until 2089.
+FENCES_PER_MS, FENCE_EPOCH_MS = 64, 1_577_836_800_000
 DEFAULT_DELIVERIES = 10
 
 
@@ -86,6 +88,13 @@ class Leases:
         self.last_fence = namespace % FENCE_STEP
         self.fences: set[int] = set()  # of the present holders of permits
         self.granted: list[Claim] = []  # by the command in hand
+
+    def first_fence_after(self, restored_ms: int) -> int:
+        """Past those that the log gave out after its backup's cut, of which nothing is known."""
+        return (restored_ms - FENCE_EPOCH_MS) * FENCES_PER_MS * FENCE_STEP + self.last_fence % FENCE_STEP
+
+    def predate(self, restored_ms: int) -> bool:
+        return restored_ms > 0 and self.last_fence < self.first_fence_after(restored_ms)
 
     def open(self, lease: Lease) -> None:
         if len(self.all) >= MAX_LEASES:

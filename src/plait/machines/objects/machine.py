@@ -39,6 +39,9 @@ class Objects:
         ] = {}  # the objects and leases that have some, for the service to take
 
     def apply(self, command: Command, step: Step) -> o.Results | None:
+        if (leases := self.space.leases).predate(step.restored_ms):  # any holder may have been succeeded
+            self._close(list(leases.all))
+            leases.last_fence = leases.first_fence_after(step.restored_ms)
         if isinstance(command, Expire):
             self._close(command.leases)
             self.space.tables.expire(step.wall_ms)

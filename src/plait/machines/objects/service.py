@@ -60,6 +60,8 @@ class ObjectService(Service):
                 await self.judge.settle(call.transaction)
             return results
         await host.fresh()
+        if space.leases.all and space.leases.predate(host.log.state.restored_ms):
+            await host.submit(Expire([]))  # any command ends them
         if not isinstance(call, o.Renew | o.Listen):
             await self._expire_keys()
         match call:
