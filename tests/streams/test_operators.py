@@ -317,3 +317,22 @@ def test_the_manuals_examples_run():
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/streams.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["written"]
+
+
+@pytest.mark.parametrize("users", [7, 9000])
+def test_an_epoch_of_many_pieces_gives_what_small_epochs_give(users):
+    """Large epochs are decoded, hashed and turned into dicts piece by piece."""
+
+    def total(row, state):
+        state.value = (state.value or 0) + row["n"]
+        return {"key": state.key, "n": row["n"], "total": state.value}
+
+    job = Job("j")
+    job.source("in", schema={"user": pl.String, "n": pl.Int64}).key_by("user").process(total).sink("out")
+    names = [None, "", *(f"u{number}" for number in range(users - 2))]
+    records = [{"user": names[n * n % 9973 % users], "n": n} for n in range(10_000)]
+    wanted = pl.DataFrame(records).select(key="user", n="n", total=pl.col("n").cum_sum().over("user"))
+    for epoch in (None, 5000, 1500):
+        written = testing.run(job, {"in": [*records[:6000], "[", *records[6000:]]}, epoch=epoch)
+        assert written["out"] == wanted.to_dicts()
+        assert [letter["position"] for letter in written["j.dead"]] == [6000]

@@ -167,6 +167,12 @@ class Batch:
         return {place: Batch(some) for place, some in parts.items()}
 
     @property
+    def start(self) -> int:
+        """The position of its first record."""
+        first = next(part for part in self._parts if part.numbers)
+        return first.span.position + first.numbers[0]
+
+    @property
     def end(self) -> int:
         """The position just past its last record."""
         last = next(part for part in reversed(self._parts) if part.numbers)

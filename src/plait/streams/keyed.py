@@ -114,7 +114,7 @@ class KeyedStage(ShuffledStage):
         frontier = min(promise[0] for promise in self.heard(old.heard, held, END).values())
         if replica.rows > max_rows:
             epoch.full = True
-            if self._operator.ordered:
+            if self._operator.ordered and replica.rows >= 2 * max_rows:  # a small rest is not worth an epoch
                 everything = replace(old, seen=replica.read_to, frontier=frontier)
                 positions = [frame[POSITION] for frame in _between(held, old, everything)]
                 if sum(map(len, positions)) > max_rows:

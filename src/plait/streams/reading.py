@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict, deque
+from collections.abc import Sequence
+from copy import copy
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,7 +20,6 @@ MAX_EPOCH_BATCHES = 48  # each has about 512 KiB
 MAX_LEAD_POSITIONS = 500_000
 
 Partition = tuple[str, int]
-Taken = dict[Partition, tuple[list[bytes | None], list[int]]]  # values and positions
 
 
 class Records(NamedTuple):
@@ -29,6 +30,27 @@ class Records(NamedTuple):
     rows: int
     start: int
     end: int
+
+    @property
+    def positions(self) -> Sequence[int]:
+        first = self.batch.start
+        return (
+            range(first, first + self.rows) if self.batch.end - first == self.rows else self.batch.positions
+        )
+
+
+class _Slice(NamedTuple):
+    records: Records
+    first: int
+    stop: int
+
+    def read(self) -> tuple[Sequence[bytes | None], Sequence[int]]:
+        """From a copy of the batch, which would keep the values long after their use."""
+        span = slice(self.first, self.stop)
+        return copy(self.records.batch).values[span], self.records.positions[span]
+
+
+Taken = dict[Partition, list[_Slice]]
 
 
 class _Sample(NamedTuple):
@@ -94,7 +116,7 @@ class SourceStage(Stage[Records]):
         taken = _take(replicas, frontier, offsets)
         if self.context.job.guarantee == "gap":
             self._report_removed(epoch, cursors, offsets, taken)
-        epoch.out.counts["read"] += sum(len(values) for values, _ in taken.values())
+        epoch.out.counts["read"] += sum(map(_count, taken.values()))
 
         marks: dict[int, dict[str, int]] = {group: {} for group in cursors}
         frames = {}
@@ -103,7 +125,7 @@ class SourceStage(Stage[Records]):
             mine = [p for p in known if p[0] == source.topic and p[1] % self._tasks in cursors]
             before = {p: _mark(cursors[p[1] % self._tasks], source, p) for p in mine}
             busy = [p for p in mine if p in taken]
-            frame, after = source.rows([Run(*taken[p], before[p]) for p in busy], epoch.out)
+            frame, after = source.rows([Run(map(_Slice.read, taken[p]), before[p]) for p in busy], epoch.out)
             if frame is not None:
                 frames[node] = frame
             for partition, mark in (
@@ -140,9 +162,7 @@ class SourceStage(Stage[Records]):
             if sum(item.rows for item, _ in held if item.end == first) <= max_rows:
                 ends = sorted({item.end for item, _ in held})
                 return ends[max(len(ends) * max_rows // rows - 1, 0)]
-            left = [
-                p for item, start in held if item.end == first for p in item.batch.positions if p >= start
-            ]
+            left = [p for item, start in held if item.end == first for p in item.positions if p >= start]
             return sorted(left)[max_rows] if len(left) > max_rows else first
         return frontier
 
@@ -190,10 +210,10 @@ class SourceStage(Stage[Records]):
             cursor = cursors.get(group := partition[1] % self._tasks)
             if cursor and not cursor.position:  # what was gone before the job began is no loss
                 offsets[group].setdefault(partition_name(partition), start)
-        for partition, (_, positions) in taken.items():
+        for partition, slices in taken.items():
             cursor, name = cursors[group := partition[1] % self._tasks], partition_name(partition)
             before = cursor.offsets.get(name, 0)
-            if cursor.position and (missing := offsets[group][name] - before - len(positions)) > 0:
+            if cursor.position and (missing := offsets[group][name] - before - _count(slices)) > 0:
                 # Aborted records leave holes too, but do not move the partition's start.
                 start = (
                     self.context.board.log.describe_topic(partition[0]).partitions[partition[1]].start_offset
@@ -229,19 +249,22 @@ class SourceStage(Stage[Records]):
 
 
 def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]) -> Taken:
-    """The values and positions that each partition has for the epoch. It moves the offsets past them."""
-    taken: defaultdict[Partition, tuple[list[bytes | None], list[int]]] = defaultdict(lambda: ([], []))
+    """The records that each partition has for the epoch. It moves the offsets past them."""
+    taken: Taken = defaultdict(list)
     for replica in replicas:
         start = replica.commit.cursor.position
         for item in replica.held:
-            positions = item.batch.positions
+            positions = item.positions
             first, stop = bisect_left(positions, max(start, item.start)), bisect_left(positions, frontier)
             if first < stop:
-                taken[item.partition][0].extend(item.batch.values[first:stop])
-                taken[item.partition][1].extend(positions[first:stop])
+                taken[item.partition].append(_Slice(item, first, stop))
                 following = item.batch.next_offsets()[item.partition] - (item.rows - stop)
                 offsets[replica.group][partition_name(item.partition)] = following
     return dict(taken)
+
+
+def _count(slices: list[_Slice]) -> int:
+    return sum(piece.stop - piece.first for piece in slices)
 
 
 def _batches(replicas: list[Replica[Records]], below: int = END) -> int:

@@ -4,6 +4,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from types import NoneType
 from typing import Any
 
@@ -28,12 +29,14 @@ LOOSE = RESERVED + "loose"
 NEVER = END + 1
 
 MAX_PIECE_BYTES = 6 << 20  # which fits a record
+ROWS_AT_ONCE = 4096  # as Python's objects, which then stay in the CPU's cache
 
 Frame = pl.DataFrame
 Row = dict[str, Any]
 Refuse = Callable[[Frame, Exception], None]  # is given a row that is left out, and why
 FAILURES = (Exception, PanicException)
 SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
+_ALWAYS_CONVERT = (pl.String, pl.Binary, pl.Boolean)
 
 
 def visible(frame: Frame) -> Frame:
@@ -69,8 +72,24 @@ def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
     text = texts[0]
     for other in texts[1:]:
         text = text.str.len_bytes().cast(pl.String) + ":" + text + other
-    hashes = list(map(zlib.crc32, text.cast(pl.Binary).to_list()))
-    return frame.hstack([text.alias(KEY), pl.Series(HASH, hashes, pl.UInt32)])
+    if len(text) > ROWS_AT_ONCE and text.approx_n_unique() < len(text) // 4:  # type: ignore[operator]
+        distinct = text.unique()
+        hashes = text.replace_strict(distinct, _hashes(distinct))
+    else:
+        hashes = _hashes(text)
+    return frame.hstack([text.alias(KEY), hashes.alias(HASH)])
+
+
+def _hashes(texts: pl.Series) -> pl.Series:
+    return pl.Series(HASH, list(map(zlib.crc32, texts.cast(pl.Binary).to_list())), pl.UInt32)
+
+
+def items(column: pl.Series) -> Iterator[Any]:
+    """Its values, made as they are needed. If any could fail to convert, all are made now."""
+    if len(column) <= ROWS_AT_ONCE or not (column.dtype.is_numeric() or column.dtype in _ALWAYS_CONVERT):
+        return iter(column.to_list())
+    starts = range(0, len(column), ROWS_AT_ONCE)
+    return chain.from_iterable(column.slice(at, ROWS_AT_ONCE).to_list() for at in starts)
 
 
 def as_dicts(frame: Frame) -> Iterator[Row]:
@@ -78,7 +97,7 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
     frame = visible(frame)
     if (struct := _struct(tuple(frame.columns))) is None:
         return iter(frame.to_dicts())
-    return map(msgspec.structs.asdict, map(struct, *(column.to_list() for column in frame.get_columns())))
+    return map(msgspec.structs.asdict, map(struct, *map(items, frame.get_columns())))
 
 
 def encode(frame: Frame) -> bytes:

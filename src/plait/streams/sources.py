@@ -1,6 +1,6 @@
 """Turns a topic's JSON records into rows. A record that does not fit becomes a dead letter."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,17 +8,16 @@ import polars as pl
 
 from plait.columns import Decoder
 from plait.streams.outputs import Outputs
-from plait.streams.rows import MARK, POSITION, TIME, Frame, in_order, integers
+from plait.streams.rows import MARK, POSITION, ROWS_AT_ONCE, TIME, Frame, in_order, integers
 from plait.streams.times import TimeColumn
 
-DECODED_AT_ONCE = 4096  # records, whose objects then stay in the CPU's cache
+Records = tuple[Sequence[bytes | None], Sequence[int]]  # values and positions
 
 
 class Run(NamedTuple):
     """Records of one partition, in order. `mark` is that partition's watermark before them."""
 
-    values: Sequence[bytes | None]
-    positions: Sequence[int]
+    pieces: Iterable[Records]
     mark: int
 
 
@@ -37,10 +36,7 @@ class Source:
         """The rows in total order, and each partition's watermark after them."""
         frames, marks = [], []
         for run in runs:
-            spans = [
-                slice(at, at + DECODED_AT_ONCE) for at in range(0, len(run.values) or 1, DECODED_AT_ONCE)
-            ]
-            parts = [self._columns(run.values[span], run.positions[span], out) for span in spans]
+            parts = [self._columns(values, positions, out) for values, positions in _evened(run.pieces)]
             frame, mark = parts[0] if len(parts) == 1 else pl.concat(parts, rechunk=True), run.mark
             if self.time and len(frame):
                 frame, mark = self._timed(frame, self.time, mark, out)
@@ -69,3 +65,23 @@ class Source:
             frame = frame.filter(~missing)
         marks = integers(MARK, [mark]).append(frame[TIME] - self.lateness).cum_max()
         return frame.hstack([marks.slice(1)]), marks[-1]
+
+
+def _evened(pieces: Iterable[Records]) -> Iterator[Records]:
+    """Large pieces are cut and small ones joined. It gives at least one."""
+    values: list[bytes | None] = []
+    positions: list[int] = []
+    cut = False
+    for more, their_positions in pieces:
+        if not values and len(more) >= ROWS_AT_ONCE // 2:
+            size, cut = len(more) // (len(more) // ROWS_AT_ONCE + 1) + 1, True
+            for at in range(0, len(more), size):
+                yield more[at : at + size], their_positions[at : at + size]
+            continue
+        values += more
+        positions += their_positions
+        if len(values) >= ROWS_AT_ONCE // 2:
+            yield values, positions
+            values, positions, cut = [], [], True
+    if values or not cut:
+        yield values, positions

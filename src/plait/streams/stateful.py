@@ -1,9 +1,9 @@
 """Deduplication, and the user's own functions with state and timers for each key."""
 
 from bisect import insort
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any
 
 import polars as pl
@@ -26,6 +26,7 @@ from plait.streams.rows import (
     Frame,
     Row,
     integers,
+    items,
     keyed,
     stacked,
 )
@@ -97,6 +98,11 @@ class State:
     def cancel_timers(self) -> None:
         self._timers = None
 
+    def _keep_for(self, ttl: int) -> None:
+        assert self._time is not None
+        if self._expiry == NEVER or self._expiry < self._time + ttl:
+            self._expiry = self._time + ttl
+
 
 class Process(Operator):
     """A key's timers fire before any row of it whose mark has reached them, wherever epochs happen to end."""
@@ -127,33 +133,41 @@ class Process(Operator):
         frame, rows = out.dicts(self._what, frame)
         if not len(frame):
             return table, None
-        known, undoes = table.find(frame), not out.stops
-        states, function, ttl, watermark = self._load(known), self._function, self._ttl, table.watermark
+        holders, states = self._load_or_make(table, frame)
+        owners = frame[KEY].cast(pl.Enum(holders[KEY])).to_physical()  # each row's place among them
+        turns: Iterator[State] = map(states.__getitem__, items(owners))
+        function, undoes, before = self._function, not out.stops, None
         made: list[Row] = []
         origins: list[int] = []
         timer_times: dict[int, int] = {}  # by the number of a row that a timer made
-        times: Iterable[Any] = frame[TIME].to_list() if self._timed else repeat(None)
-        marks: Iterable[Any] = repeat(BEGINNING)
-        if ttl or self._on_timer:
-            marks = frame[MARK].fill_null(frame[TIME]).to_list()  # a row without one came as time passed
-        columns = zip(frame[KEY].to_list(), rows, times, marks, strict=False)
-        for number, (text, row, time, mark) in enumerate(out.timed(columns)):
-            if (state := states.get(text)) is None:
-                state = states[text] = State(self._key_of(row))
-            elif state._timers or state._expiry <= mark:
-                for due, fired in self._pass_time(state, mark, frame, number, out):
-                    timer_times[len(made)] = due
-                    made.append(fired)
-                    origins.append(number)
-            state._time = time
-            before = self._snapshot(state) if undoes else None
-            state._passed = mark if mark > watermark else watermark
+
+        def in_time(turns: Iterator[State]) -> Iterator[State]:
+            """Each row's state, brought up to the row's time."""
+            marks: Iterable[int] = repeat(BEGINNING)
+            if self._ttl or self._on_timer:
+                marks = items(frame[MARK].fill_null(frame[TIME]))  # a row without one came as time passed
+            watermark = table.watermark
+            for number, state, time, mark in zip(count(), turns, items(frame[TIME]), marks):
+                if state._timers or state._expiry <= mark:
+                    for due, fired in self._pass_time(state, mark, frame, number, out):
+                        timer_times[len(made)] = due
+                        made.append(fired)
+                        origins.append(number)
+                state._time, state._passed = time, mark if mark > watermark else watermark
+                yield state
+
+        ttl, numbers = self._ttl, out.timed(range(len(frame)))
+        turns = in_time(turns) if self._timed else turns
+        for number, state, row in zip(numbers, turns, rows, strict=False):
+            if undoes:
+                before = self._snapshot(state)
             try:
-                result = function(row, state)
-                if type(result) is dict:
+                if (result := function(row, state)) is None:
+                    pass
+                elif type(result) is dict:
                     made.append(result if _is_fixed(state.value) else _detached(result))
                     origins.append(number)
-                elif result is not None:
+                else:
                     several = _own_rows(result)
                     made += several
                     origins += [number] * len(several)
@@ -161,16 +175,15 @@ class Process(Operator):
                 self._restore(state, before)
                 out.fail(self._what, frame.slice(number, 1), error)
                 continue
-            if ttl and (state._expiry == NEVER or state._expiry < time + ttl):
-                state._expiry = time + ttl
+            if ttl:
+                state._keep_for(ttl)
         sources = frame.drop(KEY, HASH)[pl.Series(origins, dtype=pl.UInt32)]
         if timer_times:
             sources = sources.with_columns(
                 sources[TIME].scatter(list(timer_times), list(timer_times.values())),
                 sources[MARK].scatter(list(timer_times), None),
             )
-        holders = [part.select(KEY, HASH, *self._keys) for part in (known, frame) if part is not None]
-        saved = self._saved(stacked(holders).unique(KEY, maintain_order=True), states, watermark)
+        saved = self._saved(holders, states, table.watermark)
         return table.add(saved), from_rows(self._what, made, sources, self._schema, out)
 
     def fire(self, table: Table, watermark: int, out: Outputs) -> Result:
@@ -180,7 +193,7 @@ class Process(Operator):
         states = self._load(due)
         fired = [
             (time, number, row)
-            for number, state in enumerate(out.timed(states.values()))
+            for number, state in enumerate(out.timed(states))
             for time, row in self._pass_time(state, watermark, due, number, out)
         ]
         fired.sort(key=lambda entry: entry[0])
@@ -232,13 +245,20 @@ class Process(Operator):
         except Exception as error:
             raise JobFailed(f"{self._what} keeps a state that cannot be stored:\n{explain(error)}") from error
 
-    def _key_of(self, row: Row) -> Any:
-        return row[self._keys[0]] if len(self._keys) == 1 else tuple(row[key] for key in self._keys)
+    def _keys_of(self, frame: Frame) -> list[Any]:
+        return frame[self._keys[0]].to_list() if len(self._keys) == 1 else frame.select(self._keys).rows()
 
-    def _load(self, known: Frame | None) -> dict[str, State]:
-        if known is None:
-            return {}
-        keys = known[self._keys[0]].to_list() if len(self._keys) == 1 else known.select(self._keys).rows()
+    def _load_or_make(self, table: Table, frame: Frame) -> tuple[Frame, list[State]]:
+        """A row for each key that these rows have, and its state."""
+        columns = [KEY, HASH, *self._keys]
+        firsts = frame[columns] if len(frame) == 1 else frame[columns][frame[KEY].arg_unique()]
+        if (known := table.find(firsts)) is None:
+            return firsts, list(map(State, self._keys_of(firsts)))
+        holders = stacked([known[columns], firsts])
+        holders = holders[holders[KEY].arg_unique()]
+        return holders, [*self._load(known), *map(State, self._keys_of(holders.slice(len(known))))]
+
+    def _load(self, known: Frame) -> list[State]:
         try:
             values = self._codec.decode(known[_VALUE].to_list())
         except ValueError as error:
@@ -247,12 +267,10 @@ class Process(Operator):
             ) from None
         packed = known[_TIMERS]
         timers = [data and msgpack.decode(data) for data in packed.to_list()]
-        states = map(State, keys, values, timers, known[_EXPIRY].to_list())
-        return dict(zip(known[KEY].to_list(), states, strict=True))
+        return list(map(State, self._keys_of(known), values, timers, known[_EXPIRY].to_list()))
 
-    def _saved(self, holders: Frame, by_key: dict[str, State], watermark: int) -> Frame:
+    def _saved(self, holders: Frame, states: list[State], watermark: int) -> Frame:
         """`holders` has a row for each state, in their order."""
-        states = list(by_key.values())
         encoded = self._encoded([state.value for state in states])
         due = [
             max(min(state._timers[0], state._expiry), watermark + 1)

@@ -47,7 +47,7 @@ def run(
         for node, source in graph.sources.items():
             positions = [position for position in range(start, stop) if pairs[position][0] == source.topic]
             values = [_encoded(pairs[position][1]) for position in positions]
-            frame, [marks[node]] = source.rows([Run(values, positions, marks[node])], out)
+            frame, [marks[node]] = source.rows([Run([(values, positions)], marks[node])], out)
             if frame is not None:
                 frames[node] = frame
         graph.flow(frames, out)
