@@ -7,24 +7,28 @@ import argparse
 import json
 import os
 import random
+import shutil
 import signal
-import socket
 import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
-from itertools import islice
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from itertools import chain, islice, repeat
 from pathlib import Path
+
+import psutil
 
 import plait
 from plait import streams
 from plait.jobs.modes import MODES
 from plait.streams.board import Board
-from tests.cluster.clusters import Cluster
-from tests.servers import Server
+from tests.cluster.nemesis import network
+from tests.servers import Server, wait_until
 from tests.streams import workload
-from tests.streams.running import Launched, await_job, job_file, written
+from tests.streams.running import PATIENCE_SECONDS, Launched, await_job, job_file, written
+from tests.streams.sites import MACHINES, Namespaces, OneServer
 
 JOB = 'from tests.streams.workload import build\njob = build(recover_within="3s", state_memory=1 << 16)\n'
 # So that checkpoints, and trims of the state topic, happen within a short run.
@@ -33,62 +37,25 @@ from plait.streams import keyed, steward
 keyed.MAX_REPLAY_BYTES, steward.STATE_SLACK_BYTES = 4000, 100_000
 """
 RECORDS_PER_SECOND = 150
-LONGEST_FAULT_SECONDS = 2.5
-
-
-class Link:
-    """A way to a server on which all traffic can be held up, as in a partition."""
-
-    def __init__(self, target):
-        host, _, port = target.rpartition(":")
-        self._target, self._listener = (host, int(port)), socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.open = threading.Event()
-        self.open.set()
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self.open.set()
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while near := self._listener.accept()[0]:
-                try:
-                    far = socket.create_connection(self._target)
-                except OSError:
-                    near.close()
-                    continue
-                for ends in ((near, far), (far, near)):
-                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
-
-    def _carry(self, source, sink):
-        with source, suppress(OSError):
-            try:
-                while data := source.recv(1 << 16):
-                    self.open.wait()
-                    sink.sendall(data)
-            finally:
-                sink.shutdown(socket.SHUT_RDWR)
+FAULT_SECONDS = (1.25, 4)
+WORKER_FAULTS = ("kill_worker", "pause_worker", "cut_off_workers", "add_launcher")
 
 
 class Campaign:
-    def __init__(self, folder, servers, seed):
-        self._rng, self._seed, self._servers = random.Random(seed), seed, servers
+    def __init__(self, folder, site, seed):
+        self._rng, self._seed, self._site = random.Random(seed), seed, site
         self._file = job_file(folder, SMALL_LIMITS + JOB)
         self._stack = ExitStack()
-        self._address = ",".join(server.address for server in servers)
-        self._launchers, self._links = [], []
+        self._launchers = {}  # by machine, the eldest first
         self._done = threading.Event()
         self.faults = Counter()
 
     def run(self, script):
         """`script` yields the names of faults, and of modes to switch to."""
-        with self._stack, plait.connect(self._address) as self._log:
+        address, began = self._site.address, time.monotonic()
+        with self._stack, plait.connect(address, connect_timeout=PATIENCE_SECONDS) as self._log:
             log = self._log
+            wait_until(lambda: log.status().writable, PATIENCE_SECONDS)
             for topic, partitions in zip(workload.TOPICS, (3, 2, 1), strict=True):
                 log.create_topic(topic, partitions)
             self.add_launcher()
@@ -98,15 +65,16 @@ class Campaign:
             try:
                 for step in script:
                     self.faults[step] += 1
+                    print(f"{time.monotonic() - began:6.1f} s  {step}", flush=True)
                     if step in MODES:
-                        streams.set_standby(log, "all", step)
+                        await_job(log, "all", partial(self._switch, step))
                     else:
-                        getattr(self, step)()
+                        self._harm(step)
                         self._await_progress()
             finally:
                 self._done.set()
                 writer.join()
-            with Launched(self._address, self._file, "--until-end") as last:
+            with Launched(address, self._file, "--until-end") as last:
                 last.wait()
             assert "Traceback" not in last.output(), last.output()
             pairs = [(record.topic, json.loads(record.value)) for record in log.read(*workload.TOPICS)]
@@ -116,52 +84,64 @@ class Campaign:
             assert (job.read, job.written) == (len(pairs), sum(map(len, wanted.values())))
             return job
 
+    def _switch(self, mode, job):
+        if job.mode != mode:
+            with suppress(plait.OutcomeUnknown):
+                streams.set_standby(self._log, "all", mode)
+        return job.mode == mode
+
+    def _harm(self, fault):
+        try:
+            if fault in WORKER_FAULTS:
+                getattr(self, fault)()
+            else:
+                self._site.harm(fault, self._machine_of(self._victim()))
+                self._linger()
+        finally:
+            self._site.heal()
+
     def add_launcher(self):
-        if len(self._launchers) >= 2:
-            self._launchers.pop(0).process.send_signal(self._rng.choice([signal.SIGKILL, signal.SIGTERM]))
-            self._links = self._links[1:]
-        address = self._address
-        if len(self._servers) == 1:  # in a cluster, clients would find their way round it
-            self._links.append(link := Link(address))
-            self._stack.callback(link.close)
-            address = link.address
-        self._launchers.append(self._stack.enter_context(Launched(address, self._file)))
+        machine = next(iter([m for m in MACHINES if m not in self._launchers] or self._launchers))
+        if eldest := self._launchers.pop(machine, None):
+            eldest.process.send_signal(self._rng.choice([signal.SIGKILL, signal.SIGTERM]))
+        address, prefix = self._site.way_from(machine)
+        self._launchers[machine] = self._stack.enter_context(Launched(address, self._file, prefix=prefix))
 
     def kill_worker(self):
         with suppress(ProcessLookupError):
             os.kill(self._victim(), signal.SIGKILL)
 
     def pause_worker(self):
-        self._pause(self._victim())
-
-    def cut_off_workers(self):
-        for link in self._rng.sample(self._links, min(len(self._links), 1)):
-            link.open.clear()
-            self._linger()
-            link.open.set()
-
-    def kill_server(self):
-        server = self._rng.choice(self._servers)
-        server.kill()
-        server.start()
-
-    def pause_server(self):
-        self._pause(self._rng.choice(self._servers).process.pid)
-
-    def _victim(self):
-        workers = await_job(self._log, "all", lambda job: any(w.primary for w in job.workers)).workers
-        return self._rng.choice([worker for worker in workers if worker.primary]).pid
-
-    def _pause(self, pid):
         with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGSTOP)
+            os.kill(pid := self._victim(), signal.SIGSTOP)
             try:
                 self._linger()
             finally:
                 os.kill(pid, signal.SIGCONT)
 
+    def cut_off_workers(self):
+        """Until they count as dead, and then for a while."""
+        self._site.cut_off(machine := self._machine_of(self._victim()))
+        await_job(self._log, "all", lambda job: all(self._machine_of(w.pid) != machine for w in job.workers))
+        self._linger()
+
+    def _victim(self):
+        def leaders(job):
+            return [worker.pid for worker in job.workers if worker.primary]
+
+        return self._rng.choice(leaders(await_job(self._log, "all", leaders)))
+
+    def _machine_of(self, pid):
+        """The first, for a worker whose launcher is gone."""
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(pid).ppid()
+            for machine, launcher in self._launchers.items():
+                if launcher.process.pid == parent:
+                    return machine
+        return MACHINES[0]
+
     def _linger(self):
-        time.sleep(self._rng.uniform(LONGEST_FAULT_SECONDS / 2, LONGEST_FAULT_SECONDS))
+        time.sleep(self._rng.uniform(*FAULT_SECONDS))
 
     def _await_progress(self):
         """Mostly; or else the next fault lands in the middle of the recovery."""
@@ -178,40 +158,49 @@ class Campaign:
                     tx.append(topic, json.dumps(row), key=str(count := count + 1))
 
 
-FAULTS = ["kill_worker", "pause_worker", "cut_off_workers", "add_launcher", "kill_server", "pause_server"]
-
-
-def at_random(seed, seconds):
+def at_random(seed, seconds, kinds):
+    """From shuffled decks, so that a short run has every mode and every kind of fault."""
     rng, deadline = random.Random(seed), time.monotonic() + seconds
+    modes, faults = (
+        chain.from_iterable(map(rng.sample, repeat(deck), repeat(len(deck)))) for deck in (list(MODES), kinds)
+    )
     while time.monotonic() < deadline:
-        yield rng.choice(list(MODES))
-        yield from rng.choices(FAULTS, [3, 3, 1, 2, 1, 1], k=rng.randint(1, 2))
+        yield next(modes)
+        yield from islice(faults, rng.randint(1, 3))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 30))
-    parser.add_argument("--cluster", action="store_true", help="three servers on etcd, in place of one")
-    arguments = parser.parse_args()
-    print(f"seed {arguments.seed}", flush=True)
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        folder = Path(name)
-        if arguments.cluster:
-            servers = stack.enter_context(Cluster(folder)).grow(3)
+    parser.add_argument("--cluster", action="store_true", help="three servers in namespaces; it needs root")
+    parser.add_argument("--script", nargs="+", help="these faults and modes, in place of random ones")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.cluster and not given.isolated:
+        if obstacle := network.obstacle():
+            parser.error(obstacle)
+        network.isolate()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # process 1 would ignore it
+    folder = Path(tempfile.mkdtemp(prefix="plait-campaign-"))
+    print(f"seed {given.seed}, in {folder}, which a failed run keeps", flush=True)
+    with ExitStack() as stack:
+        if given.cluster:
+            site = Namespaces(folder, random.Random(given.seed))
         else:
-            servers = [stack.enter_context(Server(folder))]
-        campaign = Campaign(folder, servers, arguments.seed)
+            site = OneServer(stack.enter_context(Server(folder)))
+        campaign = Campaign(folder, stack.enter_context(closing(site)), given.seed)
+        kinds = [*WORKER_FAULTS, *WORKER_FAULTS, *site.faults]
         try:
-            job = campaign.run(at_random(arguments.seed, arguments.seconds))
+            job = campaign.run(given.script or at_random(given.seed, given.seconds, kinds))
         except BaseException:
-            with plait.connect([server.address for server in servers]) as log:
+            print((folder / "job.log").read_text()[-5000:])
+            with plait.connect(site.address) as log:
                 view = Board(log, "all").refresh()
-                ends = [
-                    (c.task, c.number, c.cursor.frontier, c.cursor.watermark) for c in view.commits.values()
-                ]
-            print((folder / "job.log").read_text()[-5000:], view.plan, *ends, sep="\n")
+            ends = [(c.task, c.number, c.cursor.frontier, c.cursor.watermark) for c in view.commits.values()]
+            print(view.plan, *view.workers.values(), *ends, sep="\n")
             raise
+    shutil.rmtree(folder)
     print(
         f"{job.read} records in, {job.written} out, as the batch queries say, after {dict(campaign.faults)}"
     )

@@ -31,10 +31,10 @@ def plait_command(address, *arguments):
 
 
 class Launched:
-    def __init__(self, address, file, *arguments):
+    def __init__(self, address, file, *arguments, prefix=()):
         self._output = file.with_suffix(".log")
         with self._output.open("a") as output:
-            command = [*PLAIT, "run", str(file), *arguments]
+            command = [*prefix, *PLAIT, "run", str(file), *arguments]
             self.process = subprocess.Popen(command, env=_environment(address), stdout=output, stderr=output)
 
     def output(self):

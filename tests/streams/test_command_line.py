@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import statistics
+from contextlib import closing
 
 import distributed
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from plait import streams
 from tests.streams.campaign import Campaign
 from tests.streams.running import ROOT, Launched, append, await_job, job_file, plait_command, rows_of
+from tests.streams.sites import OneServer
 
 
 def test_a_job_runs_to_the_end_once_until_it_is_reset(log, server):
@@ -87,4 +89,5 @@ def test_workers_run_on_dask_and_end_with_their_launcher(plait_log, tmp_path):
 def test_the_output_is_exact_through_faults_and_every_standby_mode(server, tmp_path):
     script = ["active_replication", "kill_worker", "active_standby", "add_launcher", "hot_passive"]
     script += ["pause_worker", "cold_passive", "kill_server", "deployed", "cut_off_workers", "passive"]
-    Campaign(tmp_path, [server], seed=1).run(script)
+    with closing(OneServer(server)) as site:
+        Campaign(tmp_path, site, seed=1).run(script)

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from tests.cluster.nemesis.history import History
@@ -73,9 +74,11 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, folder: Path, servers: int, bug: str | None, history: History) -> None:
+    def __init__(
+        self, folder: Path, servers: int, bug: str | None, history: History, more_hosts: Sequence[str] = ()
+    ) -> None:
         hosts = [f"plait{n}" for n in range(servers)]
-        self.network = network = Network([*hosts, *ETCD_HOSTS])
+        self.network = network = Network([*hosts, *ETCD_HOSTS, *more_hosts])
         self._history = history
         peers = {host: f"http://{network.ips[host]}:2380" for host in ETCD_HOSTS}
         self.etcd = []
