@@ -10,6 +10,7 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.cluster_faults import ClusterFaults
 from tests.simulation.history import require
 from tests.simulation.operations import Operations
+from tests.simulation.reclaiming import remove_all_but_the_kept, require_gone
 from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventually, insist
 from tests.simulation.work import Work
 from tests.simulation.workloads import create_topics, require_no_failure
@@ -132,10 +133,11 @@ async def after_healing(world: World, cluster: Cluster, client: Client) -> None:
         pass
     await _require_full_strength(world, cluster, client)
     await _require_small_etcd(world, cluster, client)
-    require((await client.read(*topics.KEPT, position=0)).outcome == "complete", "kept records are gone")
+    await remove_all_but_the_kept(world, client)
     for topic in topics.ALL:
         with suppress(NotFound):
             await client.remove(topic)
+    await require_gone(world, topics.ALL)
     await _require_rest(world)
     machines = bool(cluster.state.topics)  # whose records stay
     await eventually(

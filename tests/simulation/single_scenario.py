@@ -1,21 +1,19 @@
 """A single server's run: set up, work under faults, heal, and require progress."""
 
 import asyncio
-import re
-from contextlib import suppress
 
-from plait.errors import Corrupt, NotFound, Unavailable
+from plait.errors import Corrupt, Unavailable
 from tests.simulation import knobs, topics
-from tests.simulation.client import VALUE_PATTERN, Client
+from tests.simulation.client import Client
 from tests.simulation.faults import Faults
 from tests.simulation.history import require
+from tests.simulation.reclaiming import RECLAIM_SECONDS, remove_all_but_the_kept, require_gone
 from tests.simulation.waiting import PATIENT_TIMEOUT_SECONDS, as_client, eventually
 from tests.simulation.work import Work
 from tests.simulation.workloads import create_topics, require_no_failure
 from tests.simulation.world import World
 
 WORK_SECONDS = [1.5, 1.5, 3, 5]
-RECLAIM_SECONDS = 30
 EMPTY_LOG_BYTES = 16 << 10  # a checkpoint, the journal's reserve and its growth, and empty runs
 
 
@@ -63,26 +61,15 @@ async def _after_healing(world: World, client: Client, *, empties: bool) -> None
     while (await client.read()).outcome != "complete":  # retention may overtake it
         pass
 
-    await client.remove(topics.TRIMMED, await client.tail())
-    for topic in (topics.AGED, topics.CAPPED, topics.DELETED):
-        with suppress(NotFound):
-            await client.remove(topic)
-    await eventually(lambda: not _removed_values(world), "removed records stay on disk", RECLAIM_SECONDS)
-    require((await client.read(*topics.KEPT, position=0)).outcome == "complete", "kept records are gone")
-
+    await remove_all_but_the_kept(world, client)
     for topic in topics.KEPT:
         await client.log.delete_topic(topic)
+    await require_gone(world, topics.ALL)
     await eventually(
         lambda: not empties or all(server.drive.used_bytes() <= EMPTY_LOG_BYTES for server in world.servers),
         "the space of an emptied log does not come back",
         RECLAIM_SECONDS,
     )
-
-
-def _removed_values(world: World) -> list[bytes]:
-    files = [inode.cache for server in world.servers for inode in server.drive.files.values()]
-    values = [value for content in files for value in re.findall(VALUE_PATTERN, bytes(content))]
-    return [value for value in values if world.history.writes[value].topic not in topics.KEPT]
 
 
 async def _read_what_is_left(world: World, client: Client) -> None:

@@ -203,7 +203,7 @@ class Follower:
                 self.unjournaled.append(step)
                 self._applied(step, results)
             else:
-                self._local.ledger.adopt(step)
+                self._local.ledger.adopt(step, self._local.holdings.main.open_index)
                 self.unjournaled.append(step)
                 self._local.watchers.wake_all()
                 self._applied(None, [])

@@ -12,7 +12,7 @@ from plait.log.catalog import ChangeResult
 from plait.log.state import Partition, State
 from plait.ordering.cut import Cut
 from plait.ordering.sequencer import Durable
-from plait.storage.index import PARTITION_BITS, Entry, OpenIndex
+from plait.storage.index import PARTITION_BITS, Entry, OpenIndex, Stray
 from plait.wire.batch import NO_PRODUCER, TRANSACTIONAL
 
 OLD_COPY = (
@@ -47,9 +47,10 @@ class Ledger:
         self.state = state
         self._written: dict[int, deque[Append]] = {}  # by shard, not yet in a cut
 
-    def stage(self, append: Append) -> None:
+    def stage(self, append: Append, index: OpenIndex) -> None:
         if self.is_final(append.shard):
             void(append)
+            index.add_stray(_useless(append))
         elif (written := self._written.get(append.shard)) is None:
             self._written[append.shard] = deque((append,))
         else:
@@ -62,6 +63,15 @@ class Ledger:
     def unordered(self) -> Iterator[Append]:
         for written in self._written.values():
             yield from written
+
+    def carried(self) -> list[Stray]:
+        """What the unordered batches leave behind, when they are written again in the next segment."""
+        return [
+            _useless(append)  # it may be aborted, which no trim would show
+            if append.header.attributes & TRANSACTIONAL
+            else Stray(append.key, append.offset, len(append.data))
+            for append in self.unordered()
+        ]
 
     def durable(self) -> dict[int, Durable]:
         return durable_of(self.unordered(), self.state)
@@ -87,12 +97,12 @@ class Ledger:
 
         results = catalog.apply_changes(state, [p.change for p in cut.proposals]) if cut.proposals else []
         if results and cut.reconfigures:
-            self._void_final()
+            self._void_final(index)
         if state.servers:
             state.boxed_cuts[cut.number] = cut
         return results
 
-    def adopt(self, snapshot: Snapshot) -> None:
+    def adopt(self, snapshot: Snapshot, index: OpenIndex) -> None:
         """Skip to another server's state. None of the cuts in between may concern this server's records."""
         state, theirs = self.state, State.restore(snapshot.checkpoint)
         theirs.make_mine(state.owner)
@@ -111,7 +121,7 @@ class Ledger:
         for name in State.__struct_fields__:
             setattr(state, name, getattr(theirs, name))
         state.__post_init__()
-        self._void_final()
+        self._void_final(index)
 
     def _order(self, shard: int, position: int, end: int, time_ms: int, index: OpenIndex) -> None:
         written, partitions = self._written.get(shard), self.state.partitions
@@ -122,17 +132,24 @@ class Ledger:
                 _record(self.state, partition, append, time_ms, index)
             else:
                 append.void = NotFound("the topic has been deleted")
+            if append.void:
+                index.add_stray(_useless(append))
             position += append.header.count
         if position != end:
             raise Corrupt(OLD_COPY)
         if not written:
             del self._written[shard]
 
-    def _void_final(self) -> None:
+    def _void_final(self, index: OpenIndex) -> None:
         """What lies beyond a shard's final cut was never acknowledged or read."""
         for shard in [shard for shard in self._written if self.is_final(shard)]:
             for append in self._written.pop(shard):
                 void(append)
+                index.add_stray(_useless(append))
+
+
+def _useless(append: Append) -> Stray:
+    return Stray(append.key, 0, len(append.data))
 
 
 def void(append: Append) -> None:

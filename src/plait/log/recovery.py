@@ -61,7 +61,7 @@ def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, byt
         replayed = replay(segment, file.blocks())
     if replayed.ledger.state.head.tail != end_position:
         raise Corrupt(f"{segment.name} is damaged or cut short at byte {replayed.end}")
-    return replayed.index.encode(replayed.end)
+    return replayed.index.encode(replayed.end, replayed.ledger.carried())
 
 
 def unpack_batches(data: memoryview, labels: list[tuple[int, int]], location: int = 0) -> Iterator[Append]:
@@ -91,10 +91,10 @@ def replay(segment: Segment, blocks: Iterator[Block]) -> Replayed:
     for block in blocks:
         trailer = decode_trailer(block.trailer)
         for append in unpack_batches(block.body, trailer.labels, block.at + BLOCK_HEADER_BYTES):
-            ledger.stage(append)
+            ledger.stage(append, index)
         for step in trailer.steps:
             if isinstance(step, Snapshot):
-                ledger.adopt(step)
+                ledger.adopt(step, index)
             else:
                 ledger.apply(step, index)
         steps, end = steps + len(trailer.steps), block.end

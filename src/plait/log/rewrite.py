@@ -50,6 +50,7 @@ class Census:
     scattered: bool
     since: float  # when it was first seen scattered
     dead_since: float | None  # when it was first seen with dead data of a client's
+    stray_bytes: int
     settled: bool = False  # no more has died since the last look
 
 
@@ -63,6 +64,7 @@ class Rewriter:
         self._census: dict[Segment, Census] = {}
         self._open = store.segments[-1]
         self._removals_seen = state.last_removal_cut
+        self._layout_seen = state.layout
 
     async def step(self) -> bool:
         """Do the most useful piece of work. Returns whether there was any."""
@@ -129,6 +131,8 @@ class Rewriter:
         """Count the segments that are new, and again those that a removal since the last look may touch."""
         state = self._state
         removed_below = 0
+        changed = state.last_removal_cut > self._removals_seen or state.layout != self._layout_seen
+        self._layout_seen = state.layout
         if state.last_removal_cut > self._removals_seen:
             removals = (*state.deleted_topics.values(), *(topic.removal for topic in state.topics.values()))
             removed_below = max((r.below for r in removals if r.cut > self._removals_seen), default=0)
@@ -138,7 +142,13 @@ class Rewriter:
             known, self._census = self._census, {}
             for place, segment in enumerate(view.segments):
                 census = known.get(segment)
-                if census is None or segment.start < removed_below or segment == was_open != self._open:
+                if (
+                    census is None
+                    or segment.start < removed_below
+                    or segment == was_open != self._open
+                    or (changed and census.stray_bytes)
+                    or (place == view.open and census.stray_bytes != self._store.open_index.stray_bytes)
+                ):
                     if segment.start < removed_below or census or segment not in self._store.damage:
                         with suppress(Corrupt):  # the store has reported it
                             self._census[segment] = await self._count(view, place, census)
@@ -168,10 +178,23 @@ class Rewriter:
             batches += share.stop - share.start if kept else 0
             if not number % BLOCK_BATCHES:
                 await asyncio.sleep(0)
+        strays = directory.strays
+        for stray in strays:
+            partition = state.partitions.get(stray.key)
+            topic = partition and state.topic_of(stray.key)
+            if (
+                not (partition and topic)
+                or partition.start_offset >= stray.offset
+                or topic.retention.compaction
+            ):
+                dead += stray.bytes
+                lingering |= not (topic and topic.internal)
         journal = place < view.open and view.segments[place].kind is Kind.JOURNAL
         scattered = journal and len(keys) > 1 and live < batches * WELL_PLACED_BATCH_BYTES
         now = asyncio.get_running_loop().time()
-        census = Census(live, dead, batches, scattered, now, now if lingering else None)
+        census = Census(
+            live, dead, batches, scattered, now, now if lingering else None, sum(s.bytes for s in strays)
+        )
         if before:
             census.settled = before.dead_bytes == dead
             census.since = before.since if before.scattered else now

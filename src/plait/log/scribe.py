@@ -132,7 +132,7 @@ class Scribe:
         self._steps += len(steps)
         self._unmarked = True
         for append in appends:
-            self._ledger.stage(append)
+            self._ledger.stage(append, self._store.open_index)
         return True
 
     async def _keep_up(self) -> None:
@@ -163,7 +163,7 @@ class Scribe:
         old, old_journal, old_index = store.segments[-1], self.journal, store.open_index
         new = Segment(old.last + 1, old.last + 1, state.head.tail)
         producers.forget_idle(state, self._limits)
-        carried = list(self._ledger.unordered())
+        carried, strays = list(self._ledger.unordered()), self._ledger.carried()
         blocks: list[tuple[Sequence[Buffer], bytes]] = [((), state.checkpoint())]
         if carried:
             blocks.append((stamped(carried), _trailer(carried, [])))
@@ -173,7 +173,7 @@ class Scribe:
             ends = create_segment(store.disk, new, salt, blocks, self._limits)
             self.journal = Journal(store.disk, new, ends[-1], self._limits)
             old_journal.seal()
-            store.save_index(old, old_index.encode(old_journal.end))
+            store.save_index(old, old_index.encode(old_journal.end, strays))
             return ends
 
         try:

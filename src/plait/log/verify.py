@@ -141,7 +141,7 @@ def _verify_closed(disk: Disk, segment: Segment, end_position: int, report: Repo
             f"{_prefix(disk)}{segment.index_name} is missing or damaged, and is rebuilt when it is needed"
         )
         return
-    if tuple(map(bytes, stored)) != built:
+    if not directory.agrees_with(Directory(stored[0])) or bytes(stored[1]) != built[1]:
         raise Corrupt(
             f"{segment.name} does not match its index; it is intact up to byte {directory.file_bytes}"
         )

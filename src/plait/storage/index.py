@@ -8,7 +8,7 @@ import struct
 import sys
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, compress, starmap
 
@@ -53,6 +53,7 @@ ROW = struct.Struct("<7q6I")
 _WORDS_PER_ROW = ROW.size // 8
 _SIZE_COLUMN = 15  # in 32-bit numbers
 # A partition's key; its place in the list of row numbers; its bytes; its first offset; its last row.
+# Strays come first, as shares without rows whose keys are inverted.
 _SHARE = struct.Struct("<qIIqq" + ROW.format[1:])
 _WORDS_PER_SHARE = _SHARE.size // 8
 _SUMMARY = struct.Struct("<qq")  # the data file's size, and its number of batches
@@ -85,15 +86,41 @@ class Share(Struct, gc=False):
     last: Entry
 
 
+class Stray(Struct, frozen=True, gc=False):
+    """A partition's batches that are in a journal segment, but not in its index.
+
+    They are void, or were written again in the next. They must go once the partition begins at `offset`.
+    """
+
+    key: int
+    offset: int
+    bytes: int
+
+
 class Directory:
     """The partitions of a closed segment. It is small, so searches across segments read only this."""
 
     def __init__(self, data: Buffer) -> None:
         self.file_bytes: int
         self.file_bytes, self.batches = _SUMMARY.unpack_from(data)
-        self._shares = memoryview(data)[_SUMMARY.size :]
-        self.keys: Sequence[int] = self._shares.cast("q")[::_WORDS_PER_SHARE]
+        rows = memoryview(data)[_SUMMARY.size :]
+        keys = rows.cast("q")[::_WORDS_PER_SHARE]
+        strays = bisect_left(keys, 0)
+        self._strays, self._shares = rows[: strays * _SHARE.size], rows[strays * _SHARE.size :]
+        self.keys: Sequence[int] = keys[strays:]
         self.memory_bytes = len(data)
+
+    @property
+    def strays(self) -> Collection[Stray]:
+        return [Stray(~key, offset, size) for key, _, _, size, offset, *_ in _SHARE.iter_unpack(self._strays)]
+
+    def agrees_with(self, other: "Directory") -> bool:
+        """But for strays, which an index need not list."""
+        return (self.file_bytes, self.batches, self._shares) == (
+            other.file_bytes,
+            other.batches,
+            other._shares,
+        )
 
     def share(self, key: int) -> Share | None:
         place = bisect_left(self.keys, key)
@@ -149,6 +176,16 @@ class OpenIndex(Index):
     def __init__(self) -> None:
         self._rows: bytearray = bytearray()
         self._partitions: dict[int, array[int]] = {}
+        self._strays: dict[int, Stray] = {}
+        self.stray_bytes = 0
+
+    @property
+    def strays(self) -> Collection[Stray]:
+        return list(self._strays.values())
+
+    def add_stray(self, stray: Stray) -> None:
+        _merge(self._strays, stray)
+        self.stray_bytes += stray.bytes
 
     @property
     def keys(self) -> Sequence[int]:
@@ -177,9 +214,14 @@ class OpenIndex(Index):
     def has_topic(self, topic: int) -> bool:
         return True  # not worth knowing: a scan of the open segment stays in memory
 
-    def encode(self, file_bytes: int) -> tuple[bytes, bytes]:
+    def encode(self, file_bytes: int, carried: Iterable[Stray] = ()) -> tuple[bytes, bytes]:
         """The directory, and the rows followed by each partition's row numbers."""
         directory = [_SUMMARY.pack(file_bytes, len(self))]
+        strays = dict(self._strays)
+        for stray in carried:
+            _merge(strays, stray)
+        for key, stray in sorted(strays.items(), reverse=True):
+            directory.append(_SHARE.pack(~key, 0, 0, stray.bytes, stray.offset, *ROW.unpack(bytes(ROW.size))))
         keys = self.keys
         sizes = array("I", self._rows)[_SIZE_COLUMN :: ROW.size // 4]
         start = 0
@@ -222,6 +264,11 @@ def read_index(disk: Disk, segment: Segment, parts: int) -> list[memoryview]:
         while len(blocks) < parts:
             blocks.append(file.require(blocks[-1].end))
     return [block.trailer for block in blocks]
+
+
+def _merge(strays: dict[int, Stray], new: Stray) -> None:
+    old = strays.get(new.key)
+    strays[new.key] = Stray(new.key, min(old.offset, new.offset), old.bytes + new.bytes) if old else new
 
 
 def _salt(disk: Disk, segment: Segment) -> int:
