@@ -5,6 +5,7 @@ from plait.client.aio import AsyncLog, aconnect
 from plait.client.available.policies import ConcurrentValues, Siblings
 from plait.client.blocking import Log, connect, open
 from plait.client.delivery import Delivery, Position
+from plait.client.login import Login
 from plait.client.objects.atomic import AsyncAtomic, Atomic
 from plait.client.objects.claim import Held
 from plait.client.objects.watching import Change
@@ -38,6 +39,7 @@ from plait.wire.messages import (
 )
 from plait.wire.objects import ObjectInfo
 from plait.wire.topics import Compaction, Pin, check_topic_name
+from plait.wire.users import UserInfo
 
 __version__ = "0.1.0"
 
@@ -63,6 +65,7 @@ __all__ = [
     "Invalid",
     "LockLost",
     "Log",
+    "Login",
     "MemberInfo",
     "NotFound",
     "ObjectInfo",
@@ -84,6 +87,7 @@ __all__ = [
     "TransactionInfo",
     "Trimmed",
     "Unavailable",
+    "UserInfo",
     "WrongType",
     "aconnect",
     "check_topic_name",

@@ -91,6 +91,14 @@ def test_settings_reach_the_cluster(tmp_path, monkeypatch):
         f'etcd = "{ETCD}"\netcd_user = "u"\netcd_password = "from the settings"'
     )
     monkeypatch.delenv("PLAIT_ETCD_PASSWORD", raising=False)
+    for name, given in (
+        ("plait.toml", None),
+        ("secret", Config(etcd_password_file=str(tmp_path / "secret"))),
+    ):
+        (tmp_path / name).chmod(0o644)
+        with pytest.raises(plait.Invalid, match="chmod o-r"):
+            password(given)
+        (tmp_path / name).chmod(0o640)
     assert password() == "from the settings"
     (tmp_path / "plait.toml").write_text(f'etcd = "{ETCD}"\netcd_user = "u"\netcd_password_file = "secret"')
     assert password() == "from a file"

@@ -40,6 +40,8 @@ def sample_request(kind, version, scene=Scene()):  # noqa: B008
     settings = [{"name": "cleanup.policy", "value": "compact"}, {"name": "retention.ms", "value": "5"}]
     fields = {
         "ApiVersions": {},
+        "SaslHandshake": {"mechanism": "SCRAM-SHA-256"},
+        "SaslAuthenticate": {"auth_bytes": b"n,,n=u,r=nonce"},
         "FindCoordinator": {"key": name, "coordinator_keys": [name]},
         "JoinGroup": {
             "group_id": name,

@@ -121,6 +121,8 @@ def test_the_server_answers_every_odd_request_that_it_can_decode(server, log):
     rng = random.Random(2)
     log.append("t", b"kept")
     for api, version in CALLS:
+        if api in (Api.SaslHandshake, Api.SaslAuthenticate):
+            continue  # a login that fails closes the connection
         with RawClient(server.address) as client:
             scene = set_scene(client, log, api.name, f"{api.name}-{version}")
             frame = encode(sample_request(api.name, version, scene))

@@ -52,7 +52,9 @@ def test_the_versions_that_librdkafka_looks_for_are_offered(raw):
 
 def test_every_version_that_is_offered_works(log, raw):
     for key, versions in offered(raw.call(ApiVersionsRequest(version=0))).items():
-        for version in versions[3:] if key == Api.Produce else versions:
+        if key == Api.SaslAuthenticate:
+            continue  # this server has no login; tests/security tries each version
+        for version in SERVED[key] if key in (Api.Produce, Api.SaslHandshake) else versions:
             kind = Api(key).name
             reply = raw.call(sample_request(kind, version, set_scene(raw, log, kind, f"{kind}-{version}")))
             expected = Code.SECURITY_DISABLED if key == Api.DescribeAcls else Code.NONE
@@ -66,7 +68,7 @@ def test_what_is_not_served_is_refused_in_its_own_schema(log, raw):
     [topic] = raw.call(produce_request("t", batch(b"a"), batch(b"b"), version=12)).responses
     assert (topic.name, [part.index for part in topic.partition_responses]) == ("t", [0, 1])
     assert "Produce v12; Plait serves v3 to v8" in topic.partition_responses[0].error_message
-    assert raw.call(build("SaslHandshake", 1, mechanism="PLAIN")).error_code == Code.UNSUPPORTED_VERSION
+    assert raw.call(build("SaslHandshake", 0, mechanism="PLAIN")).error_code == Code.UNSUPPORTED_VERSION
     assert not list(log.read("t"))
 
 

@@ -135,6 +135,7 @@ def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
         assert "certificate" in refusal_of(cluster.new_server())
         cluster.arguments += ["--etcd-cert", pem, "--etcd-key", pem]
         assert "wrong user or password" in refusal_of(cluster.new_server())
+        (tmp_path / "password").chmod(0o600)
         cluster.start(cluster.new_server("--etcd-password-file", tmp_path / "password"))
         monkeypatch.setenv("PLAIT_ETCD_PASSWORD", PASSWORD)
         cluster.grow()

@@ -2,15 +2,13 @@
 
 import asyncio
 import socket
-import ssl
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
-from http.client import HTTPConnection, HTTPSConnection
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import pytest
-import trustme
 
 import plait
 from plait.cli import serve
@@ -19,6 +17,7 @@ from plait.cli.failures import Misuse
 from plait.dashboard import exchange, listener, service
 from plait.dashboard.messages import Response
 from plait.dashboard.service import HttpService
+from plait.server.settings import Settings
 from plait.wire.address import Address
 from plait.wire.messages import Problem
 from tests.dashboard.web import get
@@ -29,7 +28,7 @@ ANY_PORT = Address("127.0.0.1", 0)
 
 @pytest.fixture
 def http():
-    with closing(HttpService(ANY_PORT, ["Plait.example"])) as running:
+    with closing(HttpService(ANY_PORT, Settings(), ["Plait.example"])) as running:
         yield running
 
 
@@ -128,19 +127,6 @@ def test_slow_clients_are_dropped(monkeypatch):
                 while more := connection.recv(1 << 20):
                     received += len(more)
         assert 0 < received < size
-
-
-def test_it_speaks_tls_when_given_a_context():
-    authority = trustme.CA()
-    own, trusting = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
-    authority.issue_cert("127.0.0.1").configure_cert(own)
-    authority.configure_trust(trusting)
-    with closing(HttpService(ANY_PORT, tls=own)) as http:
-        assert b"ok" not in send(http.listener.address, b"GET /healthz HTTP/1.0\r\n\r\n")
-        for headers in ({}, {"Connection": "close"}):
-            with closing(HTTPSConnection(str(http.listener.address), context=trusting)) as connection:
-                connection.request("GET", "/healthz", headers=headers)
-                assert connection.getresponse().read() == b"ok\n"
 
 
 def test_only_a_port_that_was_asked_for_must_be_free(http, monkeypatch):

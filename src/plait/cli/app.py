@@ -31,6 +31,8 @@ COMMANDS = {
     "cache": ("cache:app", "Tell file caches of changes made without Plait, and show what they save."),
     "shard": ("shard:app", "List, add and finalize shards."),
     "server": ("server:app", "List, drain, undrain and remove a cluster's servers."),
+    "init": ("init:init", "Make certificates and a first user, for one server or a cluster."),
+    "user": ("user:app", "Add and remove users, and grant or revoke what they may do."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),
     "verify": ("verify:verify", "Check every checksum in a stopped server's data. Exits 1 on damage."),
     "truncate": ("truncate:truncate", "Give up a damaged journal from the damage on. This loses records."),

@@ -17,14 +17,27 @@ from plait.clocks.detectors import DeadlineDetector
 from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
 from plait.runtime.etcd_settings import EtcdSettings
-from plait.server.settings import Settings
+from plait.runtime.secret_files import Reloaded, read_password, read_secret
+from plait.runtime.tls import Contexts, server_contexts
+from plait.server.access import first_user
+from plait.server.settings import DEFAULT_CONNECTIONS, Settings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_DATA = "plait-data"
 DEFAULT_HTTP = "127.0.0.1:9093"
 DEADLINE_SECONDS = 1.5  # what the phi detector allows a steady server
 
-_PATHS = ("data", "etcd_ca", "etcd_cert", "etcd_key", "etcd_password_file")
+_PATHS = (
+    "data",
+    "tls_cert",
+    "tls_key",
+    "tls_ca",
+    "first_user",
+    "etcd_ca",
+    "etcd_cert",
+    "etcd_key",
+    "etcd_password_file",
+)
 
 
 @Parameter(name="*")
@@ -48,8 +61,18 @@ class Config:
     """The least that is logged; info by default."""
     shards: Annotated[int | None, Parameter(env_var="PLAIT_SHARDS", metavar="N")] = None
     """Be primary of at least this many shards; 4 for a new single server, and 1 in a cluster."""
+    max_connections: Annotated[int | None, Parameter(env_var="PLAIT_MAX_CONNECTIONS", metavar="N")] = None
+    """How many clients may be connected at once; 10,000 by default."""
+    tls_cert: Annotated[str | None, Parameter(env_var="PLAIT_TLS_CERT", metavar="FILE")] = None
+    """This server's certificate, as `plait init` makes one. With it, every connection uses TLS."""
+    tls_key: Annotated[str | None, Parameter(env_var="PLAIT_TLS_KEY", metavar="FILE")] = None
+    """That certificate's key."""
+    tls_ca: Annotated[str | None, Parameter(env_var="PLAIT_TLS_CA", metavar="FILE")] = None
+    """The authority that signed it, and by which a cluster's servers know each other."""
+    first_user: Annotated[str | None, Parameter(env_var="PLAIT_FIRST_USER", metavar="FILE")] = None
+    """The administrator, as `plait init` makes one. With it, every client must log in."""
     insecure: Annotated[bool | None, Parameter(env_var="PLAIT_INSECURE", negative="--no-insecure")] = None
-    """Allow addresses beyond loopback. Whoever reaches one can read and delete everything."""
+    """Allow addresses beyond loopback without TLS and login. Whoever reaches one can do anything."""
     etcd: Annotated[str | None, Parameter(env_var="PLAIT_ETCD", metavar="URL[,...]")] = None
     """Join the cluster that this etcd orders, or found it."""
     replicas: Annotated[int | None, Parameter(env_var="PLAIT_REPLICAS", metavar="N")] = None
@@ -98,17 +121,30 @@ class Config:
 
     def settings(self) -> Settings:
         listen = _address("listen", self.listen) or Address.parse(DEFAULT_ADDRESS)
-        advertise = _address("advertise", self.advertise)
+        advertise, tls = _address("advertise", self.advertise), self._tls()
+        admin = None if self.first_user is None else first_user.watch(self.first_user)
         try:
             return Settings(
                 listen=listen,
                 advertise=advertise,
                 shards=self.shards,
                 insecure=bool(self.insecure),
+                tls=tls,
+                first_user=admin,
+                connections=DEFAULT_CONNECTIONS if self.max_connections is None else self.max_connections,
                 cluster=self._cluster(),
             )
         except Invalid as error:
             raise Misuse(str(error)) from None
+
+    def _tls(self) -> Reloaded[Contexts] | None:
+        if self.tls_cert is self.tls_key is self.tls_ca is None:
+            return None
+        if not (self.tls_cert and self.tls_key):
+            raise Misuse("TLS needs both --tls-cert and --tls-key")
+        if self.etcd is not None and not self.tls_ca:
+            raise Misuse("a cluster with TLS needs --tls-ca, by which its servers know each other")
+        return server_contexts(self.tls_cert, self.tls_key, self.tls_ca or None, member=self.etcd is not None)
 
     def _cluster(self) -> ClusterSettings | None:
         if self.etcd is None:
@@ -139,12 +175,7 @@ class Config:
     def _etcd_password(self) -> str | None:
         if self.etcd_password_file is None:
             return self.etcd_password
-        try:
-            return Path(self.etcd_password_file).read_text(encoding="utf-8-sig").rstrip("\r\n")
-        except OSError as error:
-            raise Invalid(f"cannot read the password for etcd in {describe(error)}") from None
-        except UnicodeError:
-            raise Invalid(f"the password for etcd in {self.etcd_password_file} is not UTF-8") from None
+        return read_password(self.etcd_password_file, "the password for etcd")
 
 
 def choose(given: Config | None, path: Path | None) -> Config:
@@ -160,6 +191,8 @@ def load(path: Path) -> Config:
         if unknown := [name for name in table if name not in known]:
             raise ValueError(f"there is no setting {unknown[0]!r}; the settings are {', '.join(known)}")
         config = msgspec.convert(table, Config)
+        if config.etcd_password:
+            read_secret(path, "the password for etcd")
     except OSError as error:
         raise Invalid(f"cannot read the settings in {describe(error)}") from None
     except (ValueError, msgspec.ValidationError) as error:

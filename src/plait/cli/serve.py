@@ -74,10 +74,10 @@ def _open_http(chosen: Config, settings: Settings) -> HttpService | None:
     address, asked = chosen.http_address(), chosen.http is not None
     if not address or (not asked and address.port == settings.listen.port):
         return None
-    check_exposure(address, settings.insecure)
+    check_exposure(address, settings.may_be_exposed)
     names = [socket.gethostname(), (settings.advertise or settings.listen).host, *chosen.http_host_names()]
     try:
-        return HttpService(address, names)
+        return HttpService(address, settings, names)
     except Unavailable as error:
         if asked:
             raise

@@ -13,6 +13,7 @@ from plait.client.available.objects import AsyncAvailable
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.group_reading import AsyncGroupReader, GroupReading
+from plait.client.login import LoginLike, as_login
 from plait.client.machines import Machine
 from plait.client.objects.claim import Held
 from plait.client.objects.handle import Fence, Spaces
@@ -30,6 +31,7 @@ from plait.client.session import (
     parse_servers,
 )
 from plait.client.transaction import Appends, AsyncTransaction, Commit
+from plait.client.users import AsyncUsers
 from plait.client.values import Data, HeadersLike, as_natural, as_place, as_topic
 from plait.errors import (
     Conflict,
@@ -42,7 +44,7 @@ from plait.errors import (
     Unavailable,
     WrongType,
 )
-from plait.runtime.system import SystemRuntime, keep_freed_memory
+from plait.runtime.system import keep_freed_memory
 from plait.transport.channel import Channel, Closed
 from plait.wire import groups as g
 from plait.wire import messages as m
@@ -72,12 +74,22 @@ def aconnect(
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
     placement: Placement | None = None,
     lease: float = DEFAULT_LEASE_SECONDS,
+    login: LoginLike = None,
 ) -> "AsyncLog":
     """`connect` for asyncio. Use it with `async with`, or await it and close it yourself."""
     keep_freed_memory()
-    addresses = parse_servers(servers)
+    addresses, login = parse_servers(servers), as_login(login)
     return AsyncLog(
-        Options(SystemRuntime(), addresses, timeout, connect_timeout, placement, lease=lease, may_block=True)
+        Options(
+            login.runtime(),
+            addresses,
+            timeout,
+            connect_timeout,
+            placement,
+            lease=lease,
+            may_block=True,
+            credentials=login.credentials(),
+        )
     )
 
 
@@ -95,6 +107,11 @@ class AsyncLog(AsyncNamespace):
     def available(self) -> AsyncAvailable:
         """Counters, sets and maps that work on both sides of a partition, and converge after it."""
         return AsyncAvailable(self._live)
+
+    @property
+    def users(self) -> AsyncUsers:
+        """The users, their passwords and their grants."""
+        return AsyncUsers(self._live)
 
     def ids(self, name: str) -> AsyncIds:
         """Unique 63-bit ids, roughly in time order. They keep coming on both sides of a partition."""
@@ -265,7 +282,7 @@ class AsyncLog(AsyncNamespace):
         for record in next_batch(await self._channel().call(m.RecordAt(as_natural("position", position))))[0]:
             return record
         raise Trimmed(
-            f"position {position} has no record: it was removed or aborted, or is Plait's own", position + 1
+            f"position {position} has no record: it was removed or aborted, or is not for you", position + 1
         )
 
     async def tail(self) -> int:

@@ -18,6 +18,7 @@ from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
 from plait.client.group_reading import GroupReader, GroupReading
+from plait.client.login import LoginLike, as_login
 from plait.client.objects.handle import Fence
 from plait.client.objects.namespace import Namespace
 from plait.client.reading import Reader, Reading, Start, as_batches, as_frames, as_records, one_frame
@@ -32,6 +33,7 @@ from plait.client.session import (
     parse_servers,
 )
 from plait.client.transaction import Transaction
+from plait.client.users import Users
 from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
 from plait.transport.channel import Closed
@@ -51,17 +53,20 @@ def connect(
     connect_timeout: float = DEFAULT_CONNECT_TIMEOUT_SECONDS,
     placement: Placement | None = None,
     lease: float = DEFAULT_LEASE_SECONDS,
+    login: LoginLike = None,
 ) -> "Log":
     """Connect to Plait at HOST:PORT[,...]; by default, at $PLAIT_SERVER or 127.0.0.1:9092.
 
     Raises Unavailable if no server answers within `connect_timeout` seconds. After that the client
     reconnects by itself, and a call fails once it has had no answer for `timeout` seconds.
     `placement(topic, key)` may choose each record's partition. If the client dies, what it
-    holds passes on after `lease` seconds.
+    holds passes on after `lease` seconds. `login` is a `Login` or the path of a file with one; by default
+    it comes from the environment.
     """
+    login = as_login(login)
     return Log(
         Options(
-            SystemRuntime(),
+            login.runtime(),
             parse_servers(servers),
             timeout,
             connect_timeout,
@@ -69,6 +74,7 @@ def connect(
             threaded=True,
             may_block=True,
             lease=lease,
+            credentials=login.credentials(),
         )
     )
 
@@ -142,6 +148,10 @@ class Log(Namespace):
     @property
     def available(self) -> Available:
         return Available(self._log.available, self._run)
+
+    @property
+    def users(self) -> Users:
+        return Users(self._log.users, self._run)
 
     def ids(self, name: str) -> Ids:
         return Ids(self._log.ids(name), self._run)

@@ -176,7 +176,10 @@ class Outbox:
         self._ticker = None
         if self.holds_baton(self):
             limit = round(self._servers.any.timeout / self._tick_seconds)
-            self.producer.tick(limit, lambda server: self._servers.channel(server).unavailable())
+            if refusal := self._servers.any.denied:
+                self.producer.tick(0, lambda _: refusal)
+            else:
+                self.producer.tick(limit, lambda server: self._servers.channel(server).unavailable())
             self._servers.stop_waiting(self._pump)  # it asks again for the servers that it still needs
             self._pump()
 

@@ -6,15 +6,22 @@ from functools import partial
 from plait.client.route import ANY_SERVER
 from plait.runtime.seams import Runtime
 from plait.transport.channel import Channel, Locate
+from plait.transport.login import Credentials
 from plait.wire.address import Address
 from plait.wire.messages import Pong
 
 
 class Servers:
-    def __init__(self, runtime: Runtime, addresses: Sequence[Address], timeout: float) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, runtime: Runtime, addresses: Sequence[Address], timeout: float, credentials: Credentials
+    ) -> None:
+        self.runtime = runtime
+        self.credentials = credentials
+        self._new_channel = partial(
+            Channel, runtime, timeout=timeout, greet=self._greet, credentials=credentials
+        )
         self._cluster_id: str | None = None
-        self.any = Channel(runtime, addresses, timeout, self._greet)
+        self.any = self._new_channel(addresses)
         self.channels = {ANY_SERVER: self.any}
         self._followers: list[Channel] = []
         self.on_unreachable: Callable[[str], None] = lambda server: None
@@ -25,14 +32,12 @@ class Servers:
             address = [Address.parse(server)]
             self.any.learn(address)
             changed = partial(self._changed, server)
-            channel = self.channels[server] = Channel(
-                self._runtime, address, self.any.timeout, self._greet, changed
-            )
+            channel = self.channels[server] = self._new_channel(address, on_change=changed)
         return channel
 
     def following(self, locate: Locate) -> Channel:
         """A channel to whichever server `locate` names. It asks again when that one will not do."""
-        channel = Channel(self._runtime, (), self.any.timeout, self._greet, locate=locate)
+        channel = self._new_channel((), locate=locate)
         self._followers.append(channel)
         if self.any.closed:
             channel.shut()

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from plait.client.machines import Machine
@@ -13,6 +13,7 @@ from plait.client.servers import Servers
 from plait.client.slices import Writer
 from plait.errors import Invalid, WrongType
 from plait.runtime.seams import Runtime
+from plait.transport.login import Credentials
 from plait.wire.address import DEFAULT_ADDRESS, Address
 from plait.wire.objects import MAX_LEASE_MS, MIN_LEASE_MS
 
@@ -40,6 +41,7 @@ class Options:
     threaded: bool = False  # whether callers are on other threads than the loop
     lease: float = DEFAULT_LEASE_SECONDS
     may_block: bool = False  # whether users' code may hold up the loop, so that leases need a thread
+    credentials: Credentials = field(default_factory=Credentials)
 
     def __post_init__(self) -> None:
         if not all(isinstance(n, int | float) for n in (self.timeout, self.connect_timeout, self.lease)):
@@ -54,7 +56,7 @@ class Session:
     """Make it on the loop that will run it."""
 
     def __init__(self, options: Options) -> None:
-        self.servers = Servers(options.runtime, options.addresses, options.timeout)
+        self.servers = Servers(options.runtime, options.addresses, options.timeout, options.credentials)
         self.outbox = Outbox(options.runtime, self.servers, options.placement, threaded=options.threaded)
         self.random = options.runtime.random
         self.writers: list[Writer] = []  # that the next transactions may use

@@ -5,6 +5,7 @@ the caller borrows it and drives it over a plain socket. At any hitch, the event
 """
 
 import select
+import ssl
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from plait.client.outbox import Outbox
 from plait.client.servers import Servers
 from plait.client.slices import Slice
 from plait.errors import Error
-from plait.runtime.system import connect_blocking
+from plait.runtime.system import SystemRuntime
 from plait.transport.link import Link
 from plait.wire import native
 from plait.wire.address import Address
@@ -29,12 +30,24 @@ _RECEIVE_BYTES = 16 << 10
 class _Line:
     """A plain socket to one server."""
 
-    def __init__(self, address: Address) -> None:
-        self.socket = connect_blocking(*address, PATIENCE_SECONDS)
-        self.socket.setblocking(True)
+    def __init__(self, servers: Servers, address: Address) -> None:
+        runtime = servers.runtime
+        assert isinstance(runtime, SystemRuntime)
+        self.socket = runtime.connect_blocking(*address, PATIENCE_SECONDS)
+        if not isinstance(self.socket, ssl.SSLSocket):  # that may be readable before a whole record has come
+            self.socket.setblocking(True)
         self.readable = select.poll()
         self.readable.register(self.socket, select.POLLIN)
         self._splitter = FrameSplitter()
+        steps, reply = servers.credentials.steps(address, runtime), None
+        try:
+            while True:
+                reply = self.exchange(steps.send(reply))
+        except StopIteration:
+            pass
+        except BaseException:
+            self.socket.close()
+            raise
 
     def exchange(self, request: Request[Any]) -> object:
         self.socket.sendall(native.encode_request(0, request))
@@ -46,6 +59,7 @@ class _Line:
 
 class Shortcut:
     def __init__(self, servers: Servers, outbox: Outbox) -> None:
+        self._servers = servers
         self._channels = servers.channels
         self._outbox = outbox
         self._lines: dict[str, tuple[Link, _Line]] = {}  # each is trusted as long as the loop's own link
@@ -96,8 +110,8 @@ class Shortcut:
                 return True
             self._hang_up(server)  # the server has
         elif link:
-            with suppress(OSError):
-                self._lines[server] = (link, _Line(link.address))
+            with suppress(OSError, Error):
+                self._lines[server] = (link, _Line(self._servers, link.address))
         return server in self._lines
 
     def _hang_up(self, server: str) -> None:

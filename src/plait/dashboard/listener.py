@@ -20,14 +20,14 @@ Waiting = dict[asyncio.Task[None], None]
 
 
 class Listener:
-    """With `tls` it speaks HTTPS; set that again to change the certificate. `farewell` runs last."""
+    """With `tls`, which is asked for each connection, it speaks HTTPS. `farewell` runs last."""
 
     def __init__(
         self,
         address: Address,
         handle: Handler,
         farewell: Callable[[], Awaitable[None]],
-        tls: SSLContext | None = None,
+        tls: Callable[[], SSLContext] | None = None,
     ) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -75,7 +75,8 @@ class Listener:
                 continue
             from plait.dashboard.exchange import converse
 
-            task = asyncio.create_task(converse(connection, peer[0], self.tls, self._handle, self._waiting))
+            tls = self.tls() if self.tls else None
+            task = asyncio.create_task(converse(connection, peer[0], tls, self._handle, self._waiting))
             self._open.add(task)
             task.add_done_callback(self._open.remove)
             await asyncio.sleep(0)  # it takes charge of its socket before anything can cancel it

@@ -47,6 +47,8 @@ async def scrape(log: plait.AsyncLog, server: str) -> Response:
 async def _part(report: Awaitable[T], convert: Callable[[T], Iterator[Metric]]) -> list[Metric] | None:
     try:
         return list(convert(await report))
+    except plait.Denied:
+        raise
     except plait.Error:
         return None
 

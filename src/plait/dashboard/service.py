@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Collection
 from http import HTTPStatus
-from ssl import SSLContext
 from typing import TYPE_CHECKING
 
 from plait.dashboard.listener import Listener
 from plait.dashboard.messages import Request, Response, text
 from plait.log.log import Log
+from plait.server.settings import Settings
 from plait.wire.address import Address
 
 if TYPE_CHECKING:
@@ -22,11 +22,14 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class HttpService:
     """`names` are those by which browsers may reach it, beside IP addresses and localhost."""
 
-    def __init__(self, address: Address, names: Collection[str] = (), tls: SSLContext | None = None) -> None:
+    def __init__(self, address: Address, settings: Settings, names: Collection[str] = ()) -> None:
+        self._settings, tls = settings, settings.tls
         self._names = {address.host, *names}
         self._watched: tuple[Address, Log, asyncio.AbstractEventLoop] | None = None
         self._site: Site | None = None
-        self.listener = Listener(address, self._handle, self._close_site, tls)
+        self.listener = Listener(
+            address, self._handle, self._close_site, (lambda: tls().browsers) if tls else None
+        )
 
     @property
     def url(self) -> str:
@@ -53,7 +56,7 @@ class HttpService:
             from plait.dashboard.access import Access
             from plait.dashboard.site import Site
 
-            self._site = Site(Access(address), self._names)
+            self._site = Site(Access(address, self._settings, log, loop), self._names)
         return await self._site.handle(request)
 
     async def _close_site(self) -> None:

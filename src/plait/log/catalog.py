@@ -8,7 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from plait.errors import Conflict, Denied, Error, Invalid, NotFound, TooLarge
-from plait.log import membership, placement, shards, transactions, watermarks
+from plait.log import membership, placement, shards, transactions, users, watermarks
 from plait.log.state import Partition, Removal, Server, Shard, State, Topic, Transaction
 from plait.ordering import changes
 from plait.storage.index import partition_key
@@ -32,6 +32,7 @@ _MAY_MOVE_HOMES = (
 _KEEP_LAYOUT = (
     changes.TrimTopic,
     changes.HoldTopic,
+    changes.EditUser,
     changes.Prune,
     changes.TakeOver,
     *changes.ROUTINE_CHANGES,
@@ -67,6 +68,8 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             watermarks.declare(state, change)
         case changes.Unswept():
             watermarks.withdraw(state, membership.get(state, change.server))
+        case changes.EditUser():
+            return users.apply(state, change.edit)
         case changes.AddShard():
             return shards.add(state, change)
         case changes.FinalizeShard():

@@ -1,7 +1,7 @@
 """The operations of the log. Kafka's calls and Plait's own are two thin fronts on these."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
@@ -30,6 +30,7 @@ from plait.wire.topics import (
     check_retention,
     check_topic_name,
 )
+from plait.wire.users import UserEdit
 
 MAX_EXPANDED_REQUEST_BYTES = 64 << 20
 
@@ -67,15 +68,21 @@ class Log:
             return await self.order.ask(server, Inspect(0))
         return await self._local.holdings.answer(Inspect(0))
 
-    def append(self, batches: Sequence[OutgoingBatch], done: Done) -> None:
-        """Store batches, and call `done` with an outcome for each."""
+    def append(
+        self, batches: Sequence[OutgoingBatch], done: Done, check: Callable[[str], None] | None = None
+    ) -> None:
+        """Store batches, and call `done` with an outcome for each. `check` may refuse a topic by name."""
         offers: list[Offer | Error] = []
         budget = MAX_EXPANDED_REQUEST_BYTES
         for batch in batches:
             try:
                 if isinstance(batch.topic, str) and views.is_view(batch.topic):
                     raise Denied(f"{batch.topic!r:.300} is a view, and can only be read")
+                if check and isinstance(batch.topic, str):
+                    check(batch.topic)  # first, so that it does not learn whether the topic exists
                 topic = self.state.topic(batch.topic)
+                if check:
+                    check(topic.name)
                 partition = topic.partition(batch.partition)
                 if topic.settings and isinstance(batch.topic, str):  # Kafka's producers name their topics
                     _check_size(topic, len(batch.data))
@@ -167,8 +174,10 @@ class Log:
         if any(starts):
             await self._change(changes.TrimTopic(topic.id, list(filter(None, starts))), Topic)
 
-    async def begin(self, producer: int, epoch: int, timeout_ms: int, judge: Topic | None) -> TransactionId:
-        change = changes.BeginTransaction(producer, epoch, timeout_ms, judge.number if judge else None)
+    async def begin(
+        self, producer: int, epoch: int, timeout_ms: int, judge: Topic | None, owner: str = ""
+    ) -> TransactionId:
+        change = changes.BeginTransaction(producer, epoch, timeout_ms, judge.number if judge else None, owner)
         return (await self._change(change, Transaction)).id
 
     async def add_partitions(self, change: changes.AddPartitions) -> TransactionId:
@@ -177,6 +186,9 @@ class Log:
     async def end(self, transaction: TransactionId, *, commit: bool) -> bool:
         """Returns whether it is committed. If it has a judge, only that may call this."""
         return await self._change(changes.EndTransaction(transaction, commit), bool)
+
+    async def edit_user(self, edit: UserEdit) -> None:
+        await self._change(changes.EditUser(edit), bool)
 
     async def add_shard(self, token: int) -> Shard:
         return await self._change(changes.AddShard(token, self.order.replicas_for_new_shard()), Shard)

@@ -1,8 +1,9 @@
 """Reading in the total order, a page at a time."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 
 from msgspec.structs import replace
 
@@ -27,6 +28,13 @@ class OrderedReader:
         self._archive = archive
         self._limits = limits
         self._holding = shards.Holding(state)
+        self._shown: Callable[[str], bool] | None = None
+
+    def showing(self, shown: Callable[[str], bool]) -> "OrderedReader":
+        """A reader for which the topics of other names do not exist."""
+        reader = copy(self)
+        reader._shown = shown
+        return reader
 
     def has_news(self, names: Sequence[str], cursor: Cursor, starts: Starts | None = None) -> bool:
         """Whether a page might hold records. Raises Trimmed if some ahead of the cursor are gone."""
@@ -47,7 +55,7 @@ class OrderedReader:
         """
         state = self._state
         end = state.head.tail if cursor.end is None else min(state.head.tail, cursor.end)
-        topics = self._topics(names) if names else None
+        topics = self._topics(names) if names or self._shown else None
         numbers = None if topics is None else [topic.number for topic in topics]
         offsets = None if starts is None else {p.key: offset or 0 for p, offset in self._started(starts)}
         first = min((topic.first_position for topic in topics or () if topic.end_position), default=0)
@@ -106,12 +114,18 @@ class OrderedReader:
         return first
 
     def _topics(self, names: Sequence[str]) -> list[Topic]:
-        return list(filter(None, map(self._state.find, names))) if names else self._state.visible_topics()
+        return self._among(map(self._state.find, names) if names else self._state.visible_topics())
+
+    def _among(self, topics: Iterable[Topic | None]) -> list[Topic]:
+        return [topic for topic in topics if topic and self._shows(topic.name)]
+
+    def _shows(self, name: str) -> bool:
+        return self._shown is None or self._shown(name)
 
     def _started(self, starts: Starts) -> list[tuple[Partition, int | None]]:
         return [
             (topic.partitions[index], offset)
-            for topic in filter(None, map(self._state.find, starts))
+            for topic in self._among(map(self._state.find, starts))
             for index, offset in starts[topic.id].items()
             if index < len(topic.partitions)
         ]
@@ -159,7 +173,7 @@ class OrderedReader:
         losses = [
             (deleted[name].below, f"topic {name!r} was deleted" if name else "topics were deleted")
             for name in ((*names, "") if names else deleted)
-            if name in deleted and missed(deleted[name])
+            if name in deleted and missed(deleted[name]) and (not name or self._shows(name))
         ]
         losses += [
             (topic.removal.below, f"topic {topic.name!r} was trimmed, by hand or by its retention")

@@ -13,6 +13,7 @@ from plait.ordering.cut import Cut, Head
 from plait.storage.index import PARTITION_BITS
 from plait.wire.messages import TransactionId
 from plait.wire.topics import INTERNAL_PREFIX, Pin, Retention
+from plait.wire.users import User
 
 NO_SHARD = NO_SERVER = -1
 
@@ -147,6 +148,7 @@ class Transaction(Struct, array_like=True, frozen=True, gc=False):
     began_ms: int = 0
     name: str = ""
     keys: tuple[int, ...] | None = None  # sorted, of the partitions that it may write to; None for all
+    owner: str = ""  # the user who may end it
 
 
 class Aborted(Struct, array_like=True, frozen=True, gc=False):
@@ -193,6 +195,9 @@ class State(Struct, dict=True, eq=False):
     backup_holds: dict[int, BackupHold] = {}  # by id
     backup_ids: list[int] = []  # of the latest holds, which show that this history descends from a backup
     restored_ms: int = 0  # when the log was made from a backup, if it was
+
+    users: dict[str, User] = {}
+    users_version: int = 0  # random, and new with each edit
 
     # A single server has none of these.
     servers: dict[int, Server] = {}

@@ -24,14 +24,16 @@ _since = attrgetter("since")
 
 def begin(state: State, change: BeginTransaction) -> Transaction:
     if found := state.transactions.get(change.producer):
-        if (found.id.epoch, found.judge) != (change.epoch, change.judge):
+        if (found.id.epoch, found.judge, found.owner) != (change.epoch, change.judge, change.owner):
             raise Conflict("the producer has another transaction open")
     elif len(state.transactions) >= MAX_OPEN_TRANSACTIONS:
         raise TooLarge(f"there are already {MAX_OPEN_TRANSACTIONS} open transactions, which is the limit")
     else:
         head = state.head
         identity = TransactionId(change.producer, change.epoch, head.cut)
-        found = Transaction(identity, head.tail, change.timeout_ms, change.judge, head.time_ms)
+        found = Transaction(
+            identity, head.tail, change.timeout_ms, change.judge, head.time_ms, owner=change.owner
+        )
         if isinstance(change, AddPartitions):
             found = replace(found, name=change.name, keys=())
     if isinstance(change, AddPartitions) and (new := not_added(state, found, change.partitions)):

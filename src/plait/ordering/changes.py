@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from plait.wire.messages import TransactionId
 from plait.wire.topics import Compaction, Pin, Retention
+from plait.wire.users import UserEdit
 
 Role = Literal["active", "draining", "removed"]
 
@@ -142,9 +143,10 @@ class BeginTransaction(_Change, frozen=True):
     epoch: int
     timeout_ms: int
     judge: int | None
+    owner: str = ""  # the user who may end it
 
 
-class AddPartitions(BeginTransaction, frozen=True):
+class AddPartitions(BeginTransaction, frozen=True, kw_only=True):
     """Kafka's way to begin one, or widen it: it may write only to the partitions that were added."""
 
     name: str  # its transactional id, or the start of a long one
@@ -201,6 +203,13 @@ class ReleaseBackup(_Change, frozen=True):
 # These leave topics, shards and servers as they are.
 ROUTINE_CHANGES = (BeginTransaction, EndTransaction, Swept, Unswept, HoldBackup, ReleaseBackup)
 
+# Users
+
+
+class EditUser(_Change, frozen=True):
+    edit: UserEdit
+
+
 # Servers
 
 
@@ -246,6 +255,6 @@ class Prune(_Change, frozen=True):
 Change = (
     AddShard | FinalizeShard | AddCopy
     | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HoldTopic | HandOver
-    | BeginTransaction | AddPartitions | EndTransaction | Swept | Unswept
+    | BeginTransaction | AddPartitions | EndTransaction | Swept | Unswept | EditUser
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import ssl
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Protocol, TypeVar
@@ -17,8 +18,11 @@ def is_out_of_space(error: OSError) -> bool:
 
 def reason_of(error: Exception) -> str:
     """Why a connection failed, in a few words."""
+    if isinstance(error, ssl.SSLError):  # its errno is OpenSSL's own
+        words = getattr(error, "verify_message", None) or getattr(error, "reason", None) or "TLS has failed"
+        return words.replace("_", " ").lower() if words.isupper() else words.rstrip(".")
     number = getattr(error, "errno", None) or 0
-    return (os.strerror(number) if number > 0 else str(error) or "timed out").lower()
+    return os.strerror(number).lower() if number > 0 else str(error) or "timed out"
 
 
 class File(Protocol):

@@ -2,14 +2,19 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from random import SystemRandom
 
 from plait.runtime.seams import Listener
+from plait.runtime.tls_listener import TlsListener
 
 LISTEN_BACKLOG = 1024
 REUSED_BUFFER_BYTES = 16 << 20
+
+# Asked for each connection, so that a new certificate needs no restart.
+Contexts = Callable[[], ssl.SSLContext]
 
 
 def is_socket_path(host: str) -> bool:
@@ -26,7 +31,13 @@ def keep_freed_memory() -> None:
 
 
 class SystemRuntime:
+    """With contexts, the connections that it makes or accepts use TLS."""
+
     random = SystemRandom()  # keeps no state, so a forked child cannot repeat its parent's ids
+
+    def __init__(self, dialing: Contexts | None = None, accepting: Contexts | None = None) -> None:
+        self._dialing = dialing
+        self._accepting = accepting
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
@@ -35,6 +46,13 @@ class SystemRuntime:
         loop = asyncio.get_running_loop()
         if is_socket_path(host):
             return _Listener(await loop.create_unix_server(accept, host), 0)
+        if self._accepting:
+            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            sockets = [
+                socket.create_server(address[:2], family=family, backlog=LISTEN_BACKLOG)
+                for family, address in dict.fromkeys((entry[0], entry[4]) for entry in found)
+            ]
+            return TlsListener(sockets, accept, self._accepting)
         server = await loop.create_server(accept, host, port, backlog=LISTEN_BACKLOG)
         return _Listener(server, server.sockets[0].getsockname()[1])
 
@@ -42,19 +60,23 @@ class SystemRuntime:
         loop = asyncio.get_running_loop()
         if is_socket_path(host):
             await loop.create_unix_connection(lambda: protocol, host)
-        else:
+        elif self._dialing is None:
             await loop.create_connection(lambda: protocol, host, port)
+        else:
+            try:
+                await loop.create_connection(lambda: protocol, host, port, ssl=self._dialing())
+            except ConnectionResetError:
+                raise OSError("it hung up on TLS, so it may have no certificate") from None
 
-
-def connect_blocking(host: str, port: int, timeout: float) -> socket.socket:
-    if not is_socket_path(host):
+    def connect_blocking(self, host: str, port: int, timeout: float) -> socket.socket:
+        if is_socket_path(host):
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(timeout)
+            connection.connect(host)
+            return connection
         connection = socket.create_connection((host, port), timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(timeout)
-    connection.connect(host)
-    return connection
+        return self._dialing().wrap_socket(connection, server_hostname=host) if self._dialing else connection
 
 
 class _Listener:

@@ -6,6 +6,7 @@ from typing import Any
 from plait.available import messages as m
 from plait.available.service import Available
 from plait.errors import Error
+from plait.server.access import native as access
 from plait.server.connection import Connection
 from plait.wire import native
 from plait.wire.messages import Call
@@ -25,6 +26,7 @@ class AvailableFront:
         self, connection: Connection, key: int, version: int, correlation: int, frame: memoryview
     ) -> None:
         try:
+            connection.permit()
             call = native.decode_request(version, frame, AVAILABLE_FAMILIES[key])
             connection.call(frame, partial(self._serve, connection, correlation, call), exclusive=False)
         except Error as refusal:
@@ -33,13 +35,20 @@ class AvailableFront:
     async def _serve(self, connection: Connection, correlation: int, call: Call[Any]) -> None:
         try:
             if isinstance(call, m.Apply):
-                outcomes = await self._available.write(call.operations)
-                async with connection.room_to_reply(REPLY_ROOM_BYTES):
-                    _reply(connection, correlation, await self._available.read(call.operations, outcomes))
+                await self._apply(connection, correlation, call.operations)
             else:
                 _reply(connection, correlation, await self._available.exchange.answer(call))
         except Error as refusal:
             _reply(connection, correlation, refusal)
+
+    async def _apply(self, connection: Connection, correlation: int, asked: list[m.Operation]) -> None:
+        permit = connection.permit()
+        refusals = access.refusals_of(permit, asked)
+        allowed = [operation for at, operation in enumerate(asked) if at not in refusals]
+        outcomes = await self._available.write(allowed)
+        async with connection.room_to_reply(REPLY_ROOM_BYTES):
+            reply = await self._available.read(allowed, outcomes)
+            _reply(connection, correlation, access.available_results(permit, reply, refusals))
 
 
 def _reply(connection: Connection, correlation: int, answer: object) -> None:

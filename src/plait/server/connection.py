@@ -8,12 +8,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import cast
+from typing import Protocol, cast
 
 from plait.errors import Error, NotNow, TooLarge
 from plait.log.append import Outcome
 from plait.log.log import Log
 from plait.runtime.seams import Buffer
+from plait.server.access.permit import Permit
 from plait.server.allowance import Allowance
 from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
@@ -37,10 +38,18 @@ CALL_OVERHEAD_BYTES = 4096
 BATCH_OVERHEAD_BYTES = 512
 # One connection's requests are served for this long, or until one ends later, before the others get a turn.
 TURN_SECONDS = 0.02
+MAX_STRANGER_BYTES = 32 << 10  # in both directions, before a login
 
-logger = logging.getLogger("plait")
+logger, stranger_logger = logging.getLogger("plait"), logging.getLogger("plait.strangers")
 
 Handler = Callable[["Connection", memoryview], None]
+
+
+class Doorman(Protocol):
+    def arrive(self, connection: "Connection") -> None:
+        """Sets its `permit`, `is_member` and `is_stranger`."""
+
+    def leave(self, connection: "Connection") -> None: ...
 
 
 @dataclass(slots=True)
@@ -53,8 +62,9 @@ class _Slot:
 class Connections:
     """What all of a server's connections share. An Error raised by `handle` closes that connection."""
 
-    def __init__(self, log: Log, handle: Handler, limit: int) -> None:
+    def __init__(self, log: Log, doorman: Doorman, handle: Handler, limit: int) -> None:
         self.log = log
+        self.doorman = doorman
         self.handle = handle
         self.limit = limit
         self.open: dict[Connection, None] = {}
@@ -86,6 +96,10 @@ class Connections:
 
 
 class Connection(asyncio.Protocol):
+    permit: Callable[[], Permit]  # as of now. It raises Denied unless a user who still exists has logged in.
+    is_member: bool  # of the cluster
+    is_stranger: bool  # it has yet to log in
+
     def __init__(self, shared: Connections) -> None:
         self._shared = shared
         self.number = next(shared.numbers)  # higher for a newer one
@@ -93,6 +107,7 @@ class Connection(asyncio.Protocol):
         self._splitter = FrameSplitter()
         self._frames: deque[memoryview] = deque()
         self._closed = False
+        self._dismissed = False
         self._reading = True
         self._bytes = 0  # received, and given to the transport
         self._last_reply_bytes = 0
@@ -116,6 +131,14 @@ class Connection(asyncio.Protocol):
         peer = self._transport.get_extra_info("peername")
         return str(peer[0]) if isinstance(peer, tuple) else "localhost"
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self._transport.get_extra_info("ssl_object") is not None
+
+    @property
+    def certificate(self) -> object:
+        return self._transport.get_extra_info("peercert")
+
     def next_number(self) -> int:
         return next(self._shared.numbers)
 
@@ -136,10 +159,12 @@ class Connection(asyncio.Protocol):
         """Append the batches of a request. A connection's appends overlap, and are answered in order."""
         cost = len(frame) + CALL_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES * len(batches)
 
-        slot = _Slot(reply, cost)
+        slot, permit = _Slot(reply, cost), self.permit()
         self._appends.append(slot)
         self._shared.inbound_bytes += cost
-        self._shared.log.append(batches, partial(self._answer, slot))
+        self._shared.log.append(
+            batches, partial(self._answer, slot), None if permit.unlimited else permit.check_append
+        )
 
     def call(self, frame: memoryview, run: Callable[[], Awaitable[None]], *, exclusive: bool) -> None:
         """Serve any other request. An `exclusive` one waits for earlier appends, and holds back the rest."""
@@ -181,9 +206,14 @@ class Connection(asyncio.Protocol):
         self._closed = True
         self._transport.close()
 
+    def close_after_reply(self, reason: str) -> None:
+        """Serve nothing more, and close once the caller has sent the reply that it is making."""
+        self._log_closing(reason)
+        self._dismissed = True
+        self._loop.call_soon(self.close)
+
     def abort(self, reason: str) -> None:
-        if not self._closed:
-            logger.warning("closing the connection from %s: %s", self._peer(), reason)
+        self._log_closing(reason)
         self._closed = True
         self._transport.abort()
 
@@ -192,11 +222,15 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._shared.open[self] = None
-        if len(self._shared.open) > self._shared.limit:
+        self._shared.doorman.arrive(self)
+        if len(self._shared.open) > self._shared.limit and not (self.is_member and self.is_encrypted):
             self.abort(f"there are already {self._shared.limit} connections")
 
     def data_received(self, data: bytes) -> None:
         self._bytes += len(data)
+        if self.is_stranger and self._bytes > MAX_STRANGER_BYTES:
+            self.abort(f"it has used more than {MAX_STRANGER_BYTES} bytes without logging in")
+            return
         try:
             frames = self._splitter.feed(data)
         except TooLarge as error:
@@ -229,6 +263,7 @@ class Connection(asyncio.Protocol):
         self._frames.clear()
         self._splitter = FrameSplitter()
         del shared.open[self]
+        shared.doorman.leave(self)
         shared.inbound_bytes -= self._partial_bytes
         shared.inbound_turns.release(self)
         shared.outbound.release(self)
@@ -242,6 +277,8 @@ class Connection(asyncio.Protocol):
         shared, frames = self._shared, self._frames
         turn_ends = self._loop.time() + TURN_SECONDS if len(frames) > 1 else None
         while frames and not (self._closed or self._exclusive or shared.stopping) and self.writable.is_set():
+            if self._dismissed:
+                return
             if self._busy_calls >= MAX_BUSY_CALLS or (self._appends and shared.inbound_bytes > INBOUND_BYTES):
                 break
             try:
@@ -309,6 +346,11 @@ class Connection(asyncio.Protocol):
         if self._exclusive and not self._calls:
             self._exclusive = False
             self._serve()
+
+    def _log_closing(self, reason: str) -> None:
+        if not (self._closed or self._dismissed):
+            warn = (stranger_logger if self.is_stranger else logger).warning
+            warn("closing the connection from %s: %s", self._peer(), reason)
 
     def _fail(self) -> None:
         logger.exception("a request from %s met a bug in Plait", self._peer())

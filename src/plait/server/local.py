@@ -69,9 +69,8 @@ class ServerThread:
                 self._started.set_exception(failure)
 
 
-def check_exposure(address: Address, insecure: bool) -> None:
-    """There is no login yet, so whoever can connect can read and delete everything."""
-    if insecure or is_socket_path(address.host):
+def check_exposure(address: Address, allowed: bool) -> None:
+    if allowed or is_socket_path(address.host):
         return
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -79,13 +78,13 @@ def check_exposure(address: Address, insecure: bool) -> None:
         raise cannot_listen(address, OSError(f"the host is not known ({error})")) from None
     if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
         raise Denied(
-            f"refusing to listen on {address}: Plait has no login yet, so anyone who reaches that address"
-            " could read and delete everything; use a loopback address, or pass --insecure"
+            f"refusing to listen on {address} without TLS and login: anyone who reaches it could read and"
+            " delete everything; run `plait init`, use a loopback address, or pass --insecure"
         )
 
 
 def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]) -> None:
-    check_exposure(settings.listen, settings.insecure)
+    check_exposure(settings.listen, settings.may_be_exposed)
     keep_freed_memory()
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if open_files != resource.RLIM_INFINITY:
@@ -99,6 +98,12 @@ def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[async
         stop = asyncio.Event()
         on_start(stop)
         with closing(disk):
-            await serve(settings, SystemRuntime(), disk, ready, stop)
+            await serve(settings, _runtime(settings), disk, ready, stop)
 
     uvloop.run(main())
+
+
+def _runtime(settings: Settings) -> SystemRuntime:
+    if (tls := settings.tls) is None:
+        return SystemRuntime()
+    return SystemRuntime(lambda: tls().dialing, lambda: tls().accepting)

@@ -11,14 +11,19 @@ from plait.errors import Corrupt, Error, Invalid, NotNow
 from plait.log import transactions
 from plait.log.append import Outcome
 from plait.log.log import Log
-from plait.log.ordered_reads import REPLACED
+from plait.log.ordered_reads import REPLACED, OrderedReader
 from plait.log.state import NO_SERVER, Partition, Topic
 from plait.log.watchers import DECISIONS, EVERYTHING, LAYOUT
 from plait.machines.hosts import Hosts
+from plait.server.access import native as access
+from plait.server.access.gate import Gate
+from plait.server.access.permit import Permit
 from plait.server.connection import Connection
 from plait.server.reports import Reports
 from plait.wire import messages as m
-from plait.wire import native
+from plait.wire import native, scram
+from plait.wire import objects as o
+from plait.wire import users as u
 from plait.wire.topics import INTERNAL_PREFIX, Compaction, check_topic_name
 
 MAX_WAIT_MS = 60_000
@@ -29,7 +34,8 @@ PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 
 class NativeFront:
-    def __init__(self, log: Log, hosts: Hosts, address: Callable[[], str]) -> None:
+    def __init__(self, log: Log, hosts: Hosts, gate: Gate, address: Callable[[], str]) -> None:
+        self._gate = gate
         self._log = log
         self._hosts = hosts
         self._state = log.state
@@ -43,9 +49,21 @@ class NativeFront:
             request = native.decode_request(version, frame)
             if isinstance(request, m.Append):
                 connection.append(frame, request.batches, lambda outcomes: reply(self._appended(outcomes)))
+            elif isinstance(request, u.Authenticate):
+                connection.call(frame, partial(self._log_in, connection, request, reply), exclusive=True)
             else:
                 connection.call(frame, partial(self._serve, connection, request, reply), exclusive=False)
         except Error as refusal:
+            reply(refusal)
+
+    async def _log_in(
+        self, connection: Connection, request: u.Authenticate, reply: Callable[[object], None]
+    ) -> None:
+        try:
+            self._gate.choose(connection, scram.SHA_256)
+            reply(await self._gate.step(connection, request.token))
+        except Error as refusal:
+            connection.close_after_reply(str(refusal))
             reply(refusal)
 
     def _appended(self, outcomes: list[Outcome]) -> m.Appended:
@@ -63,23 +81,33 @@ class NativeFront:
     async def _serve(
         self, connection: Connection, request: m.Call[Any], reply: Callable[[object], None]
     ) -> None:
-        ordered = self._log.ordered
+        state = self._state
+
+        def reader() -> OrderedReader:
+            """A read that waits must not outlast its grant."""
+            access.check(permit := connection.permit(), state, request)
+            return permit.reader(self._log.ordered)
+
         try:
+            permit = connection.permit()
+            if isinstance(request, m.End | m.Abort):
+                await self._log.order.reach(request.id.cut)
+            elif isinstance(request, m.DeleteTopic):
+                await self._log.order.fresh()
+            access.check(permit, state, request)
             match request:
                 case m.Read():
                     await self._catch_up_with(request.cursor)
                     deadline = asyncio.get_running_loop().time() + min(request.wait_ms, MAX_WAIT_MS) / 1000
-                    read = partial(ordered.page, request.topics, request.cursor, request.starts)
-                    if not await self._wait_for_news(request, deadline):
-                        reply(ordered.caught_up(request.cursor))
-                    elif not await self._send_page(connection, read, reply, deadline):
+                    asked = (request.topics, request.cursor, request.starts)
+                    if not await self._wait_for_news(reader, request, deadline):
+                        reply(self._log.ordered.caught_up(request.cursor))
+                    elif not await self._send_page(
+                        connection, lambda: reader().page(*asked), reply, deadline
+                    ):
                         reply(m.Page([], memoryview(b""), request.cursor))
                 case m.CallMachine():
-                    service = await self._hosts.service(request.name)
-                    call = native.decode_call(request.call, service.CALLS)
-                    if request.once and request.once.since > self._state.head.tail:
-                        await self._check_reached(request.once.since)
-                    answer = await service.answer(call, request.once)
+                    answer = await self._call_machine(connection, request)
                     async with connection.room_to_reply(
                         PAGE_ROOM_BYTES
                     ):  # it takes memory only as it is encoded
@@ -87,13 +115,28 @@ class NativeFront:
                 case m.RecordAt():
                     await self._log.order.fresh()
                     deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS
-                    read = partial(ordered.record_at, request.position)
-                    if not await self._send_page(connection, read, reply, deadline):
-                        raise NotNow(f"position {request.position} is in an open transaction", "replicas")
+                    at = request.position
+                    if not await self._send_page(connection, lambda: reader().record_at(at), reply, deadline):
+                        raise NotNow(f"position {at} is in an open transaction", "replicas")
                 case _:
-                    reply(await self._answer(request))
+                    reply(await self._answer(permit, request))
         except Error as refusal:
             reply(refusal)
+
+    async def _call_machine(self, connection: Connection, request: m.CallMachine) -> object:
+        service = await self._hosts.service(request.name)
+        call = native.decode_call(request.call, service.CALLS)
+        if request.once and request.once.since > self._state.head.tail:
+            await self._check_reached(request.once.since)
+        if (permit := connection.permit()).unlimited and not isinstance(call, o.Watch):
+            return await service.answer(call, request.once)
+        if isinstance(call, o.Submit) and call.transaction:
+            await self._log.order.reach(call.transaction.cut)
+        access.check_machine_call(permit, self._state, request.name, call)
+        answer = await access.answer(permit, request.name, service, call, request.once)
+        if isinstance(call, o.Watch):  # it has waited
+            access.check_machine_call(connection.permit(), self._state, request.name, call)
+        return answer
 
     async def _send_page(
         self,
@@ -115,9 +158,11 @@ class NativeFront:
                 self._log.order.check_following()
                 await self._log.watchers.wait((DECISIONS,), min(seconds, CUT_OFF_CHECK_SECONDS))
 
-    async def _wait_for_news(self, request: m.Read, deadline: float) -> bool:
+    async def _wait_for_news(
+        self, reader: Callable[[], OrderedReader], request: m.Read, deadline: float
+    ) -> bool:
         loop = asyncio.get_running_loop()
-        while not self._log.ordered.has_news(request.topics, request.cursor, request.starts):
+        while not reader().has_news(request.topics, request.cursor, request.starts):
             if (seconds := deadline - loop.time()) <= 0 or request.cursor.end is not None:
                 return False
             self._log.order.check_following()
@@ -126,7 +171,7 @@ class NativeFront:
             )
         return True
 
-    async def _answer(self, request: m.Call[Any]) -> object:
+    async def _answer(self, permit: Permit, request: m.Call[Any]) -> object:
         log, state, reports = self._log, self._state, self._reports
         match request:  # these must work while etcd does not
             case m.Ping():
@@ -134,7 +179,9 @@ class NativeFront:
                     state.cluster_id, state.owner, log.order.incarnation, [s.address for s in state.members()]
                 )
             case m.GetStatus():
-                return await reports.status()
+                status = await reports.status()
+                status.problems.extend(self._gate.problems())
+                return status
             case m.Recover():
                 return await log.order.recover(request.without)
             case m.FindTopic():
@@ -144,31 +191,34 @@ class NativeFront:
                 return m.Home(state.servers[server].address if state.servers else "", state.head.tail)
             case m.Begin():  # these need no fresh state, since they are judged in their cut
                 judge = await self._hosts.topic(request.judge) if request.judge else None
-                return await log.begin(request.producer, request.epoch, request.timeout_ms, judge)
+                return await log.begin(
+                    request.producer, request.epoch, request.timeout_ms, judge, permit.user.name
+                )
             case m.Abort():
                 service = await self._hosts.service(request.machine)
-                await log.order.reach(request.id.cut)
                 found = transactions.find(state, request.id)
                 if found and found.judge == service.host.topic.number:
                     await service.judge.abort(request.id)
                 return None
             case m.End():
-                await log.order.reach(request.id.cut)
                 if (found := transactions.find(state, request.id)) and found.judge is not None:
                     raise Invalid("only its machine may decide this transaction")
                 return await log.end(request.id, commit=request.commit)
         await log.order.fresh()
         match request:
             case m.Seek():
-                return await self._seek(request)
+                return await self._seek(permit.reader(log.ordered), request)
             case m.ListMachines():
-                return sorted(
-                    t.name.removeprefix(INTERNAL_PREFIX) for t in state.topics.values() if t.internal
-                )
+                machines = (t.name.removeprefix(INTERNAL_PREFIX) for t in state.topics.values() if t.internal)
+                return sorted(name for name in machines if access.may_reach(permit, name))
+            case u.ListUsers():
+                return self._gate.accounts.listing(permit)
+            case u.EditUser():
+                await self._gate.accounts.edit(request.edit)
             case m.Tail():
                 return state.head.tail
             case m.DescribeTopics():
-                everything = (topic.name for topic in state.visible_topics())
+                everything = (t.name for t in state.visible_topics() if permit.may_see("topic", t.name))
                 names = sorted(everything) if request.name is None else [request.name]
                 tail, layout = state.head.tail, state.layout
                 return m.Topics(await reports.topics(list(map(state.topic, names))), tail, layout)
@@ -251,7 +301,7 @@ class NativeFront:
         if position > self._state.head.tail:
             raise Corrupt(REPLACED)
 
-    async def _seek(self, request: m.Seek) -> m.Cursor:
+    async def _seek(self, ordered: OrderedReader, request: m.Seek) -> m.Cursor:
         state = self._state
         for name in request.topics:
             check_topic_name(name)
@@ -261,9 +311,8 @@ class NativeFront:
         as_of = state.head.cut
         position = request.position or 0
         if request.time_ms is not None:
-            position = await self._log.ordered.position_at_time(request.topics, request.time_ms)
+            position = await ordered.position_at_time(request.topics, request.time_ms)
         elif request.starts is not None:
-            ordered = self._log.ordered
             position = await ordered.position_at_offsets(request.starts, skip_removed=request.skip_removed)
         elif request.position is not None and not request.skip_removed:
             as_of = 0

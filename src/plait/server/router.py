@@ -7,24 +7,28 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from plait.available.messages import ExchangeCall
 from plait.available.service import Available
 from plait.cluster.member import Member
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Denied
 from plait.log.log import Log
 from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
 from plait.runtime.workers import Workers
+from plait.server.access.gate import Gate
 from plait.server.available import AVAILABLE_FAMILIES, AvailableFront
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
 from plait.server.peer import FAMILIES, PeerFront
 from plait.server.settings import Settings
+from plait.wire import native
 from plait.wire.messages import Request
 
 if TYPE_CHECKING:
     from plait.server.kafka.front import KafkaFront
 
 _HEADER = struct.Struct(">hhi")  # key, version, correlation id
+_FOR_MEMBERS = frozenset({*FAMILIES, ExchangeCall.API_KEY})
 # Kafka's message classes take longer to import than the rest of the server takes to start.
 _KAFKA_FRONT = "plait.server.kafka.front"
 
@@ -36,15 +40,17 @@ class Router:
         hosts: Hosts,
         available: Available,
         member: Member | None,
+        gate: Gate,
         runtime: Runtime,
         settings: Settings,
     ) -> None:
         self._log = log
         self._hosts = hosts
+        self._gate = gate
         self._runtime = runtime
         self._settings = settings
         self.address = settings.listen  # its port is known once the server listens
-        self._native = NativeFront(log, hosts, lambda: str(settings.advertise or self.address))
+        self._native = NativeFront(log, hosts, gate, lambda: str(settings.advertise or self.address))
         self._available = AvailableFront(available)
         self._peers = member and PeerFront(log, member)
         self._kafka: KafkaFront | None = None
@@ -56,6 +62,10 @@ class Router:
         key, version, correlation = _HEADER.unpack_from(frame)
         if key == Request.API_KEY:
             self._native.handle(connection, version, correlation, frame)
+        elif key in _FOR_MEMBERS and not connection.is_member:
+            refusal = Denied("only the cluster's own servers may make this call")
+            connection.close_after_reply(str(refusal))
+            connection.send((native.encode_reply(correlation, refusal),))
         elif key in FAMILIES and self._peers:
             self._peers.handle(connection, key, version, correlation, frame)
         elif key in AVAILABLE_FAMILIES:
@@ -76,6 +86,6 @@ class Router:
         from plait.server.kafka.front import KafkaFront
 
         self._kafka = self._kafka or KafkaFront(
-            self._log, self._hosts, self._runtime, self._settings.advertise
+            self._log, self._hosts, self._gate, self._runtime, self._settings.advertise
         )
         self.handle(connection, frame)

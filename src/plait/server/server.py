@@ -17,6 +17,7 @@ from plait.machines.coordinator.service import CoordinatorService
 from plait.machines.hosts import Hosts, Kinds
 from plait.machines.objects.service import ObjectService
 from plait.runtime.seams import Disk, Listener, Runtime
+from plait.server.access.gate import Gate
 from plait.server.connection import Connections
 from plait.server.router import Router
 from plait.server.settings import DEFAULT_SHARDS, DEFAULT_SHARDS_IN_CLUSTER, Settings
@@ -66,8 +67,9 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
     hosts = Hosts(log, runtime, MACHINES)
     store = await open_store(runtime, disk, local.limits, log.state.owner)
     available = Available(store, log.state, log.order, runtime, alone=not member)
-    router = Router(log, hosts, available, member, runtime, settings)
-    connections = Connections(log, router.handle, settings.connections)
+    gate = Gate(log, runtime, settings)
+    router = Router(log, hosts, available, member, gate, runtime, settings)
+    connections = Connections(log, gate, router.handle, settings.connections)
     listener = None
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import nullcontext, suppress
+from copy import copy
 from typing import Any, TypeVar, cast
 
-from plait.errors import Error, Invalid, NotNow, OutcomeUnknown, Unavailable
+from plait.errors import Denied, Error, Invalid, NotNow, OutcomeUnknown, Unavailable
 from plait.runtime.seams import Runtime, reason_of
 from plait.transport.link import Link
+from plait.transport.login import Credentials
 from plait.wire.address import Address
 from plait.wire.messages import Call, Ping, Pong, Reply
 
@@ -18,6 +20,7 @@ PATIENCE_WITH_A_CHOICE_SECONDS = 0.5  # when there is another server to turn to
 HEAD_START_SECONDS = 0.2
 MAX_OPEN_CALLS = 500
 _LOST = object()
+_SIGNS_OF_LIFE = ("certificate", "login", "password")
 
 T = TypeVar("T")
 # Looks at who has answered, and returns why it will not do, if it will not.
@@ -34,6 +37,7 @@ class Channel:
     """`on_change` is called when a link is made, and when every address has been tried in vain.
 
     With `locate`, it has no addresses of its own, and asks for one before each attempt to connect.
+    With `credentials` it is a client's, and its calls raise Denied if the servers will not let it in.
     """
 
     def __init__(
@@ -44,7 +48,10 @@ class Channel:
         greet: Greeting = lambda pong: None,
         on_change: Callable[[], object] = lambda: None,
         locate: Locate | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
+        self._credentials = credentials
+        self._refusal: Denied | None = None  # in this round of attempts
         self._locate = locate
         self._unlocated: Error | None = None
         self._runtime = runtime
@@ -59,6 +66,7 @@ class Channel:
         self._trouble: dict[Address, str] = {}  # the addresses, in the order in which to try them
         self.link: Link | None = None
         self.unreachable = False
+        self.denied: Denied | None = None  # why it is unreachable, if waiting will not help
         self.closed = False
         self.learn(addresses)
 
@@ -104,7 +112,9 @@ class Channel:
         if self.link:
             message = f"{self.link.address} is slow, and did not answer in time; `plait status` may say why"
             return Unavailable(message, "replicas")
-        return Unavailable(f"cannot reach Plait at {self.troubles()}; is `plait serve` running there?")
+        answered = any(word in trouble for trouble in self._trouble.values() for word in _SIGNS_OF_LIFE)
+        advice = "" if answered else "; is `plait serve` running there?"
+        return Unavailable(f"cannot reach Plait at {self.troubles()}{advice}")
 
     async def call(
         self,
@@ -145,9 +155,9 @@ class Channel:
                     delay = min(2 * delay, MAX_RETRY_SECONDS)
         except TimeoutError:
             reply = cause if cause and not self.unreachable else self.unavailable()
-        except Closed as closed:
-            reply = closed
-        if changes and (doubts or sending) and isinstance(reply, Unavailable | Closed):
+        except (Closed, Denied) as end:
+            reply = end
+        if changes and (doubts or sending) and isinstance(reply, Unavailable | Closed | Denied):
             raise OutcomeUnknown(f"the change was sent, and may or may not be made: {reply}")
         if isinstance(reply, Error):
             raise reply
@@ -187,19 +197,24 @@ class Channel:
                 await linked.wait()
             finally:
                 self.stop_waiting(linked.set)
+            if self.denied and not self.link:
+                raise copy(self.denied)
         return self.link
 
     async def _connect(self) -> None:
         delay = FIRST_RETRY_SECONDS
         try:
             while self._on_link:
+                self._refusal = None
                 if link := await self._first_to_answer():
-                    self.link, self.unreachable = link, False
+                    self.link, self.unreachable, self.denied = link, False, None
                     link.on_lost[self._forget_link] = None
                     self._loop.call_soon(self._on_change)
                     return
-                self.unreachable = True
+                self.unreachable, self.denied = True, self._refusal
                 self._on_change()
+                if self.denied:
+                    self._tell_waiters()
                 await asyncio.sleep(delay * self._runtime.random.uniform(0.5, 1))
                 delay = min(2 * delay, MAX_RETRY_SECONDS)
         except asyncio.CancelledError:
@@ -216,6 +231,7 @@ class Channel:
                 address, self._unlocated = await self._locate(), None
             except Error as error:
                 self._unlocated = error
+                self._note_refusal(error)
                 return None
             self._trouble = {address: self._trouble.get(address, "it does not answer")}
         untried = list(self._trouble)
@@ -247,16 +263,33 @@ class Channel:
             self._note(address, reason_of(error))
             return None
         try:
-            reply = await _exchange(link, Ping())
+            reply = await self._introduce(link)
         except BaseException:
             link.drop("the client is closed")
             raise
+        self._note_refusal(reply, f"{address}: ")
         if objection := self._greet(reply) if isinstance(reply, Pong) else str(reply):
             link.drop(objection)
         if link.lost:
             self._note(address, link.lost)
             return None
         return link
+
+    async def _introduce(self, link: Link) -> object:
+        if self._credentials:
+            steps, reply = self._credentials.steps(link.address, self._runtime), None
+            try:
+                while True:
+                    reply = await _exchange(link, steps.send(reply))
+            except StopIteration:
+                pass
+            except Error as error:
+                return error
+        return await _exchange(link, Ping())
+
+    def _note_refusal(self, reply: object, source: str = "") -> None:
+        if self._credentials and isinstance(reply, Denied):
+            self._refusal = Denied(f"{source}{reply}")
 
     def _has_a_choice(self) -> bool:
         return len(self._trouble) > 1 or self._locate is not None

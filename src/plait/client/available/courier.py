@@ -5,7 +5,6 @@ It has a connection of its own: the others move on when their server loses etcd,
 
 import asyncio
 from collections import deque
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from msgspec import msgpack
 
 from plait.available import messages as m
 from plait.client.session import Session
-from plait.errors import Error, NotNow, OutcomeUnknown, Unavailable
+from plait.errors import Denied, Error, NotNow, OutcomeUnknown, Unavailable
 from plait.transport.channel import FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, Channel, Closed
 from plait.wire.address import Address
 from plait.wire.messages import Failure, Ping, Pong
@@ -56,7 +55,9 @@ class Courier:
     def __init__(self, session: Session, name: str) -> None:
         options, self._servers = session.options, session.servers
         self._loop = asyncio.get_running_loop()
-        self._channel = Channel(options.runtime, options.addresses, options.timeout, self._greet)
+        self._channel = Channel(
+            options.runtime, options.addresses, options.timeout, self._greet, credentials=options.credentials
+        )
         self._parcels: deque[_Parcel] = deque()
         self._under_way: list[_Parcel] = []
         self._has_parcels = asyncio.Event()
@@ -107,8 +108,7 @@ class Courier:
             await self._has_parcels.wait()
             idle = self._loop.time() - self._answered_at > IDLE_SECONDS
             if not channel.link or (idle and not all(_is_repeatable(p.operation) for p in parcels)):
-                with suppress(Unavailable):
-                    await channel.call(Ping())
+                await self._connect()
             while parcels and parcels[0].outcome.done():
                 parcels.popleft()
             if parcels and channel.link:
@@ -116,6 +116,16 @@ class Courier:
                 await asyncio.sleep(0)  # the callers that have just been woken may join the next request
             if not parcels:
                 self._has_parcels.clear()
+
+    async def _connect(self) -> None:
+        try:
+            await self._channel.call(Ping())
+        except Unavailable:
+            pass
+        except Denied as refusal:
+            for parcel in self._parcels:
+                if not parcel.outcome.done():
+                    parcel.outcome.set_result(refusal)
 
     def _take(self) -> list[_Parcel]:
         taken, parcels = self._under_way, self._parcels

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from plait.client import machines
-from plait.errors import Error, OutcomeUnknown, TooLarge, Unavailable
+from plait.errors import Denied, Error, OutcomeUnknown, TooLarge, Unavailable
 from plait.transport.channel import Channel, Closed
 from plait.wire.objects import Results
 
@@ -60,15 +60,19 @@ class Batcher:
         return result
 
     async def _drain(self) -> None:
-        queue = self._queue
+        queue, singly = self._queue, 0
         while queue:
-            size = 0
-            while queue and (not size or size + len(queue[0][0]) <= REQUEST_BYTES):
+            size, room = 0, 0 if singly else REQUEST_BYTES
+            singly = max(singly - 1, 0)
+            while queue and (not size or size + len(queue[0][0]) <= room):
                 self._sent.append(queue.popleft())
                 size += len(self._sent[-1][0])
             try:
                 self._land(await self._send([op for op, _ in self._sent]))
             except Error as error:
+                if isinstance(error, Denied) and len(self._sent) > 1:  # it may be for only one of them
+                    singly, sent, self._sent = len(self._sent), self._sent, []
+                    queue.extendleft(reversed(sent))
                 self._fail(error)
             await asyncio.sleep(0)  # the callers that have just been woken may add to the next request
         self._busy = False

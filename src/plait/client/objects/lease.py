@@ -126,7 +126,9 @@ class Lease:
 
     async def _renew_apart(self) -> None:
         options = self._session.options
-        servers = Servers(options.runtime, self._session.servers.any.addresses(), options.timeout)
+        servers = Servers(
+            options.runtime, self._session.servers.any.addresses(), options.timeout, options.credentials
+        )
         try:
             await self._renew(Machine(options.runtime, servers, self._machine.name))
         finally:

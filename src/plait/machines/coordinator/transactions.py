@@ -107,7 +107,9 @@ class Transactions:
 
     async def _add(self, writer: c.Writer, timeout_ms: int, partitions: list[tuple[str, int]]) -> None:
         judge, name = self._host.topic.number, writer.name[:SHOWN_NAME_CHARACTERS]
-        change = AddPartitions(writer.producer, writer.epoch, timeout_ms, judge, name, partitions)
+        change = AddPartitions(
+            writer.producer, writer.epoch, timeout_ms, judge, name=name, partitions=partitions
+        )
         self._seen[writer.producer] = await self._log.add_partitions(change)
 
     def _distrust_below(self, writer: c.Writer, number: int) -> None:

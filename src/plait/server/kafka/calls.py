@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from plait.machines.coordinator.service import CoordinatorService
 from plait.machines.hosts import Hosts
+from plait.server.access.permit import Permit
 from plait.server.connection import Connection
 from plait.wire.groups import COORDINATOR
 from plait.wire.kafka.apis import Api
@@ -15,6 +16,10 @@ class Caller(NamedTuple):
     connection: Connection
     version: int
     client_id: str
+
+    @property
+    def permit(self) -> Permit:
+        return self.connection.permit()
 
 
 Handlers = dict[Api, Callable[[Any, Caller], Awaitable[Reply]]]

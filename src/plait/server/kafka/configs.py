@@ -13,6 +13,7 @@ from plait.log.state import State, Topic
 from plait.machines.coordinator.machine import GROUP_IDLE_MS
 from plait.machines.coordinator.service import MAX_SESSION_MS, MIN_SESSION_MS
 from plait.machines.coordinator.writers import WRITER_IDLE_MS
+from plait.server.connection import Connection
 from plait.server.kafka import topic_settings
 from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers
@@ -21,11 +22,10 @@ from plait.wire.address import Address
 from plait.wire.kafka import admin_messages as m
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, Refusal, invalid_as, noting_failure
-from plait.wire.kafka.messages import Broker, DescribedSetting, Synonym
+from plait.wire.kafka.messages import BROKER_RESOURCE, TOPIC_RESOURCE, DescribedSetting, Synonym
 from plait.wire.messages import MAX_TRANSACTION_TIMEOUT_MS
 from plait.wire.topics import check_topic_name
 
-_TOPIC, _BROKER = 2, 4
 _GIVEN, _AT_START, _DEFAULT = 1, 4, 5  # where a value comes from
 # A broker's names for the defaults of its topics.
 _OF_TOPICS = {
@@ -82,12 +82,12 @@ class Configs:
 
     def _settings(self, asked: m.Resource, caller: Caller) -> list[DescribedSetting]:
         state, name = self._state, asked.resource_name
-        if asked.resource_type == _BROKER:
+        if asked.resource_type == BROKER_RESOURCE:
             if name not in ("", *map(str, self._brokers.ids())):
                 raise Refusal(Code.INVALID_REQUEST, f"there is no broker {name!r:.100}")
             # No name asks what was changed for all brokers.
-            return self._of_broker(self._brokers.one(int(name), caller.connection)) if name else []
-        if asked.resource_type != _TOPIC:
+            return self._of_broker(int(name), caller.connection) if name else []
+        if asked.resource_type != TOPIC_RESOURCE:
             raise Refusal(Code.INVALID_REQUEST, "only topics and brokers have settings here")
         if view := views.find(state, name):
             return described(settings_of(state.topic(view.topics[0])) if view.topics else {}, read_only=True)
@@ -95,8 +95,12 @@ class Configs:
             check_topic_name(name)
         return described(settings_of(state.topic(name)))
 
-    def _of_broker(self, broker: Broker) -> list[DescribedSetting]:
-        listener = f"PLAINTEXT://{Address(broker.host, broker.port)}"
+    def _of_broker(self, number: int, connection: Connection) -> list[DescribedSetting]:
+        broker = self._brokers.one(number, connection)
+        sasl = "SASL_" if connection.permit().user.name else ""
+        listener = (
+            f"{sasl}{'SSL' if connection.is_encrypted else 'PLAINTEXT'}://{Address(broker.host, broker.port)}"
+        )
         facts = {
             **dict.fromkeys(("broker.id", "node.id"), (Type.INT, broker.node_id)),
             **dict.fromkeys(
@@ -142,7 +146,7 @@ class Configs:
         for (kind, name), asked in {(r.resource_type, r.resource_name): r for r in resources}.items():
             reply.responses.append(result := m.ResourceResult(kind, name))
             with noting_failure(result):
-                if kind != _TOPIC:
+                if kind != TOPIC_RESOURCE:
                     raise Refusal(Code.INVALID_REQUEST, "only a topic's settings can be changed here")
                 if mentions[kind, name] > 1 or len({s.name for s in asked.configs}) < len(asked.configs):
                     raise Refusal(Code.INVALID_REQUEST, "the request names a topic or a setting twice")

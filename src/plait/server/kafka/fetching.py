@@ -10,6 +10,7 @@ from plait.log.state import Partition, State
 from plait.log.transactions import stable_offset
 from plait.log.views import View
 from plait.log.watchers import DECISIONS, EVERYTHING, Subject
+from plait.server.access.permit import Permit
 from plait.server.connection import Connection
 from plait.server.kafka.brokers import Brokers, is_fresh
 from plait.server.kafka.ordered import read_view
@@ -17,6 +18,7 @@ from plait.wire.batch import read_header
 from plait.wire.kafka import fetch
 from plait.wire.kafka.codes import Code, read_code_of
 from plait.wire.kafka.fetch import FetchRequest, Found
+from plait.wire.messages import Cursor
 
 MAX_WAIT_MS = 60_000
 MAX_REPLY_BYTES = 4 << 20  # of batches, though the first one goes whole
@@ -26,7 +28,8 @@ PARTITION_REPLY_BYTES = 64
 class _Survey:
     """How a request's partitions stand at one moment."""
 
-    def __init__(self, request: FetchRequest, state: State, brokers: Brokers) -> None:
+    def __init__(self, request: FetchRequest, state: State, brokers: Brokers, permit: Permit) -> None:
+        self.permit = permit
         self.found: list[Found] = []  # in the order of the request, as yet without batches
         self.partitions: list[Partition] = []
         self.subjects: list[Subject] = []  # whose change may bring more
@@ -36,8 +39,9 @@ class _Survey:
         self.cut = state.head.cut
         self.urgent = False  # errors do not wait
         for name, asked in request.topics:
+            allowed = permit.may_read(name)
             for index, epoch, offset, max_bytes in asked:
-                source = brokers.led_here(name, index, epoch)
+                source = brokers.led_here(name, index, epoch) if allowed else Code.TOPIC_AUTHORIZATION_FAILED
                 if isinstance(source, Partition):
                     found = self._of_partition(state, source, offset, max_bytes, committed=request.committed)
                 elif isinstance(source, View):
@@ -101,7 +105,7 @@ class Fetcher:
         confirmed = False
         state = self._log.state
         while True:
-            survey = _Survey(request, state, self._brokers)
+            survey = _Survey(request, state, self._brokers, connection.permit())
             if survey.doubtful and not confirmed:
                 confirmed = True
                 if await is_fresh(self._log):
@@ -133,7 +137,10 @@ class Fetcher:
                 return True
             try:
                 self._log.order.check_following()
-                batches = await read_view(self._log, view, survey.cut, position, min(size, max_bytes))
+                cursor = Cursor(self._log.state.cluster_id, position, view.end, survey.cut)
+                batches = await read_view(
+                    survey.permit.reader(self._log.ordered), view, cursor, min(size, max_bytes)
+                )
             except Error as error:  # after a removal, the next survey says whether it was missed
                 found.code = Code.NONE if isinstance(error, Trimmed) else read_code_of(error)
                 batches = []

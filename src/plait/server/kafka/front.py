@@ -9,6 +9,9 @@ from plait.log.state import NO_SERVER
 from plait.machines.coordinator.transactions import LateCall
 from plait.machines.hosts import Hosts
 from plait.runtime.seams import Runtime
+from plait.server.access import kafka as access
+from plait.server.access.gate import Gate
+from plait.server.access.permit import Forbidden
 from plait.server.connection import Connection
 from plait.server.kafka import producing
 from plait.server.kafka.brokers import Brokers, is_fresh
@@ -19,14 +22,15 @@ from plait.server.kafka.groups import Groups
 from plait.server.kafka.inspection import Inspection
 from plait.server.kafka.membership import Membership
 from plait.server.kafka.offsets import Offsets
+from plait.server.kafka.sasl import Sasl
 from plait.server.kafka.topics import Topics
 from plait.server.kafka.transactions import Transactions
 from plait.server.kafka.trimming import Trimming
 from plait.wire.address import Address
-from plait.wire.kafka import fetch, schemas, unsupported
+from plait.wire.kafka import fetch, refusals, schemas
 from plait.wire.kafka import messages as m
 from plait.wire.kafka.apis import ADVERTISED, SERVED, Api
-from plait.wire.kafka.codes import Code
+from plait.wire.kafka.codes import Code, Refusal
 
 # Roughly what a reply takes: for each byte of its request, and in a listing for each partition of the log.
 REPLY_BYTES_PER_REQUEST_BYTE = 4
@@ -45,18 +49,22 @@ _SEE_THE_CATALOG = (
     Api.DescribeCluster,
     Api.DescribeLogDirs,
 )
+_BEFORE_LOGIN = (Api.ApiVersions, Api.SaslHandshake, Api.SaslAuthenticate)
 _WAIT_FOR_OTHERS = (Api.JoinGroup, Api.SyncGroup)
 _RANGES = [m.ApiRange(api, versions[0], versions[-1]) for api, versions in ADVERTISED.items()]
 
 
 class KafkaFront:
-    def __init__(self, log: Log, hosts: Hosts, runtime: Runtime, advertise: Address | None) -> None:
+    def __init__(
+        self, log: Log, hosts: Hosts, gate: Gate, runtime: Runtime, advertise: Address | None
+    ) -> None:
         self._log = log
         self._state = log.state
         brokers = Brokers(log.state, advertise, runtime.now_ms)
         self._fetcher = Fetcher(log, brokers, runtime.random)
         self._handlers: Handlers = {
             Api.ApiVersions: _list_versions,
+            **Sasl(gate).handlers,
             **Topics(log, brokers).handlers,
             **Configs(log, brokers).handlers,
             **Trimming(log, brokers).handlers,
@@ -70,6 +78,8 @@ class KafkaFront:
     def handle(
         self, connection: Connection, key: int, version: int, correlation: int, frame: memoryview
     ) -> None:
+        if key not in _BEFORE_LOGIN:
+            connection.permit()  # or else it is closed, as Kafka would
         if version not in SERVED.get(key, ()):
             run = partial(_refuse, connection, key, version, correlation, frame)
         elif key == Api.Produce:
@@ -94,17 +104,27 @@ class KafkaFront:
             room += SETTINGS_BYTES_PER_REQUEST_BYTE * len(frame)
         if api in _SEE_THE_CATALOG and not await is_fresh(self._log) and self._state.sequencer == NO_SERVER:
             raise Invalid("this server has not joined its cluster yet")
+        answer = partial(self._answer, connection, api, version, correlation, frame)
         if api in _WAIT_FOR_OTHERS:  # for minutes, and those others need room too
-            reply = await self._answer(connection, api, version, frame)
+            reply = await answer()
         async with connection.room_to_reply(room):
-            if api not in _WAIT_FOR_OTHERS:
-                reply = await self._answer(connection, api, version, frame)
-            connection.send((schemas.encode_reply(api, version, correlation, reply),))
+            connection.send((reply if api in _WAIT_FOR_OTHERS else await answer(),))
 
-    async def _answer(self, connection: Connection, api: Api, version: int, frame: memoryview) -> m.Reply:
+    async def _answer(
+        self, connection: Connection, api: Api, version: int, correlation: int, frame: memoryview
+    ) -> bytes:
         request, client_id = schemas.decode_request(api, version, frame)
         try:
-            return await self._handlers[api](request, Caller(connection, version, client_id))
+            if api not in _BEFORE_LOGIN:
+                access.check(connection.permit(), self._state, api, request)
+            reply = await self._handlers[api](request, Caller(connection, version, client_id))
+            return schemas.encode_reply(api, version, correlation, reply)
+        except Forbidden as why:
+            if refusal := refusals.refusal(
+                api, version, correlation, frame, Refusal(access.code_of(why), str(why))
+            ):
+                return refusal
+            raise
         except LateCall:
             connection.close()  # unlogged, since a client that uses several connections meets this once
             raise Invalid(f"its {api.name} is older than its producer's open transaction") from None
@@ -128,7 +148,8 @@ async def _refuse(
         what = f"a Kafka request with API key {key}, which Plait does not serve"
     async with connection.room_to_reply(REPLY_BYTES_PER_REQUEST_BYTE * len(frame)):
         with suppress(Error):
-            if reply := unsupported.refusal(key, version, correlation, frame, f"the client sent {what}"):
+            why = Refusal(Code.UNSUPPORTED_VERSION, f"the client sent {what}")
+            if reply := refusals.refusal(key, version, correlation, frame, why):
                 connection.send((reply,))
                 return
     raise Invalid(f"it sent {what}")

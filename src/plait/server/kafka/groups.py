@@ -7,6 +7,7 @@ from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.group import Group
 from plait.machines.coordinator.transactions import Origin
 from plait.machines.hosts import Hosts
+from plait.server.access import kafka as access
 from plait.server.kafka.calls import Caller, Handlers, coordinator
 from plait.wire import groups as g
 from plait.wire.kafka import group_messages as m
@@ -101,7 +102,7 @@ class Groups:
         topics = [m.TopicCodes(t, [m.PartitionCode(i, code(t, i)) for i in asked[t]]) for t in asked]
         return m.OffsetDeleteReply(Code.NONE, topics)
 
-    async def _list(self, request: m.ListGroupsRequest, _: Caller) -> m.ListGroupsReply:
+    async def _list(self, request: m.ListGroupsRequest, caller: Caller) -> m.ListGroupsReply:
         """Clients ask every broker, and put the lists together."""
         try:
             groups = await self._all()
@@ -109,7 +110,9 @@ class Groups:
             elsewhere = isinstance(error, Moved) and self._hosts.is_elsewhere(g.COORDINATOR)
             return m.ListGroupsReply(Code.NONE if elsewhere else Code.COORDINATOR_LOAD_IN_PROGRESS)
         states, types = ({name.lower() for name in f} for f in (request.states_filter, request.types_filter))
-        listed = [m.ListedGroup(group.name, group.protocol_type, group.phase) for group in groups.values()]
+        permit = caller.permit
+        seen = (group for group in groups.values() if permit.may_see("group", group.name))
+        listed = [m.ListedGroup(group.name, group.protocol_type, group.phase) for group in seen]
         return m.ListGroupsReply(
             groups=[
                 group
@@ -118,7 +121,7 @@ class Groups:
             ]
         )
 
-    async def _describe(self, request: m.DescribeGroupsRequest, _: Caller) -> m.DescribeGroupsReply:
+    async def _describe(self, request: m.DescribeGroupsRequest, caller: Caller) -> m.DescribeGroupsReply:
         names = dict.fromkeys(request.groups)
         try:
             groups = await self._all()
@@ -128,7 +131,9 @@ class Groups:
             )
         described = [_described(groups[name]) if name in groups else m.DescribedGroup(name) for name in names]
         for group in described if request.include_authorized_operations else ():
-            group.authorized_operations = operations.ON_GROUP
+            group.authorized_operations = access.allowed(
+                caller.permit, operations.ON_GROUP, "group", group.group_id
+            )
         return m.DescribeGroupsReply(described)
 
     async def _delete(self, request: m.DeleteGroupsRequest, _: Caller) -> m.DeleteGroupsReply:

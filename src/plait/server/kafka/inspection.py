@@ -5,6 +5,7 @@ from plait.log.log import Log
 from plait.log.transactions import partitions_of
 from plait.machines.coordinator.writers import WriterState
 from plait.machines.hosts import Hosts
+from plait.server.access import kafka as access
 from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers, coordinator
 from plait.wire.groups import COORDINATOR
@@ -52,7 +53,7 @@ class Inspection:
             brokers=[
                 m.ClusterBroker(b.node_id, b.host, b.port) for b in self._brokers.all(caller.connection)
             ],
-            authorized_operations=operations.ON_CLUSTER
+            authorized_operations=access.allowed(caller.permit, operations.ON_CLUSTER, "cluster")
             if request.include_cluster_authorized_operations
             else None,
         )
@@ -77,7 +78,7 @@ class Inspection:
         )
 
     async def _list_transactions(
-        self, request: m.ListTransactionsRequest, _: Caller
+        self, request: m.ListTransactionsRequest, caller: Caller
     ) -> m.ListTransactionsReply:
         """Clients ask every broker, and put the lists together."""
         try:
@@ -91,7 +92,8 @@ class Inspection:
             transaction_states=[
                 found
                 for found in map(self._transaction, writers.values())
-                if (not states or found.transaction_state in states)
+                if caller.permit.may_see("transaction", found.transactional_id)
+                and (not states or found.transaction_state in states)
                 and (not producers or found.producer_id in producers)
             ],
         )
@@ -135,4 +137,4 @@ async def _reassignments(request: m.ListPartitionReassignmentsRequest, _: Caller
 
 
 async def _acls(request: m.DescribeAclsRequest, _: Caller) -> m.PlainReply:
-    return m.PlainReply(Code.SECURITY_DISABLED, "Plait has no ACLs")
+    return m.PlainReply(Code.SECURITY_DISABLED, "Plait has no ACLs, but grants: see `plait user`")

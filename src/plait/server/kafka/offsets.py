@@ -29,13 +29,13 @@ class Offsets:
             Api.OffsetForLeaderEpoch: self._ends_of_epochs,
         }
 
-    async def _list(self, request: m.ListOffsetsRequest, _: Caller) -> m.ListOffsetsReply:
+    async def _list(self, request: m.ListOffsetsRequest, caller: Caller) -> m.ListOffsetsReply:
         fresh = await is_fresh(self._log)
         asked = Counter((t.name, query.partition_index) for t in request.topics for query in t.partitions)
         reply = m.ListOffsetsReply([])
         for topic in request.topics:
             answers = [
-                await self._offset(topic.name, query, fresh, committed=bool(request.isolation_level))
+                await self._offset(topic.name, query, fresh, caller, committed=bool(request.isolation_level))
                 if asked[topic.name, query.partition_index] == 1
                 else m.ListedOffset(query.partition_index, Code.INVALID_REQUEST)
                 for query in topic.partitions
@@ -60,14 +60,14 @@ class Offsets:
         return reply
 
     async def _offset(
-        self, name: str, query: m.OffsetQuery, fresh: bool, *, committed: bool
+        self, name: str, query: m.OffsetQuery, fresh: bool, caller: Caller, *, committed: bool
     ) -> m.ListedOffset:
         index, time_ms = query.partition_index, query.timestamp
         partition = self._brokers.led_here(name, index, query.current_leader_epoch) if fresh else _STALE
         if isinstance(partition, Code):
             return m.ListedOffset(index, partition)
         if isinstance(partition, View):
-            return await self._offset_in_view(partition, time_ms)
+            return await self._offset_in_view(partition, time_ms, caller)
         end = stable_offset(self._log.state, partition) if committed else partition.end.offset
         if time_ms == _LATEST:
             return m.ListedOffset(index, offset=end, leader_epoch=partition.leader_epoch)
@@ -86,13 +86,13 @@ class Offsets:
             return m.ListedOffset(index)
         return m.ListedOffset(index, Code.NONE, record.offset, record.timestamp, record.leader_epoch)
 
-    async def _offset_in_view(self, view: View, time_ms: int) -> m.ListedOffset:
+    async def _offset_in_view(self, view: View, time_ms: int, caller: Caller) -> m.ListedOffset:
         if time_ms in (_EARLIEST, _LATEST):
             return m.ListedOffset(0, offset=view.start if time_ms == _EARLIEST else view.end)
         if time_ms < 0:
             return m.ListedOffset(0, Code.UNSUPPORTED_VERSION)
         try:
-            found = await self._log.ordered.first_at_time(view.topics, time_ms)
+            found = await caller.permit.reader(self._log.ordered).first_at_time(view.topics, time_ms)
         except Error as error:
             return m.ListedOffset(0, read_code_of(error))
         return (

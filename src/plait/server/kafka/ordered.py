@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from plait.log.log import Log
+from plait.log.ordered_reads import OrderedReader
 from plait.log.views import View
 from plait.wire import records
 from plait.wire.batch import NO_PRODUCER, TRANSACTIONAL, empty_batch, read_header, write_header
@@ -16,10 +16,10 @@ LABELLED_BATCH_BYTES = 2 << 20
 
 
 async def read_view(
-    log: Log, view: View, as_of: int, position: int, max_bytes: int
+    reader: OrderedReader, view: View, cursor: Cursor, max_bytes: int
 ) -> list[memoryview] | None:
-    """Batches from a position on, the first whatever its size. None if an open transaction is in the way."""
-    page = await log.ordered.page(view.topics, Cursor(log.state.cluster_id, position, view.end, as_of))
+    """Batches from the cursor on, the first whatever its size. None if an open transaction is in the way."""
+    page = await reader.page(view.topics, cursor)
     if page is None:
         return None
     batches: list[memoryview] = []

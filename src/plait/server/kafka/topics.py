@@ -9,6 +9,8 @@ from plait.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from plait.log import views
 from plait.log.log import Log
 from plait.log.state import Topic
+from plait.server.access import kafka as access
+from plait.server.access.permit import Need, Permit
 from plait.server.kafka.brokers import Brokers
 from plait.server.kafka.calls import Caller, Handlers
 from plait.server.kafka.configs import changeable, described
@@ -38,30 +40,38 @@ class Topics:
         }
 
     async def _metadata_reply(self, request: m.MetadataRequest, caller: Caller) -> m.MetadataReply:
-        topics = await self._describe_all(request)
+        topics = await self._describe_all(request, permit := caller.permit)
         controller = self._brokers.this(caller.connection).node_id  # any server can change topics
         for topic in topics if request.include_topic_authorized_operations else ():
             if topic.name and not topic.error_code:
-                topic.authorized_operations = (
-                    operations.ON_VIEW if views.is_view(topic.name) else operations.ON_TOPIC
-                )
-        allowed = operations.ON_CLUSTER if request.include_cluster_authorized_operations else None
+                possible = operations.ON_VIEW if views.is_view(topic.name) else operations.ON_TOPIC
+                topic.authorized_operations = access.allowed(permit, possible, "topic", topic.name)
+        allowed = None
+        if request.include_cluster_authorized_operations:
+            allowed = access.allowed(permit, operations.ON_CLUSTER, "cluster")
         return m.MetadataReply(
             self._brokers.all(caller.connection), self._state.cluster_id, controller, topics, allowed
         )
 
-    async def _describe_all(self, request: m.MetadataRequest) -> list[m.TopicMetadata]:
+    async def _describe_all(self, request: m.MetadataRequest, permit: Permit) -> list[m.TopicMetadata]:
         """Views are listed only by name: a pattern would match them too, and get each record twice."""
         if request.topics is None:
-            return [self._metadata(topic) for topic in self._state.visible_topics()]
-        # A topic is described once, however often and in whichever way it is named.
-        asked = dict.fromkeys(map(self._name_or_unknown_id, request.topics))
-        return [
-            await self._describe(name, create=request.allow_auto_topic_creation)
-            if isinstance(name, str)
-            else m.TopicMetadata(Code.UNKNOWN_TOPIC_ID, "", name.topic_id)
-            for name in asked
-        ]
+            return [
+                self._metadata(t) for t in self._state.visible_topics() if permit.may_see("topic", t.name)
+            ]
+        described: dict[str | m.NamedTopic, m.TopicMetadata] = {}  # once, however often and in whichever way
+        for named in request.topics:
+            name = self._name_or_unknown_id(named)
+            if not isinstance(name, str):
+                described[name] = m.TopicMetadata(Code.UNKNOWN_TOPIC_ID, "", name.topic_id)
+            elif not permit.may_see("topic", name):
+                described[named] = m.TopicMetadata(
+                    Code.TOPIC_AUTHORIZATION_FAILED, named.name or "", named.topic_id
+                )
+            elif name not in described:
+                create = request.allow_auto_topic_creation and permit.may(Need("write", "topic", name))
+                described[name] = await self._describe(name, create=create)
+        return list(described.values())
 
     async def _create_topics(self, request: m.CreateTopicsRequest, _: Caller) -> m.CreateTopicsReply:
         create = partial(self._create, validate_only=request.validate_only)

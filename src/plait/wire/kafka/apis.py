@@ -19,6 +19,7 @@ class Api(IntEnum):
     SyncGroup = 14
     DescribeGroups = 15
     ListGroups = 16
+    SaslHandshake = 17
     ApiVersions = 18
     CreateTopics = 19
     DeleteTopics = 20
@@ -33,6 +34,7 @@ class Api(IntEnum):
     DescribeConfigs = 32
     AlterConfigs = 33
     DescribeLogDirs = 35
+    SaslAuthenticate = 36
     CreatePartitions = 37
     DeleteGroups = 42
     IncrementalAlterConfigs = 44
@@ -62,6 +64,7 @@ SERVED: dict[int, range] = {
     Api.SyncGroup: _versions(0, 5),
     Api.DescribeGroups: _versions(0, 5),
     Api.ListGroups: _versions(0, 5),
+    Api.SaslHandshake: _versions(1, 1),  # after version 0, the login is outside Kafka's framing
     Api.ApiVersions: _versions(0, 4),
     Api.CreateTopics: _versions(0, 7),  # Faust sends 1, whatever is offered
     Api.DeleteTopics: _versions(0, 6),
@@ -72,10 +75,11 @@ SERVED: dict[int, range] = {
     Api.AddOffsetsToTxn: _versions(0, 3),
     Api.EndTxn: _versions(0, 3),
     Api.TxnOffsetCommit: _versions(0, 3),  # 3 fences by the group's generation
-    Api.DescribeAcls: _versions(0, 3),  # to say, as Kafka does, that there is no authorizer
+    Api.DescribeAcls: _versions(0, 3),  # to say, as Kafka does, that there are none
     Api.DescribeConfigs: _versions(0, 4),
     Api.AlterConfigs: _versions(0, 2),
     Api.DescribeLogDirs: _versions(0, 4),
+    Api.SaslAuthenticate: _versions(0, 2),
     Api.CreatePartitions: _versions(0, 3),
     Api.DeleteGroups: _versions(0, 2),
     Api.IncrementalAlterConfigs: _versions(0, 1),
@@ -86,5 +90,6 @@ SERVED: dict[int, range] = {
     Api.ListTransactions: _versions(0, 0),
 }
 
-# librdkafka before 2.11.1 silently stops compressing unless Produce is offered from version 0.
-ADVERTISED = SERVED | {Api.Produce: range(SERVED[Api.Produce].stop)}
+# librdkafka before 2.11.1 silently stops compressing unless Produce is offered from version 0, and
+# does not log in unless SaslHandshake is.
+ADVERTISED = SERVED | {api: range(SERVED[api].stop) for api in (Api.Produce, Api.SaslHandshake)}

@@ -11,6 +11,7 @@ from msgspec import Struct
 from plait.wire.kafka.operations import Operations
 
 NO_TOPIC_ID = "0" * 32
+TOPIC_RESOURCE, BROKER_RESOURCE = 2, 4  # what settings may belong to
 
 
 class Request(Struct):
@@ -40,6 +41,28 @@ class ApiRange(Reply):
 class ApiVersionsReply(Reply):
     error_code: int
     api_keys: list[ApiRange]
+
+
+# SaslHandshake and SaslAuthenticate
+
+
+class SaslHandshakeRequest(Request):
+    mechanism: str
+
+
+class SaslHandshakeReply(Reply):
+    error_code: int
+    mechanisms: list[str]
+
+
+class SaslAuthenticateRequest(Request):
+    auth_bytes: bytes
+
+
+class SaslAuthenticateReply(Reply):
+    auth_bytes: bytes
+    error_code: int = 0
+    error_message: str | None = None
 
 
 # Metadata

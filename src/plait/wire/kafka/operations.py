@@ -1,9 +1,9 @@
-"""What a client may do with each kind of resource. Without ACLs that is everything, as in Kafka."""
+"""What can be done with each kind of resource, in Kafka's terms."""
 
 from enum import IntEnum
 
 
-class _Operation(IntEnum):
+class Operation(IntEnum):
     """The number of its bit in a reply."""
 
     READ = 3
@@ -20,7 +20,7 @@ class _Operation(IntEnum):
 
 Operations = frozenset[int] | None  # None, unless the client asked
 
-ON_VIEW = frozenset({_Operation.READ, _Operation.DESCRIBE, _Operation.DESCRIBE_CONFIGS})
-ON_TOPIC = frozenset(_Operation) - {_Operation.CLUSTER_ACTION, _Operation.IDEMPOTENT_WRITE}
-ON_GROUP = frozenset({_Operation.READ, _Operation.DESCRIBE, _Operation.DELETE})
-ON_CLUSTER = frozenset(_Operation) - {_Operation.READ, _Operation.WRITE, _Operation.DELETE}
+ON_VIEW = frozenset({Operation.READ, Operation.DESCRIBE, Operation.DESCRIBE_CONFIGS})
+ON_TOPIC = frozenset(Operation) - {Operation.CLUSTER_ACTION, Operation.IDEMPOTENT_WRITE}
+ON_GROUP = frozenset({Operation.READ, Operation.DESCRIBE, Operation.DELETE})
+ON_CLUSTER = frozenset(Operation) - {Operation.READ, Operation.WRITE, Operation.DELETE}

@@ -1,0 +1,107 @@
+"""The one place that decides whether a user may do something. Every front asks here."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from plait.errors import Denied
+from plait.log.ordered_reads import OrderedReader
+from plait.log.views import EVERYTHING
+from plait.wire.objects import DEAD_LETTERS_SUFFIX, FOLLOWERS_SUFFIX
+from plait.wire.topics import ORDERED_SUFFIX
+from plait.wire.users import ADMIN, Action, Grant, Kind, User
+
+REMEMBERED_DECISIONS = 1024
+# How `plait.streams` names what a job keeps in the log.
+_JOB_TOPIC = re.compile(r"job\.(.+)\.(?:state|stage-[0-9]+)")
+_JOB_OBJECT = re.compile(r"job\.([^/]+)/.*", re.DOTALL)
+
+
+class Need(NamedTuple):
+    """Any grant on a thing, or on the cluster, lets its holder `see` that it is there, and how large."""
+
+    action: Action | Literal["see"]
+    kind: Kind
+    name: str = ""
+
+
+TO_WATCH = Need("read", "cluster")
+TO_ADMINISTER = Need("manage", "cluster")
+
+
+class Forbidden(Denied):
+    def __init__(self, message: str, kind: Kind) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Permit:
+    def __init__(self, user: User) -> None:
+        self.user = user
+        self.unlimited = ADMIN in user.grants
+        self.may = lru_cache(REMEMBERED_DECISIONS)(self._may)
+
+    def may_read(self, topic: str) -> bool:
+        return self.unlimited or self.may(Need("read", "topic", topic))
+
+    def may_see(self, kind: Kind, name: str) -> bool:
+        return self.unlimited or self.may(Need("see", kind, name))
+
+    def check(self, needs: Iterable[Need]) -> None:
+        for need in () if self.unlimited else needs:
+            if not self.may(need):
+                action = "read" if need.action == "see" else need.action
+                lacked = f"{Grant(action, need.kind, need.name)!s:.300}"
+                raise Forbidden(f"user {self.user.name!r} lacks the grant `{lacked}`", need.kind)
+
+    def check_append(self, topic: str) -> None:
+        self.check([Need("write", "topic", topic)])
+
+    def reader(self, everything: OrderedReader) -> OrderedReader:
+        return everything if self.unlimited else everything.showing(self.may_read)
+
+    def reaches(self, namespace: str, action: Literal["see", "write"]) -> bool:
+        """Whether it may do that to any object of the namespace."""
+        start = f"{namespace}/"
+        return self.may(Need(action, "object", start)) or any(
+            grant.kind == "object" and grant.pattern.startswith(start) and _allows(grant, action)
+            for grant in self.user.grants
+        )
+
+    def writes_somewhere(self) -> bool:
+        return any(grant.action != "read" for grant in self.user.grants)
+
+    def _may(self, need: Need) -> bool:
+        action, kind, name = need
+        if self.unlimited or (kind == "topic" and name == EVERYTHING and action in ("see", "read")):
+            return True  # that view shows only the topics that its reader may read
+        if action == "see" and kind != "cluster" and self.may(TO_WATCH):
+            return True
+        if kind == "topic":
+            name = name.removesuffix(ORDERED_SUFFIX)
+        elif kind == "object":  # these belong to the map or queue that they are named after
+            name = name.removesuffix(FOLLOWERS_SUFFIX).removesuffix(DEAD_LETTERS_SUFFIX)
+        for grant in self.user.grants:
+            covers = _covers(grant.pattern, name) or (kind == "object" and _covers(grant.pattern, need.name))
+            if grant.kind == kind and covers and _allows(grant, action):
+                return True
+        pattern = {"topic": _JOB_TOPIC, "object": _JOB_OBJECT}.get(kind)
+        if job := pattern and pattern.fullmatch(name):
+            return self.may(Need("write" if action == "manage" else action, "job", job[1]))
+        return False
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return name.startswith(pattern[:-1]) if pattern.endswith("*") else name == pattern
+
+
+def _allows(grant: Grant, action: str) -> bool:
+    """A write to anything but a topic tells what was there, so it includes reading."""
+    if action in ("see", grant.action) or grant.action == "manage":
+        return True
+    return (grant.action, action) == ("write", "read") and grant.kind != "topic"
+
+
+# For the servers of the cluster, and for everyone while login is off.
+UNLIMITED = Permit(User("", {}, (ADMIN,)))
