@@ -34,6 +34,8 @@ COMMANDS = {
     "init": ("init:init", "Make certificates and a first user, for one server or a cluster."),
     "user": ("user:app", "Add and remove users, and grant or revoke what they may do."),
     "recover": ("recover:recover", "Rebuild a lost or rolled-back etcd from the servers."),
+    "backup": ("backup:app", "Back up a running log at one cut; list, verify and prune backups."),
+    "restore": ("backup:restore", "Make a data directory from a backup."),
     "verify": ("verify:verify", "Check every checksum in a stopped server's data. Exits 1 on damage."),
     "truncate": ("truncate:truncate", "Give up a damaged journal from the damage on. This loses records."),
 }

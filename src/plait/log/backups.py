@@ -1,10 +1,13 @@
 """What keeps the records of one cut in place while a backup copies them."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from plait.errors import Conflict, NotNow
-from plait.log.state import BackupHold, State, Topic
-from plait.ordering.changes import HoldBackup, ReleaseBackup
+from plait.errors import Conflict, Error, NotNow
+from plait.log.state import NO_SERVER, BackupHold, State, Topic
+from plait.ordering.changes import Change, HoldBackup, ReleaseBackup
+from plait.storage.limits import Limits
 from plait.wire.backups import BACKUP_HOLD_SECONDS, NOTHING_HELD
 
 MAX_BACKUP_HOLDS = 8
@@ -62,15 +65,17 @@ class Stills:
         return self._stills[backup]
 
 
-class Lapses:
-    """Which holds have gone unrenewed. Each is timed from the first look, so no wall clock matters."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._deadlines: dict[tuple[int, int], float] = {}
-
-    def overdue(self) -> list[ReleaseBackup]:
-        now, known = asyncio.get_running_loop().time(), self._deadlines
-        renewals = [(key, held.renewed_cut) for key, held in self._state.backup_holds.items()]
-        self._deadlines = {renewal: known.get(renewal, now + BACKUP_HOLD_SECONDS) for renewal in renewals}
-        return [ReleaseBackup(key) for (key, _), deadline in self._deadlines.items() if deadline <= now]
+async def release_lapsed(
+    state: State, propose: Callable[[Change], Awaitable[object]], limits: Limits
+) -> None:
+    """For ever. A hold is timed from the first look that finds its renewal, so no wall clock matters."""
+    loop = asyncio.get_running_loop()
+    deadlines: dict[tuple[int, int], float] = {}
+    while True:
+        await asyncio.sleep(limits.upkeep_seconds)
+        now, renewals = loop.time(), [(key, held.renewed_cut) for key, held in state.backup_holds.items()]
+        deadlines = {renewal: deadlines.get(renewal, now + BACKUP_HOLD_SECONDS) for renewal in renewals}
+        for (key, _), deadline in deadlines.items():
+            if deadline <= now and state.sequencer in (state.me, NO_SERVER):
+                with suppress(Error):  # the next look tries again
+                    await propose(ReleaseBackup(key))

@@ -8,7 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from plait.errors import Conflict, Denied, Error, Invalid, NotFound, TooLarge
-from plait.log import membership, placement, shards, transactions, users, watermarks
+from plait.log import backups, membership, placement, shards, transactions, users, watermarks
 from plait.log.state import Partition, Removal, Server, Shard, State, Topic, Transaction
 from plait.ordering import changes
 from plait.storage.index import partition_key
@@ -92,6 +92,10 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
             return _trim(state, state.topics_by_id.get(change.id) or state.topic(change.id), change)
         case changes.HoldTopic():
             return _hold(state.topic(change.id), change)
+        case changes.HoldBackup():
+            return backups.hold(state, change)
+        case changes.ReleaseBackup():
+            state.backup_holds.pop(change.id, None)
         case changes.HandOver():
             for handed in change.partitions:
                 partition = state.moving.get(handed.key)
@@ -156,6 +160,7 @@ def _configure_topic(state: State, topic: Topic, change: changes.ConfigureTopic)
     if change.pin is not None:
         _check_pin(state, change.pin)
         topic.pin = change.pin
+    topic.was_compacted = topic.is_table
     topic.retention = replace(topic.retention, **{str(k): v for k, v in change.retention.items()})
     if change.compaction is not UNSET:
         topic.retention = replace(topic.retention, compaction=change.compaction)
@@ -176,6 +181,7 @@ def _check_pin(state: State, pin: Pin) -> None:
 def _delete_topic(state: State, topic: Topic) -> Topic:
     if topic.holds:  # even one at the end, which is for the records to come
         _check_not_held(topic, topic.held_from + 1)
+    backups.check_may_remove(state, topic, topic.end_position)
     del state.topics[topic.name], state.topics_by_id[topic.id], state.topics_by_number[topic.number]
     for partition in topic.partitions:
         del state.partitions[partition.key]
@@ -195,7 +201,9 @@ def _delete_topic(state: State, topic: Topic) -> Topic:
 
 def _trim(state: State, topic: Topic, change: changes.TrimTopic) -> Topic:
     if change.policy in (None, topic.retention):
-        _check_not_held(topic, max((start.position for start in change.starts), default=0))
+        below = max((start.position for start in change.starts), default=0)
+        _check_not_held(topic, below)
+        backups.check_may_remove(state, topic, below)
         for start in change.starts:
             partition = topic.partitions[start.partition]
             if start.offset > partition.start_offset:

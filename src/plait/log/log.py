@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from msgspec import UNSET, UnsetType
 
 from plait.errors import Conflict, Denied, Error, Invalid, TooLarge
-from plait.log import retention, views
+from plait.log import backups, retention, views
 from plait.log.archive import Archive
 from plait.log.catalog import MAX_PARTITIONS
 from plait.log.intake import Offer
@@ -54,6 +54,9 @@ class Log:
         """Order records and keep house until `order.stop`. If it raises, nothing more may be served."""
         async with asyncio.TaskGroup() as tasks:
             chores = list(map(tasks.create_task, Upkeep(self._local, self.archive, self.order).chores()))
+            chores.append(
+                tasks.create_task(backups.release_lapsed(self.state, self.order.propose, self._local.limits))
+            )
             await self.order.run()
             for chore in chores:
                 chore.cancel()

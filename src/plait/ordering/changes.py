@@ -256,5 +256,6 @@ Change = (
     AddShard | FinalizeShard | AddCopy
     | CreateTopic | ConfigureTopic | GrowTopic | DeleteTopic | TrimTopic | HoldTopic | HandOver
     | BeginTransaction | AddPartitions | EndTransaction | Swept | Unswept | EditUser
+    | HoldBackup | ReleaseBackup
     | Join | MarkDown | MarkUp | SetRole | TakeOver | Prune | Recovered
 )  # fmt: skip

@@ -18,8 +18,10 @@ from plait.machines.hosts import Hosts
 from plait.server.access import native as access
 from plait.server.access.gate import Gate
 from plait.server.access.permit import Permit
+from plait.server.backups import BackupFront
 from plait.server.connection import Connection
 from plait.server.reports import Reports
+from plait.wire import backups as b
 from plait.wire import messages as m
 from plait.wire import native, scram
 from plait.wire import objects as o
@@ -34,10 +36,13 @@ PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 
 class NativeFront:
-    def __init__(self, log: Log, hosts: Hosts, gate: Gate, address: Callable[[], str]) -> None:
+    def __init__(
+        self, log: Log, hosts: Hosts, gate: Gate, backups: BackupFront, address: Callable[[], str]
+    ) -> None:
         self._gate = gate
         self._log = log
         self._hosts = hosts
+        self._backups = backups
         self._state = log.state
         self._reports = Reports(log, address)
 
@@ -112,6 +117,11 @@ class NativeFront:
                         PAGE_ROOM_BYTES
                     ):  # it takes memory only as it is encoded
                         reply(answer)
+                case b.HoldForBackup() | b.ReleaseBackup():
+                    reply(await self._backups.change(request))
+                case b.GetStateForBackup() | b.ScanForBackup() | b.GetAvailableForBackup():
+                    async with connection.room_to_reply(PAGE_ROOM_BYTES):
+                        reply(await self._backups.page(request))
                 case m.RecordAt():
                     await self._log.order.fresh()
                     deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS

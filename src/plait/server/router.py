@@ -17,6 +17,7 @@ from plait.runtime.seams import Runtime
 from plait.runtime.workers import Workers
 from plait.server.access.gate import Gate
 from plait.server.available import AVAILABLE_FAMILIES, AvailableFront
+from plait.server.backups import BackupFront
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
 from plait.server.peer import FAMILIES, PeerFront
@@ -50,7 +51,9 @@ class Router:
         self._runtime = runtime
         self._settings = settings
         self.address = settings.listen  # its port is known once the server listens
-        self._native = NativeFront(log, hosts, gate, lambda: str(settings.advertise or self.address))
+        self._native = NativeFront(
+            log, hosts, gate, BackupFront(log, available), lambda: str(settings.advertise or self.address)
+        )
         self._available = AvailableFront(available)
         self._peers = member and PeerFront(log, member)
         self._kafka: KafkaFront | None = None

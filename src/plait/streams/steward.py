@@ -1,8 +1,10 @@
 """The chores of a whole job, done by one of its workers. If two should both do them, no harm comes of it."""
 
 import logging
+import threading
 import time
 from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -31,6 +33,7 @@ class Steward:
             deque()
         )  # a time, the log's tail, and the sources' records
         self._decide_at = self._tidy_at = 0.0
+        self._tidying: Future[int | None] | None = None
         self._trimmed: dict[str, int] = {}
 
     def tick(self, view: View, job: JobRecord, topics: list[plait.TopicInfo]) -> None:
@@ -40,9 +43,12 @@ class Steward:
             plan = self._decided(view, job, plan, topics, now)
         places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
         plan = replace(plan, places=places)
-        if now >= self._tidy_at and view.plan:
+        if self._tidying and self._tidying.done():
+            tidied, self._tidying = self._tidying, None
+            plan = replace(plan, stale_below=tidied.result() or plan.stale_below)
+        elif now >= self._tidy_at and view.plan and not self._tidying:
             self._tidy_at = now + TIDY_SECONDS
-            plan = replace(plan, stale_below=self._tidy(view, job) or plan.stale_below)
+            self._tidying = self._tidy(view, job)
         if plan != view.plan:
             self._board.replan(view.plan, plan)
             self._board.refresh()
@@ -63,28 +69,45 @@ class Steward:
         rate = round((records - first_records) / seconds, 1)
         return replace(plan, mode=mode, reason=reason, predictions=predictions, input_rate=rate)
 
-    def _tidy(self, view: View, job: JobRecord) -> int | None:
-        """Let go of what no task needs. Returns a position, if the blocks below it should be stored anew."""
+    def _tidy(self, view: View, job: JobRecord) -> Future[int | None]:
+        """Let go of what no task needs. Gives a position, if the blocks below it should be stored anew.
+
+        A trim may wait for a backup, and the worker's heartbeats must not, so it has a thread of its own.
+        """
         board = self._board
         hold_input(board, view, job)
-        for stage in range(1, len(job.tasks)):
-            self._trim(board.inbox(stage), min(commit.needs_from for commit in view.of_stage(stage)))
-        saved = [(commit, commit.checkpoint) for commit in view.commits.values() if commit.checkpoint]
-        if not saved:
-            return None
-        # A block that no commit names yet was stored after the last commit of its chain was.
-        floor = min(min([commit.cursor.position, *checkpoint.positions]) for commit, checkpoint in saved)
-        self._trim(board.state_topic, floor)
-        kept = sum(partition.bytes for partition in board.log.describe_topic(board.state_topic).partitions)
-        bloated = (
-            kept > STATE_SLACK_FACTOR * sum(checkpoint.bytes for _, checkpoint in saved) + STATE_SLACK_BYTES
-        )
-        return board.log.tail() if bloated and view.plan and view.plan.stale_below <= floor else None
+        trims = {
+            board.inbox(stage): min(commit.needs_from for commit in view.of_stage(stage))
+            for stage in range(1, len(job.tasks))
+        }
+        most_bytes = None
+        if saved := [(commit, commit.checkpoint) for commit in view.commits.values() if commit.checkpoint]:
+            # A block that no commit names yet was stored after the last commit of its chain was.
+            floor = min(min([commit.cursor.position, *checkpoint.positions]) for commit, checkpoint in saved)
+            trims[board.state_topic] = floor
+            if view.plan and view.plan.stale_below <= floor:
+                most_bytes = STATE_SLACK_FACTOR * sum(point.bytes for _, point in saved) + STATE_SLACK_BYTES
+        done: Future[int | None] = Future()
 
-    def _trim(self, topic: str, position: int) -> None:
-        if position > self._trimmed.get(topic, 0):
-            self._board.log.trim(topic, before=position)
-            self._trimmed[topic] = position
+        def work() -> None:
+            try:
+                done.set_result(self._trim(trims, most_bytes))
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=work, name="plait-tidy", daemon=True).start()
+        return done
+
+    def _trim(self, trims: dict[str, int], most_bytes: int | None) -> int | None:
+        log = self._board.log
+        for topic, position in trims.items():
+            if position > self._trimmed.get(topic, 0):
+                log.trim(topic, before=position)
+                self._trimmed[topic] = position
+        if most_bytes is None:
+            return None
+        kept = sum(partition.bytes for partition in log.describe_topic(self._board.state_topic).partitions)
+        return log.tail() if kept > most_bytes else None
 
 
 def hold_input(board: Board, view: View, job: JobRecord) -> None:

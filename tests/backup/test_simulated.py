@@ -1,0 +1,10 @@
+"""A few seeds of the campaign: even ones on a single server, odd ones on a cluster."""
+
+import pytest
+
+from tests.backup.campaign import Campaign
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_backup_restores_its_cut(seed):
+    Campaign(seed).run()
