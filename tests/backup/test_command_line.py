@@ -3,8 +3,11 @@
 import json
 import os
 
+import pytest
+
 import plait
 from tests.cluster.clusters import Cluster, fill, run_plait
+from tests.security.secured import Secured
 from tests.servers import wait_until
 
 
@@ -32,6 +35,22 @@ def test_a_folder_from_the_first_backup_to_the_restore(shell, plait_log, tmp_pat
     piece.write_bytes(piece.read_bytes()[:-1] + b"?!")
     assert piece.parent.name in shell.fails("backup", "verify", "vault")
     assert b"damaged" in shell("backup", "list", "vault")
+
+
+def test_a_backup_over_tls_brings_back_the_users_and_their_grants(shell, tmp_path):
+    with Secured(tmp_path) as server:
+        user = server.new_user("read topic:t")
+        with server.connect() as log:
+            log.append("t", b"secret")
+        shell.environment["PLAIT_SERVER"] = server.address
+        shell.environment["PLAIT_LOGIN"] = str(server.secrets / "client.toml")
+        shell("backup", "vault")
+    server.data = tmp_path / "restored"
+    shell("restore", "vault", "--data", server.data)
+    with server, server.connect(user) as log:
+        assert [record.value for record in log.read("t")] == [b"secret"]
+        with pytest.raises(plait.Denied):
+            log.append("t", b"")
 
 
 def test_a_cluster_that_has_lost_a_server_goes_through_s3_to_a_new_cluster(s3, tmp_path):
