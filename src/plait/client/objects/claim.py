@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from plait.client.objects.lease import Lease, ignored
+from plait.client.objects.lease import Lease
 from plait.client.objects.space import Space
 from plait.errors import Error, Invalid, LockLost, OutcomeUnknown, Unavailable, WrongType
+from plait.transport.channel import Closed
 from plait.wire import objects as o
 
 ANSWER_SECONDS = 2.0  # the least that the first answer is given, however short the timeout
@@ -77,13 +79,13 @@ class Claim:
 
     async def get(self, timeout: float | None) -> o.Grant:
         """Raises TimeoutError if it is not granted in time."""
-        now = asyncio.get_running_loop().time()
-        deadline = None if timeout is None else now + timeout
-        answer_by = None if timeout is None else now + max(timeout, ANSWER_SECONDS)
         try:
-            async with asyncio.timeout_at(answer_by) as limit:
-                while not (grant := await self._try(timeout != 0, limit, deadline)):
-                    pass  # its lease ended while it waited, so it joins the line again under a new one
+            if timeout is None:
+                grant = await self._until_granted(True, None)
+            else:
+                deadline = self._loop.time() + timeout
+                async with asyncio.timeout(max(timeout, ANSWER_SECONDS)) as limit:
+                    grant = await self._until_granted(timeout != 0, partial(limit.reschedule, deadline))
         except BaseException as error:
             self.end("unused")
             if isinstance(error, TimeoutError):
@@ -92,24 +94,10 @@ class Claim:
         self._in_hand = True
         return grant
 
-    def end(self, ending: o.Ending) -> asyncio.Future[Any] | None:
+    def end(self, ending: o.Ending) -> None:
         """The release is on its way when this returns, whatever then becomes of the caller."""
-        place, self._place = self._place, None
-        if place is None:
-            return None
-        lease, ticket = place
-        lease.claims.pop(ticket.number, None)
-        lease.waiting.discard(ticket.number)
-
-        def give_up_lease(release: asyncio.Future[Any]) -> None:
-            if error := release.exception():
-                lease.end(str(error))
-
-        with suppress(Error):  # the client is closed
-            release = self.space.write(o.Release(ticket, ending))
-            release.add_done_callback(give_up_lease)
-            return ignored(asyncio.shield(release))
-        return None
+        if place := self._leave():
+            self._release_unawaited(*place, ending)
 
     def on_its_loop(self, callback: Callable[[], object]) -> None:
         """From another thread, in a way that no interrupt can cancel."""
@@ -121,30 +109,56 @@ class Claim:
         """Raises LockLost if it had passed on."""
         if self._place:
             self._place[0].is_valid()
-        if release := self.end(ending):
+        if place := self._leave():
+            lease, ticket = place
             try:
-                await release
-            except LockLost as error:
+                await self.space.write(o.Release(ticket, ending))
+            except asyncio.CancelledError:  # nobody would see it fail, and a second release does no harm
+                self._release_unawaited(lease, ticket, ending)
+                raise
+            except Error as error:
+                lease.end(str(error))
+                if not isinstance(error, LockLost):
+                    raise
                 self.loss = str(error)
                 self._on_loss()
         if self.loss:
             raise LockLost(f"{self._what} was lost while it was held: {self.loss}")
 
-    async def _try(self, wait: bool, limit: asyncio.Timeout, deadline: float | None) -> o.Grant | None:
-        lease = self.space.lease()
-        ticket = lease.ticket(self)
-        self._place, self._grant, self.loss = (lease, ticket), None, None
-        self._news.clear()
-        try:
-            if not await self.space.write(self._ask(ticket, wait)):
-                raise TimeoutError
-        except LockLost as error:
-            lease.end(str(error))
-        except OutcomeUnknown as error:  # whatever it got is given back
-            raise Unavailable(f"{self._what} could not be asked for: {error}") from None
-        if not self._news.is_set():
-            lease.listen(ticket.number)
-            if wait:
-                limit.reschedule(deadline)
-            await self._news.wait()
-        return self._grant if lease.is_valid() else None
+    def _leave(self) -> tuple[Lease, o.Ticket] | None:
+        place, self._place = self._place, None
+        if place:
+            lease, ticket = place
+            lease.claims.pop(ticket.number, None)
+            lease.waiting.discard(ticket.number)
+        return place
+
+    def _release_unawaited(self, lease: Lease, ticket: o.Ticket, ending: o.Ending) -> None:
+        def give_up_lease(release: asyncio.Future[Any]) -> None:
+            if error := release.exception():
+                lease.end(str(error))
+
+        with suppress(Closed):
+            self.space.write(o.Release(ticket, ending)).add_done_callback(give_up_lease)
+
+    async def _until_granted(self, wait: bool, in_line: Callable[[], object] | None) -> o.Grant:
+        """If its lease ends while it waits, it joins the line again under a new one."""
+        while True:
+            lease = self.space.lease()
+            ticket = lease.ticket(self)
+            self._place, self._grant, self.loss = (lease, ticket), None, None
+            self._news.clear()
+            try:
+                if not await self.space.write(self._ask(ticket, wait)):
+                    raise TimeoutError
+            except LockLost as error:
+                lease.end(str(error))
+            except OutcomeUnknown as error:  # whatever it got is given back
+                raise Unavailable(f"{self._what} could not be asked for: {error}") from None
+            if not self._news.is_set():
+                lease.listen(ticket.number)
+                if wait and in_line:
+                    in_line()
+                await self._news.wait()
+            if lease.is_valid() and self._grant:
+                return self._grant

@@ -53,19 +53,18 @@ class _Hold(Generic[Event]):
         what = f"{permits.KIND} {permits.name!r}"
         if self._claim:
             raise Invalid(f"call hold() anew for each block of {what}")
-        mine = space.holdings[permits.name, owner]
-        if mine and mine + self._count > permits.capacity:
+        count, value = self._count, self._value
+        mine = space.holdings.get((permits.name, owner))
+        if mine and mine + count > permits.capacity:
             raise Invalid(f"this thread or task already holds {what}, and would wait for itself for ever")
 
-        def ask(ticket: o.Ticket, wait: bool) -> o.Acquire:
-            return o.Acquire(
-                permits.name, permits.KIND, ticket, wait, permits.capacity, self._count, self._value
-            )
+        def ask(ticket: o.Ticket, wait: bool) -> o.Acquire:  # with `self` in it, each hold would be a cycle
+            return o.Acquire(permits.name, permits.KIND, ticket, wait, permits.capacity, count, value)
 
         self._claim = held._claim = Claim(space, ask, what, held._lost.set)
         held.fence = (await self._claim.get(self._timeout)).fence
         self._owner = (permits.name, owner)
-        space.holdings[self._owner] += self._count
+        space.holdings[self._owner] = space.holdings.get(self._owner, 0) + count
         return held
 
     async def _exit(self, *, quietly: bool) -> None:
@@ -75,28 +74,31 @@ class _Hold(Generic[Event]):
             return
         self._disown(claim)
         try:
-            with suppress(Unavailable, OutcomeUnknown):  # the lease is given up, which releases it too
-                await claim.finish("done")
+            await claim.finish("done")
+        except (Unavailable, OutcomeUnknown):
+            pass  # the lease is given up, which releases it too
         except LockLost:
             if not (quietly or self._held._told):
                 raise
 
     def _disown(self, claim: Claim) -> None:
         owner, self._owner, holdings = self._owner, None, claim.space.holdings
-        if owner:
-            holdings[owner] -= self._count
-            if not holdings[owner]:
-                del holdings[owner]
+        if owner and (left := holdings.pop(owner) - self._count):
+            holdings[owner] = left
 
 
 class AsyncHold(_Hold[asyncio.Event]):
     async def __aenter__(self) -> Held[asyncio.Event]:
         task, permits = asyncio.current_task(), self._permits
         outer = [hold for hold in _outer.get() if hold._owner]
-        if permits.capacity == 1 and any(
-            (hold._permits.spaces.name, hold._permits.name) == (permits.spaces.name, permits.name)
-            and hold._owner != (permits.name, task)
-            for hold in outer
+        if (
+            outer
+            and permits.capacity == 1
+            and any(
+                (hold._permits.spaces.name, hold._permits.name) == (permits.spaces.name, permits.name)
+                and hold._owner != (permits.name, task)
+                for hold in outer
+            )
         ):
             logger.warning(
                 "a task asks for %s %r, held by the task that started it, which must not wait for it",

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -50,7 +49,7 @@ class Space:
         self._reads = Batcher(session.servers.any, lambda ops: self.machine.ask(o.Query(ops)))
         self._writes = Batcher(session.servers.any, self._submit)
         self.retrying = asyncio.Lock()  # transactions that have met a conflict take turns
-        self.holdings: Counter[tuple[str, object]] = Counter()  # permits, by object and thread or task
+        self.holdings: dict[tuple[str, object], int] = {}  # permits, by object and thread or task
         self.on_write: dict[str, Callable[[Iterable[bytes]], None]] = {}  # by map: to be told of changed keys
         self._lines: WeakValueDictionary[str, Line] = WeakValueDictionary()
         self._process = os.getpid()

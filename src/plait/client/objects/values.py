@@ -37,7 +37,8 @@ class Codec(Generic[T]):
             data = _canonical(value)
             if len(data) > self._max_bytes:
                 raise TooLarge(f"the {self._what} has {len(data)} bytes; the limit is {self._max_bytes}")
-            if len(data.translate(None, _BEGINS_NO_CONTAINER)) > MAX_NESTING_LEVELS:
+            may_nest = data[0] not in _BEGINS_NO_CONTAINER
+            if may_nest and len(data.translate(None, _BEGINS_NO_CONTAINER)) > MAX_NESTING_LEVELS:
                 _check_nesting(msgpack.decode(data))
             return _canonical(self._decode(data)) if self.typed else data
         except RecursionError:

@@ -210,6 +210,6 @@ class ObjectService(Service):
 
 
 def _size(result: object) -> int:
-    if isinstance(result, list | tuple):
-        return sum(map(_size, result))
-    return len(result) + 5 if isinstance(result, bytes) else 9
+    if isinstance(result, bytes):
+        return len(result) + 5
+    return sum(map(_size, result)) if isinstance(result, (list, tuple)) else 9
