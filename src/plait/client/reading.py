@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -208,12 +209,7 @@ class Reader(Iterator[T]):
         return next(iter(self))
 
     def __iter__(self) -> Iterator[T]:
-        while True:
-            place = self._reading.place
-            yield from place.items
-            if place.ended:
-                return
-            self._move_on(place)
+        return chain.from_iterable(self._runs())
 
     @property
     def behind(self) -> bool:
@@ -242,6 +238,14 @@ class Reader(Iterator[T]):
 
         with suppress(Closed):
             self._run(stop)
+
+    def _runs(self) -> Iterator[Iterator[T]]:
+        while True:
+            place = self._reading.place
+            yield place.items
+            if place.ended:
+                return
+            self._move_on(place)
 
     def _move_on(self, place: Place[T], timeout: float | None = None) -> None:
         reading, page = self._reading, place.rest

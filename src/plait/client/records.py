@@ -228,7 +228,7 @@ def _uniform_values(part: _Part) -> list[bytes] | None:
     return uniform.values(part.plain, read_header(part.plain).count, size)[part.span.skip : part.span.stop]
 
 
-def _decode(part: _Part) -> Iterator[Record]:
+def _decode(part: _Part) -> Iterable[Record]:
     span, plain = part.span, part.plain
     topic, partition, positions = span.topic, span.partition, _positions(part)
     if values := _uniform_values(part):
@@ -245,7 +245,7 @@ def _decode(part: _Part) -> Iterator[Record]:
             repeat(()),
             repeat(timestamp),
         )
-    return (
+    return [
         Record(position, topic, partition, raw.offset, raw.key, raw.value, tuple(raw.headers), raw.timestamp)
         for position, raw in zip(positions, _raw(part))  # noqa: B905
-    )
+    ]
