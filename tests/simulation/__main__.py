@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from itertools import count, islice
 
-from tests.simulation.scenario import MODES, Result, mode_of, simulate
+from tests.simulation.scenario import MODES, Result, mode_of, simulate, uses_bucket
 
 PROGRESS_SEEDS = 100
 
@@ -28,12 +28,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--digests", action="store_true", help="print a hash of each seed's history")
     parser.add_argument("--only", default="", help="skip the seeds whose mode lacks this, such as 'cluster'")
+    parser.add_argument("--bucket", action="store_true", help="skip the seeds that use no bucket")
     options = parser.parse_args()
     if not any(options.only in mode for mode in MODES):
         parser.error(f"the modes are: {', '.join(dict.fromkeys(MODES))}")
 
     wanted = (seed for seed in count(options.first) if options.only in mode_of(seed))
-    seeds = list(islice(wanted, options.seeds))
+    seeds = list(islice(filter(uses_bucket, wanted) if options.bucket else wanted, options.seeds))
     began, failed, paths = time.monotonic(), [], Counter()
     with ExitStack() as stack:
         each = stack.enter_context(ProcessPoolExecutor(options.jobs)).map if options.jobs > 1 else map

@@ -82,6 +82,9 @@ class SimulatedDisk:
     def space(self) -> tuple[int, int]:
         return self.drive.free_bytes(), self.drive.capacity_bytes
 
+    def identity(self) -> int:
+        return self.drive.identity
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         loop, random = asyncio.get_running_loop(), self.drive.random
         done = loop.create_future()

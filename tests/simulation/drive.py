@@ -54,6 +54,7 @@ class Drive:
         self.sector_bytes = random.choice([128, 512, 4096])
         self.latency_seconds = random.choice([0.0001, 0.002, 0.01])
         self.capacity_bytes = capacity_bytes
+        self.identity = 1
         self.files: dict[str, Inode] = {}
         self._foreign_bytes = 0
         self._synced_files: dict[str, Inode] = {}
@@ -65,6 +66,9 @@ class Drive:
     def has_synced(self, content: bytes) -> bool:
         """Whether some file would hold these bytes after any loss of power."""
         return any(content in inode.platter for inode in reversed(self._synced_files.values()))
+
+    def synced_names(self) -> list[str]:
+        return [name for name in self._synced_files if not name.endswith(".tmp")]
 
     def free_bytes(self) -> int:
         return max(0, self.capacity_bytes - self._foreign_bytes - self.used_bytes())

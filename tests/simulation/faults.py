@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from plait.storage.blocks import TEMPORARY_SUFFIX
+from tests.simulation import bucket
 from tests.simulation.disk import CHANGES
 from tests.simulation.drive import Inode
 from tests.simulation.server import Server, Trap
@@ -33,7 +34,11 @@ class Faults:
         ]
 
     def some(self) -> list[Fault]:
-        return self._random.sample(self.all(), self._random.randint(2, 10))
+        kinds = self._random.sample(self.all(), self._random.randint(2, 10))
+        if self._world.cold_after_ms is not None:
+            of_bucket = [self.refuse_bucket, self.silence_bucket, self.doubt_bucket, self.cut_off_bucket]
+            kinds += self._random.sample([*of_bucket, self.slow_bucket], self._random.randint(1, 3))
+        return kinds
 
     async def inject(self, kinds: list[Fault], until: float) -> None:
         """Returns when all have healed."""
@@ -111,7 +116,7 @@ class Faults:
         server = self._server()
         files = server.drive.files
         journals = sorted(name for name in files if name.endswith(".journal") and name[0].isdigit())
-        closed = journals[:-1] + [name for name in files if name.endswith(".run")]
+        closed = journals[:-1] + [name for name in files if name.endswith((".run", ".cold"))]
         every = [name for name in files if not name.endswith(TEMPORARY_SUFFIX)]
         name = self._pick(self._pick([every, closed or every, journals[-1:]]))
         inode = files[name]
@@ -126,6 +131,26 @@ class Faults:
         if name in journals[-1:] and self._random.random() < 0.8:  # before it rolls, so recovery meets it
             server.crash()
         return server, inode, name in closed
+
+    # The bucket
+
+    async def refuse_bucket(self) -> None:
+        await self._for_a_while(self._world.bucket, "refuses", True)
+
+    async def silence_bucket(self) -> None:
+        await self._for_a_while(self._world.bucket, "is_silent", True)
+
+    async def doubt_bucket(self) -> None:
+        await self._for_a_while(self._world.bucket, "doubt_chance", 0.2)
+
+    async def slow_bucket(self) -> None:
+        await self._for_a_while(self._world.bucket, "latency_seconds", 0.5)
+
+    async def cut_off_bucket(self) -> None:
+        direction = (self._server().host.name, bucket.NAME)
+        self._network.blocked.add(direction)
+        await self._a_while()
+        self._network.blocked.discard(direction)
 
     # The network
 

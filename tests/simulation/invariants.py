@@ -70,7 +70,7 @@ def _check_synced(world: World, state: State, outcome: Outcome) -> None:
         batch = bytes(outcome.data[STAMP_BYTES:])
         replicas = [state.servers[number].address for number in state.shards[outcome.shard].replicas]
         for server in world.servers:
-            if str(server.address) in replicas and not (server.damaged or server.drive.has_synced(batch)):
+            if str(server.address) in replicas and not (server.damaged or server.has_stored(batch)):
                 world.scheduler.errors.append(
                     f"position {outcome.position} was acknowledged before {server.address} had synced it"
                 )

@@ -78,6 +78,18 @@ def small_cluster_limits(random: Random) -> Limits:
     )
 
 
+def with_small_parts(limits: Limits, random: Random) -> Limits:
+    pick = random.choice
+    return replace(
+        limits,
+        cold_min_bytes=pick([1, 1, 1000]),
+        cold_part_bytes=pick([1500, 4000, 1 << 20]),
+        cold_chunk_bytes=pick([100, 2000]),
+        cold_cache_bytes=pick([0, 4000, 1 << 20]),
+        cold_survey_seconds=pick([2, 10]),
+    )
+
+
 def shrink_constants(random: Random, stack: ExitStack, constants: dict[str, list[int]] = CONSTANTS) -> None:
     for name, values in constants.items():
         if random.random() < 0.5:

@@ -7,14 +7,17 @@ from unittest.mock import patch
 
 from plait.cluster.follower import Follower
 from plait.cluster.sequencing import Sequencing
+from plait.log.collector import Collector
 from plait.log.intake import Intake
 from plait.log.ledger import Snapshot
 from plait.log.ordered_reads import OrderedReader
+from plait.log.rewrite import Rewriter
 from plait.machines.coordinator.transactions import LateCall
 from plait.ordering.box import Box
 from plait.ordering.changes import TakeOver
 from plait.storage.annex import Annex
 from plait.storage.cache import IndexCache
+from plait.storage.cold.tier import Tier
 from plait.storage.store import Store
 from tests.simulation.world import World
 
@@ -50,7 +53,17 @@ CALLS = [
     ("recover", Box, "restore", lambda *_: True),
     ("late call refused", LateCall, "__init__", lambda *_: True),
 ]
+COLD_CALLS = [
+    ("move to the bucket", Tier, "write", lambda *_: True),
+    ("cold rewrite", Rewriter, "_rewrite", lambda rewriter, sources, *_: any(s.cold for s in sources)),
+    ("cold annex", Tier, "write", lambda tier, disk, *_: isinstance(disk, Annex)),
+    ("cold read", Tier, "read", lambda *_: True),
+    ("cold parts deleted", Collector, "_delete", lambda *_: True),
+]
 EXPECTED_LOGS = {
+    "appends wait": r"^appends (wait: |.*again$)",
+    "bucket outage": r"old data stays where it is meanwhile$",
+    "bucket works again": r"^the bucket \S+ works again",
     "index rebuilt": r"rebuilding the index",
     "disk full": r"refusing appends",
     "disk has room again": r"the disk has room again",
@@ -62,12 +75,16 @@ EXPECTED_LOGS = {
     "etcd does not answer": r"^(no etcd endpoint is reachable|etcd has no quorum)$",
     "etcd answers again": r"etcd answers again",
 }
-DAMAGE_LOGS = {"damage reported": r"damaged|cut short", "mend": r"^mended"}
+DAMAGE_LOGS = {
+    "damage reported": r"damaged|cut short",
+    "mend": r"^mended",
+    "folder given up": "copies its cold data to",
+}
 LOST_ETCD_LOGS = {"halt": r"^halting", "resumption": r"etcd agrees with this server again"}
 
 
 def watch(world: World, stack: ExitStack) -> None:
-    for path, owner, name, test in CALLS:
+    for path, owner, name, test in CALLS + COLD_CALLS:
         stack.enter_context(patch.object(owner, name, _counting(world, path, getattr(owner, name), test)))
     logger = logging.getLogger("plait")
     stack.enter_context(patch.multiple(logger, handlers=[_Logs(world)], propagate=False))

@@ -11,6 +11,7 @@ from plait.server.server import MACHINES
 from tests.simulation import (
     checkers,
     cluster_scenario,
+    cold,
     invariants,
     knobs,
     probes,
@@ -54,6 +55,11 @@ def mode_of(seed: int) -> str:
     return MODES[seed % len(MODES)]
 
 
+def uses_bucket(seed: int) -> bool:
+    """Every other round of the modes."""
+    return seed // len(MODES) % 2 == 1
+
+
 def simulate(seed: int) -> Result:
     """Raises if the seed breaks a promise."""
     name, *clustered, mode = mode_of(seed).split()
@@ -63,9 +69,13 @@ def simulate(seed: int) -> Result:
             knobs.shrink_cluster_constants(random, stack, forgetful=not (calm or kind.NEEDS_PRODUCERS_KEPT))
         knobs.shrink_machine_constants(random, stack, calm=calm)
         with judged(seed) as world:
+            if uses_bucket(seed):
+                world.cold_after_ms = random.choice([0, 0, 300, 1500])
             world.run(
                 (cluster_scenario if clustered else single_scenario).run(world, mode, kind(world, calm=calm))
             )
+            if uses_bucket(seed):
+                world.run(cold.require_tidy_bucket(world))
     return Result(world.history.digest(), +world.seen)
 
 

@@ -13,7 +13,9 @@ from plait.log.verify import verify
 from plait.server.server import serve
 from plait.server.settings import Settings
 from plait.storage.annex import annexed_shards
+from plait.storage.segments import cold_numbers
 from plait.wire.address import Address
+from tests.simulation.bucket import Objects
 from tests.simulation.disk import SimulatedDisk, os_error
 from tests.simulation.drive import Drive
 from tests.simulation.history import NEVER, require
@@ -32,7 +34,9 @@ class Trap:
 
 
 class Server:
-    def __init__(self, host: Host, drive: Drive, settings: Settings, seen: Counter[str]) -> None:
+    def __init__(
+        self, host: Host, drive: Drive, bucket: Objects, settings: Settings, seen: Counter[str]
+    ) -> None:
         self.host = host
         self.drive = drive
         self.address = settings.listen
@@ -42,6 +46,7 @@ class Server:
         self.refused = False  # to start, because of that
         self.dismissed = False  # it is being removed from its cluster
         self.down_until = 0.0
+        self._bucket = bucket
         self._settings = settings
         self._seen = seen
         self._disk = SimulatedDisk(drive)
@@ -94,6 +99,13 @@ class Server:
         self._ended.set()
         self._disk.die()
         self.host.crash(power=power)
+
+    def has_stored(self, content: bytes) -> bool:
+        """Whether these bytes would outlast any loss of power, on its drive or in its part of the bucket."""
+        if self.drive.has_synced(content):
+            return True
+        mine = {f"{number:016x}" for number in cold_numbers(self.drive.synced_names())}
+        return any(key.split("/")[-2] in mine and content in data for key, data in self._bucket.data.items())
 
     def holds_records(self) -> bool:
         return bool(annexed_shards(self.drive.files) or verify(SimulatedDisk(self.drive)).records)

@@ -15,7 +15,9 @@ from tests.simulation.world import World
 Script = Callable[[World, Cluster, Client], Awaitable[None]]
 
 
-def play(script: Script, *, servers: int = 3, replicas: int = 2, seed: int = 0, **limits) -> None:
+def play(
+    script: Script, *, servers: int = 3, replicas: int = 2, seed: int = 0, cold_after_ms=None, **limits
+) -> None:
     async def main() -> None:
         await cluster.start(servers)
         await as_client(world, create_topics)
@@ -23,15 +25,19 @@ def play(script: Script, *, servers: int = 3, replicas: int = 2, seed: int = 0, 
 
     with judged(seed) as world:
         small = knobs.keeping_producers(knobs.small_cluster_limits(world.random("limits")))
+        world.cold_after_ms = cold_after_ms
         cluster = Cluster(world, replace(small, **limits), replicas)
         world.run(main())
 
 
-def play_alone(script: Callable[[World, Server, Client], Awaitable[None]], *, seed: int = 0) -> None:
+def play_alone(
+    script: Callable[[World, Server, Client], Awaitable[None]], *, seed: int = 0, cold_after_ms=None
+) -> None:
     async def main() -> None:
         await as_client(world, create_topics)
         await as_client(world, lambda client: script(world, server, client))
 
     with judged(seed) as world:
+        world.cold_after_ms = cold_after_ms
         server = world.add_server(knobs.keeping_producers(knobs.small_limits(world.random("limits"))))
         world.run(main())

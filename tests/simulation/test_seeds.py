@@ -13,7 +13,11 @@ QUICK_SEEDS = [
     for seed, mode in enumerate(scenario.MODES)
     if mode.startswith("records") or seed % len(scenario.TROUBLES) in (0, 3, 4, 5, 6, 10, 14, 15)
 ]
+# And some again with a bucket.
+QUICK_SEEDS += [len(scenario.MODES) + seed for seed in (0, 1, 3, 4, 5, 6, 10, 11, 14, 15, 16, 63, 83, 123)]
 RARE_PATHS = {
+    *(path for path, *_ in probes.COLD_CALLS),
+    *("bucket outage", "bucket write whose answer was lost", "bucket write after its caller gave up"),
     *(path for path, *_ in probes.CALLS),
     *("index rebuilt", "index evicted", "disk full", "disk has room again", "fetch", "reconfiguration"),
     *("crash in a disk job", "power loss in a disk job", "stop on a disk error", "fault in recovery"),

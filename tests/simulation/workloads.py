@@ -198,7 +198,8 @@ async def _fetch(world: World, server: Server) -> None:
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)
         elif isinstance(batches, Unavailable):
-            require(log.state.servers, "a single server's fetch was refused", batches)
+            excused = log.state.servers or (batches.layer == "bucket" and world.bucket.failures)
+            require(excused, "a single server's fetch was refused", batches)
         elif found := [record for batch in batches for record in records.records(batch)]:
             offsets = [record.offset for record in found]
             dense = offsets == list(range(offsets[0], offsets[-1] + 1))

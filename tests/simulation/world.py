@@ -5,8 +5,11 @@ from collections.abc import Coroutine
 from random import Random
 
 from plait.server.settings import Settings
+from plait.storage.cold.tier import BucketSettings
 from plait.storage.limits import Limits
 from plait.wire.address import Address
+from tests.simulation import knobs
+from tests.simulation.bucket import BucketConnection, Objects
 from tests.simulation.drive import Drive
 from tests.simulation.etcd import Etcd
 from tests.simulation.history import NEVER, History
@@ -26,6 +29,8 @@ class World:
         self.seen: Counter[str] = Counter()  # rare paths that ran
         self.network = Network(self.scheduler, self.random("network"), self.seen)
         self.etcd = Etcd(self.network, self.random("etcd"), self.seen)
+        self.bucket = Objects(self.network, self.random("bucket"), self.seen)
+        self.cold_after_ms: int | None = None  # if it is set, new servers use the bucket
         self.history = History()
         self.hosts: list[Host] = []
         self.servers: list[Server] = []
@@ -55,7 +60,11 @@ class World:
     def add_server(self, limits: Limits) -> Server:
         host = self.add_host(f"server-{len(self.servers + self.retired)}")
         settings = Settings(Address(host.name, PORT), shards=host.random.randint(1, 4), limits=limits)
-        server = Server(host, Drive(self.random(f"drive of {host.name}")), settings, self.seen)
+        drive = Drive(self.random(f"drive of {host.name}"))
+        server = Server(host, drive, self.bucket, settings, self.seen)
+        if self.cold_after_ms is not None:
+            bucket = BucketSettings(BucketConnection(self.bucket, host.name), self.cold_after_ms)
+            server.configure(bucket=bucket, limits=knobs.with_small_parts(limits, self.random("parts")))
         self.servers.append(server)
         self.outside.create_task(server.supervise())
         return server

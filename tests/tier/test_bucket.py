@@ -1,6 +1,9 @@
 """What every bucket must do, and what is said when one cannot."""
 
 import asyncio
+from collections import Counter
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,13 +11,21 @@ from plait.errors import Invalid
 from plait.runtime import bucket as buckets
 from plait.runtime.bucket import BucketError, MissingObject, open_bucket
 from tests.buckets import go_offline
+from tests.simulation.bucket import BucketConnection, Objects
 
 
-@pytest.fixture(params=["s3", "directory"])
+@pytest.fixture(params=["s3", "directory", "simulated"])
 def bucket(request, tmp_path):
+    if request.param == "simulated":
+        network = SimpleNamespace(blocked=set(), kernel=SimpleNamespace(call_later=call_later))
+        return BucketConnection(Objects(network, Random(0), Counter()), "server")
     if request.param == "s3":
         return open_bucket(request.getfixturevalue("s3").url.replace("?", "/some/prefix?"))
     return open_bucket(f"file://{tmp_path}/new%20one")
+
+
+def call_later(seconds, work):
+    asyncio.get_running_loop().call_later(seconds, work)
 
 
 async def listing(bucket, folder=""):
@@ -36,6 +47,19 @@ def test_objects_are_put_read_listed_and_deleted(bucket):
         assert await listing(bucket) == [("ab/c", 5)]
         with pytest.raises(MissingObject, match="a/b"):
             await bucket.get("a/b", 0, 1)
+
+    asyncio.run(main())
+
+
+def test_a_long_listing_is_whole_while_it_is_being_deleted(bucket):
+    async def main():
+        keys = [f"a/{number:02}" for number in range(20)]
+        await asyncio.gather(*(bucket.put(key, b"") for key in keys))
+        seen = []
+        async for found in bucket.list("a"):
+            seen.append(found.key)
+            await bucket.delete([found.key])
+        assert (sorted(seen), await listing(bucket)) == (keys, [])
 
     asyncio.run(main())
 

@@ -4,7 +4,7 @@ import plait
 from plait.cli.options import Json, Server, connect
 from plait.cli.output import print_fields, print_json
 from plait.cli.server import print_servers
-from plait.cli.units import show_duration
+from plait.cli.units import show_duration, show_size
 from plait.wire.messages import Problem
 
 SHOWN_TOPICS = 5
@@ -30,6 +30,7 @@ def _print(report: plait.Status) -> None:
     if all(server.lag_cuts is None for server in report.servers):  # it has yet to join, and knows no more
         print_fields(verdict)
     else:
+        cold = sum(server.cold_bytes or 0 for server in report.servers)
         print_fields(
             {
                 **verdict,
@@ -40,6 +41,7 @@ def _print(report: plait.Status) -> None:
                 "partitions": report.partitions,
                 "tail": f"position {report.tail}, cut {report.cut}",
                 "unordered records": report.unordered_records,
+                **({"in the bucket": show_size(cold)} if cold else {}),
             }
         )
         print()

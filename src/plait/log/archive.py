@@ -205,6 +205,9 @@ class Archive:
         errors = [failed.get(source) for source in sources]
         if errors and all(isinstance(error, Corrupt) for error in errors):
             raise Corrupt(str(errors[0]))
+        for error in errors:
+            if isinstance(error, Unavailable) and error.layer == "bucket":
+                raise NotNow(f"old records cannot be read now: {error}", "bucket")
         servers = self._state.servers
         reasons = [
             f"{servers[source.server].address} ({error or 'it is down'})"

@@ -2,25 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 
-from plait.errors import Conflict, Corrupt, Error
+from plait.errors import Conflict, Corrupt, Error, Unavailable
 from plait.log import shards
 from plait.log.archive import Archive
 from plait.log.local import Local
 from plait.log.order import Order
 from plait.log.queries import Selection
+from plait.log.rewrite import stays_on_disk
 from plait.log.state import Shard, State
 from plait.ordering.changes import AddCopy, Unswept
 from plait.storage.annex import Annex
+from plait.storage.cold.formats import Batch
+from plait.storage.cold.reader import read_parts
 from plait.storage.journal import DiskFull, running_out_of_space
-from plait.storage.runs import RunWriter, write_run
+from plait.storage.runs import Writer, write_segment
 from plait.storage.segments import Segment
 from plait.storage.store import Store
 from plait.wire.batch import is_intact
 
 MAX_MEND_RETRY_SECONDS = 300.0
+BUCKET_RETRIES = 5  # of one run, before all that was copied of its shard is given up
 
 logger = logging.getLogger("plait")
 
@@ -97,15 +103,38 @@ class Copies:
                 else held & {annexed}
             )
             end = store.segments[store.segments.index(segment) + 1].start
-            run = segment._replace(generation=segment.generation + 1)
+            run = segment._replace(generation=segment.generation + 1, cold=0)
+            if segment.cold and store.tier and store.tier.ready:
+                run = store.tier.made_cold(run)
+            elif segment.cold and self._local.scribe.journal.spare_bytes() < self._local.limits.segment_bytes:
+                continue
             try:
-                await self._withdraw_sweeps()
-                await self._write(store, run, held, end, whole=True)
+                if not (segment.cold and await self._mend_stub(store, segment, run)):
+                    await self._withdraw_sweeps()
+                    await self._write(store, run, held, end, whole=True)
             except (Error, DiskFull):
                 continue
             await store.replace([segment], run)
             del self._mend_at[store, segment]
             logger.warning("mended %s", segment.name)
+
+    async def _mend_stub(self, store: Store, segment: Segment, run: Segment) -> bool:
+        """From its own parts, if it is only the stub that is damaged."""
+        if not ((tier := store.tier) and tier.ready):
+            return False
+        folder = tier.folder.name
+        with suppress(Corrupt):
+            folder = (await tier.pointer(store.disk, segment)).folder
+
+        async def fill(writer: Writer) -> None:
+            async for batches in read_parts(tier.bucket, folder, segment):
+                await writer.put(batches)
+
+        try:
+            await self._publish(store, run, fill)
+        except Corrupt:
+            return False
+        return True
 
     async def _withdraw_sweeps(self) -> None:
         """Another server's batches may have records that a tombstone has yet to remove."""
@@ -133,8 +162,10 @@ class Copies:
             while start < shard.end_position:
                 if not self._should_copy(shard):
                     raise Conflict("its own server has come back")
-                segments.append(Segment(len(segments), len(segments), start, generation=1))
-                start = await self._write(store, segments[-1], {shard.id}, shard.end_position, whole=False)
+                run, start = await self._copy_run(
+                    store, shard, Segment(len(segments), len(segments), start, 1)
+                )
+                segments.append(run)
             segments.append(Segment(len(segments), len(segments), start))
             with running_out_of_space():
                 await annex.run(partial(annex.seal, segments[-1]))
@@ -146,19 +177,39 @@ class Copies:
         self._holdings.annexes[shard.id] = self._holdings.new_annex(shard.id, segments)
         logger.info("copied shard %d", shard.id)
 
+    async def _copy_run(self, store: Store, shard: Shard, run: Segment) -> tuple[Segment, int]:
+        """Old records go straight to the bucket, since a shard may be larger than the disk."""
+        tier, end, failures = store.tier, shard.end_position, 0
+        while True:
+            attempt = run
+            try:
+                if tier and tier.ready:
+                    found: list[Batch] = []
+                    position = run.start
+                    while position < end and not found:
+                        found, position, _ = await self._archive.scan({shard.id}, Selection(), position, end)
+                    if found and tier.is_old(found[0][0].appended_ms):
+                        attempt = tier.made_cold(run)
+                return attempt, await self._write(store, attempt, {shard.id}, end, whole=False)
+            except Unavailable as error:
+                failures += 1
+                if error.layer != "bucket" or failures > BUCKET_RETRIES:
+                    raise
+            await asyncio.sleep(self._local.limits.upkeep_seconds)
+
     async def _write(
         self, store: Store, run: Segment, held: Collection[int], end: int, *, whole: bool
     ) -> int:
         """Write the shards' batches up to `end`, or unless `whole` until the run is full, and say how far."""
-        limits = self._local.limits
+        limits, tier = self._local.limits, store.tier
         position = run.start
 
-        async def fill(writer: RunWriter) -> None:
+        async def fill(writer: Writer) -> None:
             nonlocal position
             while position < end and (
                 whole
                 or position == run.start
-                or (writer.file.size < limits.segment_bytes and writer.batches < limits.segment_batches)
+                or (writer.size < limits.segment_bytes and writer.batches < limits.segment_batches)
             ):
                 if self._local.scribe.journal.spare_bytes() <= 0 and not whole:
                     raise DiskFull
@@ -168,8 +219,17 @@ class Copies:
                         batch, entry.offset, entry.leader_epoch, entry.crc
                     ):
                         raise Corrupt(f"the batch at position {entry.position} was damaged on its way here")
-                if found:
-                    await store.disk.run(partial(writer.add, *zip(*found, strict=True)))
+                if run.cold and tier and not whole:
+                    old = list(takewhile(lambda pair: tier.is_old(pair[0].appended_ms), found))
+                    if len(old) < len(found) and (old or writer.batches):
+                        position = found[len(old)][0].position
+                        await writer.put(old)
+                        return
+                await writer.put(found)
 
-        await write_run(store, run, self._local.runtime.random.getrandbits(64), fill)
+        await self._publish(store, run, fill)
         return position
+
+    async def _publish(self, store: Store, run: Segment, fill: Callable[[Writer], Awaitable[None]]) -> None:
+        salt = self._local.runtime.random.getrandbits(64)
+        await write_segment(store, run, salt, partial(stays_on_disk, self._state), fill)

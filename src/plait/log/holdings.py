@@ -7,12 +7,14 @@ store of its own, an annex, since its records fall between those already sealed 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from plait.errors import Corrupt, Invalid
+from plait.errors import Corrupt, Error, Invalid
 from plait.log import partition_reads, transactions
 from plait.log import queries as q
 from plait.log.recovery import reindex
 from plait.log.state import Partition, State
 from plait.storage.annex import Annex, annexed_shards
+from plait.storage.batches import Batches
+from plait.storage.cold.tier import Tier
 from plait.storage.index import Entry, OpenIndex, pack_row
 from plait.storage.limits import Limits
 from plait.storage.segments import Segment
@@ -20,7 +22,7 @@ from plait.storage.store import Store, View
 from plait.wire.batch import read_header
 from plait.wire.messages import Failure, Reply
 
-Batches = list[memoryview] | Corrupt
+MAX_DAMAGE_LISTED = 100
 
 
 class Holdings:
@@ -37,7 +39,16 @@ class Holdings:
                 self.annexes[shard] = self.new_annex(shard, segments)
 
     def new_annex(self, shard: int, segments: Sequence[Segment]) -> Store:
-        return Store(Annex(self.main.disk, shard), segments, OpenIndex(), reindex, self.main.cache)
+        store = Store(Annex(self.main.disk, shard), segments, OpenIndex(), reindex, self.main.cache)
+        store.tier = self.main.tier
+        return store
+
+    def use(self, tier: Tier | None) -> None:
+        for store in self.stores():
+            store.tier = tier
+
+    def cold_segments(self) -> list[tuple[Store, Segment]]:
+        return [(store, segment) for store in self.stores() for segment in store.segments if segment.cold]
 
     def stores(self) -> list[Store]:
         return [self.main, *self.annexes.values()]
@@ -75,13 +86,9 @@ class Holdings:
                 return await self._scan(query)
             case q.Fetch():
                 found = await self.fetch(query)
-                return [Failure.of(b) if isinstance(b, Corrupt) else b"".join(b) for b in found]
+                return [Failure.of(b) if isinstance(b, Error) else b"".join(b) for b in found]
             case q.Inspect():
-                main = self.main
-                stored, free = await main.disk.run(lambda: (main.stored_bytes(), main.disk.space()[0]))
-                return q.Inspection(
-                    stored, free, [d for store in self.stores() for d in store.damage.values()]
-                )
+                return await self._inspect()
             case q.Ends():
                 ends = [partitions[key].end if key in partitions else None for key in query.keys]
                 return [(end.offset, end.bytes) if end else (0, 0) for end in ends]
@@ -89,6 +96,20 @@ class Holdings:
                 partition = partitions.get(query.stay.key)
                 return partition and await self._find(partition, query)
         raise Invalid(f"this server does not serve {type(query).__name__}")
+
+    async def _inspect(self) -> q.Inspection:
+        main = self.main
+        stored, free = await main.disk.run(lambda: (main.stored_bytes(), main.disk.space()[0]))
+        damage = [text for store in self.stores() for text in store.damage.values()][:MAX_DAMAGE_LISTED]
+        if not (tier := main.tier):
+            return q.Inspection(stored, free, damage)
+        pointers = list(filter(None, (tier.pointers.get(s.cold) for _, s in self.cold_segments())))
+        problems = [tier.trouble] if tier.trouble else []
+        problems += [
+            f"it still needs {tier.bucket}/{folder}, which may belong to a copy of its data directory"
+            for folder in sorted({pointer.folder for pointer in pointers} - {tier.folder.name})
+        ]
+        return q.Inspection(stored, free, damage, sum(pointer.size for pointer in pointers), problems)
 
     async def _find(self, partition: Partition, query: q.FindTime | q.FindStart | q.FindPosition) -> object:
         with self.store_of(query.stay.shard).view() as view:

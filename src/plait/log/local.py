@@ -13,6 +13,7 @@ from plait.log.watchers import DECISIONS, EVERYTHING, Watchers
 from plait.ordering.cut import Cut
 from plait.runtime.seams import Disk, Runtime
 from plait.storage.cache import IndexCache
+from plait.storage.cold.tier import BucketSettings, open_tier
 from plait.storage.journal import RESERVED_SHARE, DiskFull
 from plait.storage.limits import Limits
 from plait.storage.store import Store
@@ -29,7 +30,9 @@ class Local:
     stills: Stills
 
     @classmethod
-    async def open(cls, runtime: Runtime, disk: Disk, limits: Limits) -> "Local":
+    async def open(
+        cls, runtime: Runtime, disk: Disk, limits: Limits, bucket: BucketSettings | None = None
+    ) -> "Local":
         # The rewrite must be able to copy a segment within the space that is kept for it.
         reserve = min(limits.disk_reserve_bytes, disk.space()[1] // RESERVED_SHARE)
         if reserve < limits.disk_reserve_bytes:
@@ -41,6 +44,8 @@ class Local:
         store = Store(disk, segments, replayed.index, reindex, IndexCache(limits.index_cache_bytes))
         holdings = Holdings(replayed.ledger.state, store, limits)
         await holdings.open_annexes()
+        cold = [(store.disk, segment) for store, segment in holdings.cold_segments()]
+        holdings.use(await open_tier(bucket, runtime, disk, replayed.ledger.state.owner, cold, limits))
         scribe = Scribe(runtime, store, replayed.ledger, journal, replayed.steps, limits)
         return cls(
             runtime, limits, replayed.ledger, holdings, scribe, Watchers(), Stills(replayed.ledger.state)

@@ -6,10 +6,11 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.log.queries import Bounds, Stay, Timed
 from plait.log.state import Partition
 from plait.ordering.changes import NewStart
+from plait.storage.batches import Batches
 from plait.storage.index import Entry, Test
 from plait.storage.store import View
 from plait.wire import records
@@ -22,13 +23,13 @@ async def fetch(
     max_bytes: int,
     max_batches: int,
     hidden: Callable[[Entry, memoryview], bool] | None,
-) -> list[list[memoryview] | Corrupt]:
+) -> list[Batches]:
     """For each stay and size: whole batches, from the one that holds the stay's start or else the next.
 
     The very first batch is given whatever its size, so no limit can hide a record.
     """
     plans: defaultdict[int, list[tuple[int, list[Entry]]]] = defaultdict(list)  # by the segment's place
-    results: list[list[memoryview] | Corrupt] = [[] for _ in wanted]
+    results: list[Batches] = [[] for _ in wanted]
     for number, (partition, stay, partition_bytes) in enumerate(wanted):
         if plans and min(max_bytes, max_batches) <= 0:
             break
@@ -57,7 +58,7 @@ async def fetch(
     for place, plan in plans.items():
         outcomes = await view.read_each(place, [entries for _, entries in plan])
         for (number, taken), outcome in zip(plan, outcomes, strict=True):
-            if hidden and not isinstance(outcome, Corrupt):
+            if hidden and not isinstance(outcome, Error):
                 shown = [
                     batch for entry, batch in zip(taken, outcome, strict=False) if not hidden(entry, batch)
                 ]

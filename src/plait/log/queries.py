@@ -134,6 +134,8 @@ class Inspection(Struct, array_like=True):
     stored_bytes: int
     free_bytes: int
     damage: list[str]
+    cold_bytes: int = 0
+    bucket_problems: list[str] = []
 
 
 class Inspect(Query[Inspection]):

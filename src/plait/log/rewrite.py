@@ -1,4 +1,7 @@
-"""The background rewrite: turns closed segments into runs sorted by partition, without their dead batches."""
+"""The background rewrite: turns closed segments into runs sorted by partition, without their dead batches.
+
+It also moves old segments to the bucket. What it makes of a cold segment is cold again.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -10,18 +13,18 @@ from operator import itemgetter
 
 from msgspec.structs import replace
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.log.queries import Bounds
 from plait.log.scribe import Scribe
 from plait.log.state import State
 from plait.log.transactions import is_aborted
+from plait.runtime.bucket import BucketError
 from plait.runtime.seams import Runtime, T
-from plait.storage.batches import read_batches
 from plait.storage.blocks import Kind
 from plait.storage.index import Entry, Index
 from plait.storage.journal import DiskFull
 from plait.storage.limits import Limits
-from plait.storage.runs import RunWriter, write_run
+from plait.storage.runs import Writer, write_segment
 from plait.storage.segments import Segment
 from plait.storage.store import Store, View
 from plait.wire.batch import read_header
@@ -34,6 +37,7 @@ BLOCK_BATCHES = 1000
 REST_WHEN_SORTING = 19
 REST_WHEN_FREEING = 1
 MAX_REST_SECONDS = 1.0
+MIN_LOOKS_PER_ROLL = 5  # for the sake of the bucket, however soon data is old
 
 
 # What is to be kept of a batch: itself, a thinner one, or nothing.
@@ -51,6 +55,9 @@ class Census:
     since: float  # when it was first seen scattered
     dead_since: float | None  # when it was first seen with dead data of a client's
     stray_bytes: int
+    movable_bytes: int  # the live ones, but for the machines' logs
+    newest_ms: int  # when its last live batch was appended
+    folder: str | None  # in the bucket, if its live batches are there
     settled: bool = False  # no more has died since the last look
 
 
@@ -65,13 +72,15 @@ class Rewriter:
         self._open = store.segments[-1]
         self._removals_seen = state.last_removal_cut
         self._layout_seen = state.layout
+        self._tier = store.tier
+        self._roll_at = 0.0
 
     async def step(self) -> bool:
         """Do the most useful piece of work. Returns whether there was any."""
         await self._take_census()
         now = asyncio.get_running_loop().time()
         # Closed segments come first, and the emptiest of them: they give space back for the least.
-        wasteful = [s for s, census in self._census.items() if self._is_wasteful(s, census, now)]
+        wasteful = [s for s, c in self._census.items() if self._is_wasteful(s, c, now) and self._at_hand(c)]
         try:
             if closed := [segment for segment in wasteful if segment != self._open]:
                 await self._free(min(closed, key=lambda s: self._census[s].live_bytes))
@@ -79,6 +88,8 @@ class Rewriter:
             if wasteful:
                 await self._scribe.roll()
                 return self._store.segments[-1] != self._open
+            if await self._move(now):
+                return True
             for segment, census in self._census.items():
                 if census.scattered and now - census.since >= self._limits.sort_after_seconds:
                     if self._scribe.journal.spare_bytes() < 2 * census.live_bytes:
@@ -88,7 +99,7 @@ class Rewriter:
             if crumbs := self._crumbs():
                 await self._rewrite(crumbs, REST_WHEN_SORTING)
                 return True
-        except DiskFull:
+        except (DiskFull, BucketError):
             pass
         except Corrupt:  # the store has reported it, and the next census leaves the file out
             return True
@@ -103,6 +114,8 @@ class Rewriter:
             raise DiskFull
         if segment not in self._census:
             raise Corrupt(f"{segment.name} is damaged")
+        if not self._at_hand(self._census[segment]):
+            raise BucketError("the bucket is out of reach")
         sources = self._with_small_neighbours(segment)
         before = sum(self._census[source].live_bytes + self._census[source].dead_bytes for source in sources)
         run = await self._rewrite(sources, REST_WHEN_FREEING, sift)
@@ -110,9 +123,45 @@ class Rewriter:
         after = self._census[run].live_bytes if run in self._census else before
         return after, before - after
 
+    async def _move(self, now: float) -> bool:
+        """Put one segment where it belongs: in this server's folder of the bucket, or on the disk."""
+        tier, limits = self._tier, self._limits
+        if not (tier and tier.ready):
+            return False
+        for segment, census in self._census.items():
+            if census.folder and not self._belongs_in_bucket([census]):
+                if self._scribe.journal.spare_bytes() >= 2 * census.live_bytes:
+                    await self._rewrite([segment], REST_WHEN_FREEING)
+                    return True
+            elif census.folder != tier.folder.name and census.movable_bytes and segment != self._open:
+                if not (census.folder or tier.is_old(census.newest_ms)):
+                    continue
+                sources = self._with_small_neighbours(segment, leaving=True)
+                if self._belongs_in_bucket(map(self._census.__getitem__, sources)):
+                    await self._rewrite(sources, REST_WHEN_FREEING, leaving=True)
+                    return True
+        index = self._store.open_index
+        if now >= self._roll_at and len(index) and tier.is_old(index.entry(0).appended_ms):
+            wait = min((tier.after_ms or 0) / 1000, limits.sort_after_seconds)
+            self._roll_at = now + max(wait, MIN_LOOKS_PER_ROLL * limits.upkeep_seconds)
+            with self._store.view() as view:
+                census = await self._count(view, view.open, None)
+            if self._belongs_in_bucket([census]):
+                await self._scribe.roll()
+                return self._store.segments[-1] != self._open
+        return False
+
+    def _belongs_in_bucket(self, censuses: Iterable[Census]) -> bool:
+        """If they are old."""
+        enough = sum(census.movable_bytes for census in censuses) >= self._limits.cold_min_bytes
+        return enough and self._tier is not None and self._tier.after_ms is not None
+
+    def _at_hand(self, census: Census) -> bool:
+        return not census.folder or (self._tier is not None and self._tier.ready)
+
     def _is_wasteful(self, segment: Segment, census: Census, now: float) -> bool:
         if not census.dead_bytes:
-            return not census.live_bytes and segment.kind is Kind.JOURNAL and segment != self._open
+            return not census.live_bytes and segment.kind is not Kind.RUN and segment != self._open
         return (
             not census.live_bytes
             or (census.settled and census.dead_bytes * 8 >= census.live_bytes + census.dead_bytes)
@@ -121,7 +170,8 @@ class Rewriter:
 
     def _crumbs(self) -> Sequence[Segment]:
         """Neighbouring runs of which little is left."""
-        small = {s for s, c in self._census.items() if s.generation and c.live_bytes <= SMALL_RUN_BYTES}
+        runs = ((s, census) for s, census in self._census.items() if s.kind is Kind.RUN)
+        small = {segment for segment, census in runs if census.live_bytes <= SMALL_RUN_BYTES}
         for pair in pairwise(self._store.segments):
             if small.issuperset(pair) and len(found := self._with_small_neighbours(pair[0])) > 1:
                 return found
@@ -162,7 +212,7 @@ class Rewriter:
     async def _count(self, view: View, place: int, before: Census | None) -> Census:
         state, directory = self._state, await view.directory(place)
         keys = directory.keys
-        live = dead = batches = 0
+        live = dead = batches = movable = newest_ms = 0
         lingering = False
         for number, key in enumerate(keys):
             share, partition = directory.share(key), state.partitions.get(key)
@@ -174,6 +224,8 @@ class Rewriter:
                 kept = await view.bytes_from(place, share, Bounds(offset=partition.start_offset).passed_by)
             live += kept
             dead += share.bytes - kept
+            if kept and not internal:
+                movable, newest_ms = movable + kept, max(newest_ms, share.last.appended_ms)
             lingering |= kept < share.bytes and not internal
             batches += share.stop - share.start if kept else 0
             if not number % BLOCK_BATCHES:
@@ -191,19 +243,31 @@ class Rewriter:
                 lingering |= not (topic and topic.internal)
         journal = place < view.open and view.segments[place].kind is Kind.JOURNAL
         scattered = journal and len(keys) > 1 and live < batches * WELL_PLACED_BATCH_BYTES
+        folder = None
+        if (segment := view.segments[place]).cold and self._tier and live:
+            folder = (await self._tier.pointer(self._store.disk, segment)).folder
         now = asyncio.get_running_loop().time()
-        census = Census(
-            live, dead, batches, scattered, now, now if lingering else None, sum(s.bytes for s in strays)
-        )
+        dead_since, stray_bytes = now if lingering else None, sum(stray.bytes for stray in strays)
+        census = Census(live, dead, batches, scattered, now, dead_since, stray_bytes, movable, newest_ms, folder)
         if before:
             census.settled = before.dead_bytes == dead
             census.since = before.since if before.scattered else now
             census.dead_since = census.dead_since if before.dead_since is None else before.dead_since
         return census
 
-    def _with_small_neighbours(self, segment: Segment) -> Sequence[Segment]:
-        """A neighbour joins if it is not much larger, so a batch is copied only a few times in its life."""
-        segments, limits = self._store.segments, self._limits
+    def _with_small_neighbours(self, segment: Segment, *, leaving: bool = False) -> Sequence[Segment]:
+        """A neighbour joins if it is not much larger, so a batch is copied only a few times in its life.
+
+        Young batches are not taken along to the bucket, and work on the disk never waits for that.
+        """
+        segments, limits, tier = self._store.segments, self._limits, self._tier
+        leaving |= bool(self._census[segment].folder)
+
+        def apart(census: Census) -> bool:
+            if census.folder:
+                return not leaving
+            return leaving and tier is not None and not tier.is_old(census.newest_ms)
+
         first = last = segments.index(segment)
         size, batches = self._census[segment].live_bytes, self._census[segment].batches
         for direction in (-1, 1):
@@ -212,6 +276,7 @@ class Rewriter:
                 if (
                     census is None
                     or segments[place] == self._open
+                    or apart(census)
                     or census.live_bytes > min(2 * size + SMALL_RUN_BYTES, limits.segment_bytes - size)
                     or batches + census.batches > limits.segment_batches
                 ):
@@ -229,16 +294,22 @@ class Rewriter:
             await self._store.disk.run(partial(self._store.remove_files, emptied))
             await self._rewrite([segment], REST_WHEN_FREEING)
 
-    async def _rewrite(self, sources: Sequence[Segment], rest: int, sift: Sift | None = None) -> Segment:
+    async def _rewrite(
+        self, sources: Sequence[Segment], rest: int, sift: Sift | None = None, *, leaving: bool = False
+    ) -> Segment:
         generation = max(source.generation for source in sources) + 1
         run = Segment(sources[0].first, sources[-1].last, sources[0].start, generation)
-        salt = self._runtime.random.getrandbits(64)
-        await write_run(self._store, run, salt, partial(self._copy, sources, rest, sift))
+        censuses = [self._census[source] for source in sources]
+        leaving |= any(census.folder for census in censuses)
+        if leaving and self._tier and self._belongs_in_bucket(censuses):
+            run = self._tier.made_cold(run)
+        salt, fill = self._runtime.random.getrandbits(64), partial(self._copy, sources, run, rest, sift)
+        await write_segment(self._store, run, salt, partial(stays_on_disk, self._state), fill)
         await self._store.replace(sources, run)
         return run
 
     async def _copy(
-        self, sources: Sequence[Segment], rest: int, sift: Sift | None, writer: RunWriter
+        self, sources: Sequence[Segment], run: Segment, rest: int, sift: Sift | None, writer: Writer
     ) -> None:
         store, loop = self._store, asyncio.get_running_loop()
         indexes: list[tuple[Segment, Index]] = []
@@ -250,7 +321,8 @@ class Rewriter:
                     indexes.append((source, await view.index(place)))
                     keys.update((await view.directory(place)).keys)
 
-        for block in in_blocks(self._kept(sorted(keys), indexes), lambda pair: pair[1].size, self._limits):
+        entries = self._kept_in_order(indexes) if run.cold else self._kept(sorted(keys), indexes)
+        for block in in_blocks(entries, lambda pair: pair[1].size, self._limits):
             began, activity = loop.time(), (self._state.head.cut, store.reads)
             kept: list[tuple[Entry, memoryview]] = []
             for (_, entry), batch in zip(block, await self._read(block), strict=True):
@@ -261,8 +333,7 @@ class Rewriter:
                     kept.append((entry, batch))
                 elif left is not None:
                     kept.append((replace(entry, size=len(left), crc=read_header(left).crc), left))
-            if kept:
-                await store.disk.run(partial(writer.add, *zip(*kept, strict=True)))
+            await writer.put(kept)
             if activity != (self._state.head.cut, store.reads):
                 await asyncio.sleep(min(rest * (loop.time() - began), MAX_REST_SECONDS))
 
@@ -271,10 +342,9 @@ class Rewriter:
         batches: dict[int, memoryview] = {}
         for source, pairs in groupby(sorted(block, key=itemgetter(0)), key=itemgetter(0)):
             entries = [entry for _, entry in pairs]
-            outcomes = await store.disk.run(partial(read_batches, store.disk, source, [[e] for e in entries]))
+            outcomes = await store.read(source, [[entry] for entry in entries], patient=True)
             for entry, read in zip(entries, outcomes, strict=True):
-                if isinstance(read, Corrupt):
-                    store.report(source, read)
+                if isinstance(read, Error):
                     raise read
                 batches[entry.position] = read[0]
         return [batches[entry.position] for _, entry in block]
@@ -286,6 +356,18 @@ class Rewriter:
                 for entry in index.partition_entries(partition.key):
                     if entry.end_offset > partition.start_offset:
                         yield source, entry
+
+    def _kept_in_order(self, indexes: list[tuple[Segment, Index]]) -> Iterator[tuple[Segment, Entry]]:
+        for source, index in indexes:
+            for entry in index.ordered_entries(0, None):
+                partition = self._state.partitions.get(entry.key)
+                if partition and entry.end_offset > partition.start_offset:
+                    yield source, entry
+
+
+def stays_on_disk(state: State, key: int) -> bool:
+    """A machine must be able to start while the bucket is out of reach."""
+    return key in state.partitions and state.topic_of(key).internal
 
 
 def in_blocks(batches: Iterable[T], size_of: Callable[[T], int], limits: Limits) -> Iterator[list[T]]:

@@ -8,6 +8,7 @@ from plait.errors import Corrupt
 from plait.log.local import Local
 from plait.runtime.seams import Disk
 from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, unreadable
+from plait.storage.cold.formats import check_stub
 from plait.storage.segments import Segment
 from plait.storage.store import Store
 
@@ -20,7 +21,19 @@ async def scrub(local: Local) -> None:
     for store in local.holdings.stores():
         for segment in store.segments:
             with suppress(Corrupt):  # from its index; the store has reported it
-                await _scrub(local, store, segment)
+                await (_scrub_stub if segment.cold else _scrub)(local, store, segment)
+
+
+async def _scrub_stub(local: Local, store: Store, segment: Segment) -> None:
+    """Its parts are left alone, since every read of them is paid for."""
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    try:
+        await store.disk.run(partial(check_stub, store.disk, segment))
+    except Corrupt as damage:
+        if store in local.holdings.stores():
+            store.report(segment, damage)
+    await asyncio.sleep(min(REST * (loop.time() - began), 1))
 
 
 async def _scrub(local: Local, store: Store, segment: Segment) -> None:

@@ -20,6 +20,7 @@ from plait.log.sieve import Plan, Sieve
 from plait.log.state import Topic
 from plait.log.transactions import is_aborted
 from plait.ordering.changes import Sweep, Swept
+from plait.runtime.bucket import BucketError
 from plait.storage.index import Entry, Index, keys_of_topic
 from plait.storage.journal import DiskFull
 from plait.storage.segments import Segment
@@ -108,7 +109,7 @@ class Sweeper:
                     copied, freed = await self._rewriter(store).sift(segment, sieve.sift)
                     waste += copied - COPIED_PER_FREED * freed
                     await meanwhile()
-            except Corrupt as error:  # the other files still shrink
+            except (Corrupt, BucketError) as error:  # the other files still shrink
                 damage = error
         if sieve.room:
             rest = min(waste / WASTE_BYTES_PER_SECOND, self._limits.dead_data_seconds)
@@ -253,7 +254,7 @@ class Sweeper:
         kept = (e for e in entries if e.key in partitions and e.end_offset > partitions[e.key].start_offset)
         for block in in_blocks(kept, attrgetter("size"), self._limits):
             for entry, read in zip(block, await view.read_each(place, [[e] for e in block]), strict=True):
-                if isinstance(read, Corrupt):
+                if isinstance(read, Error):
                     raise read
                 if await test(entry, read[0]):
                     return True

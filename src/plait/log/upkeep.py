@@ -8,6 +8,7 @@ from typing import Any
 from plait.errors import Error
 from plait.log import retention
 from plait.log.archive import Archive
+from plait.log.collector import Collector
 from plait.log.copies import Copies
 from plait.log.local import Local
 from plait.log.order import Order
@@ -39,7 +40,9 @@ class Upkeep:
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         steps = (self._expire, self._tend_files, self._copies.copy_short_shards, self._tend_journal)
-        return [*map(self._repeat, steps), self._scrub(), self._time_out_transactions()]
+        chores = [*map(self._repeat, steps), self._scrub(), self._time_out_transactions()]
+        tier = self._local.holdings.main.tier
+        return [*chores, Collector(self._local, tier).run()] if tier else chores
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -1,16 +1,22 @@
 """The offline check of a data directory. It changes nothing."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from plait.errors import Corrupt, NotFound
 from plait.log.recovery import reindex, replay_open_segment
+from plait.runtime.bucket import Bucket
 from plait.runtime.seams import Disk
 from plait.storage.annex import Annex, annexed_shards
 from plait.storage.blocks import BlockFile, Kind
+from plait.storage.cold.folder import CLAIM_NAME, read_claim
+from plait.storage.cold.formats import IN_STUB, check_stub, read_pointer, read_stub_index
+from plait.storage.cold.reader import read_parts
 from plait.storage.incarnations import MEMBER_NAME, read_incarnations
 from plait.storage.index import ROW, Directory, read_index, unpack_rows
 from plait.storage.journal import MARK_NAME, Mark
@@ -29,6 +35,8 @@ class Report:
     bytes: int = 0
     records: int = 0  # in the files, whether or not they have since been trimmed
     tail: int = 0
+    cold_bytes: int = 0  # in the bucket, and not among `bytes`
+    bucket: str | None = None  # that has them
     damage: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -52,6 +60,8 @@ def verify(disk: Disk, progress: Callable[[int, int], None] = lambda done, total
         checks.append((disk, segments[-1].name, partial(_verify_open, disk, segments[-1], mark, report)))
     if MEMBER_NAME in disk.names():
         checks.append((disk, MEMBER_NAME, partial(read_incarnations, disk)))
+    if CLAIM_NAME in disk.names():
+        checks.append((disk, CLAIM_NAME, partial(_verify_claim, disk, report)))
     for shard in annexed_shards(disk.names()):
         checks += _annex_checks(Annex(disk, shard), shard, report)
     if (sidecar := Sidecar(disk)).names():
@@ -66,6 +76,48 @@ def verify(disk: Disk, progress: Callable[[int, int], None] = lambda done, total
         report.files += 1
         progress(report.files, len(checks))
     return report
+
+
+async def verify_cold(
+    disk: Disk,
+    bucket: Bucket,
+    report: Report,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> None:
+    """After `verify`: download every part, and check it and its stub's index. Raises BucketError."""
+    cold: list[tuple[Disk, Segment]] = []
+    for where in (disk, *(Annex(disk, shard) for shard in annexed_shards(disk.names()))):
+        with suppress(Corrupt):  # `verify` has dealt with it
+            cold += [(where, segment) for segment in survey(where.names())[0] if segment.cold]
+    for done, (where, segment) in enumerate(cold, 1):
+        try:
+            await _verify_parts(where, segment, bucket)
+        except Corrupt as damage:
+            if (text := f"{_prefix(where)}{damage}") not in report.damage:
+                report.damage.append(text)
+        progress(done, len(cold))
+
+
+async def _verify_parts(disk: Disk, segment: Segment, bucket: Bucket) -> None:
+    directory, rows = read_stub_index(disk, segment, parts=2)
+    indexed = unpack_rows(rows[: Directory(directory).batches * ROW.size])
+    mismatch = Corrupt(f"{segment.name} does not match its parts in the bucket")
+    async for batches in read_parts(bucket, read_pointer(disk, segment).folder, segment):
+        for entry, _ in batches:
+            row = next(indexed, None)
+            if row is None or row != (
+                replace(entry, location=row.location) if row.location >= IN_STUB else entry
+            ):
+                raise mismatch
+    if next(indexed, None):
+        raise mismatch
+
+
+def _verify_claim(disk: Disk, report: Report) -> None:
+    if claim := read_claim(disk):
+        report.bucket = claim.bucket
+    else:
+        report.notes.append(f"the file {CLAIM_NAME!r} is damaged, so the cold data will get a new folder")
 
 
 def _closed_checks(disk: Disk, segments: list[Segment], report: Report) -> list[_Check]:
@@ -128,6 +180,12 @@ def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report
 
 
 def _verify_closed(disk: Disk, segment: Segment, end_position: int, report: Report) -> None:
+    if segment.cold:
+        report.bytes += check_stub(disk, segment)
+        pointer = read_pointer(disk, segment)
+        report.records += pointer.records
+        report.cold_bytes += pointer.size
+        return
     if segment.kind is Kind.RUN:
         built, vacant = check_run(disk, segment)
         report.records -= vacant

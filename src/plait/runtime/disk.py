@@ -136,6 +136,9 @@ class LocalDisk:
         usage = os.fstatvfs(self._directory)
         return usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
 
+    def identity(self) -> int:
+        return os.fstat(self._directory).st_ino
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         if brief and self._brief_job_seconds < FAST_JOB_SECONDS:
             return self._timed(job)

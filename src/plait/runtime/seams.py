@@ -66,6 +66,9 @@ class Disk(Protocol):
     def space(self) -> tuple[int, int]:
         """Free and total bytes."""
 
+    def identity(self) -> int:
+        """A number that the directory keeps when it is renamed, and that a copy is unlikely to have."""
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         """Run a job that makes the blocking calls above, without holding up the event loop.
 

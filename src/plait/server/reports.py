@@ -1,12 +1,12 @@
 """What clients are told of topics, shards and servers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Literal, TypeVar
 
-from plait.errors import Unavailable
+from plait.errors import Layer, Unavailable
 from plait.log import membership
 from plait.log.log import Log
 from plait.log.queries import Inspection
@@ -63,9 +63,9 @@ class Reports:
                 m.Problem(stale.layer, f"{self._address()} cannot confirm that it is up to date: {stale}")
             ]
         damage = [
-            m.Problem("replicas", f"{self._address_of(server)}: {text}" if state.servers else text)
+            m.Problem(layer, f"{self._address_of(server)}: {text}" if state.servers else text)
             for server, disk in disks.items()
-            for text in disk.damage
+            for layer, text in _troubles(disk)
         ]
         servers = []
         for server in state.members() or [Server(0, state.owner, address=self._address(), up=True)]:
@@ -83,6 +83,7 @@ class Reports:
                     clock_skew_ms=overview.skews_ms.get(server.id),
                     stored_bytes=disk.stored_bytes if disk else None,
                     free_bytes=disk.free_bytes if disk else None,
+                    cold_bytes=disk.cold_bytes if disk else None,
                 )
             )
         return m.Status(
@@ -142,6 +143,11 @@ class Reports:
 
     def _address_of(self, server: int) -> str:
         return self._state.servers[server].address if self._state.servers else self._address()
+
+
+def _troubles(disk: Inspection) -> Iterator[tuple[Layer, str]]:
+    yield from (("bucket", text) for text in disk.bucket_problems)
+    yield from (("replicas", text) for text in disk.damage)
 
 
 def _standing(server: Server, *, heard: bool, to_copy: int) -> Literal["up", "down", "draining", "drained"]:

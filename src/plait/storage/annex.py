@@ -70,6 +70,9 @@ class Annex:
     def space(self) -> tuple[int, int]:
         return self._disk.space()
 
+    def identity(self) -> int:
+        return self._disk.identity()
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         return await self._disk.run(job, brief=brief)
 

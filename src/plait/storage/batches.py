@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.runtime.seams import Disk
 from plait.storage.blocks import unreadable
 from plait.storage.index import Entry
@@ -14,10 +14,10 @@ from plait.wire.batch import is_intact
 # Batches closer than this are fetched in one read. It spans the framing between two blocks.
 MAX_GAP_BYTES = 256
 
+Batches = list[memoryview] | Error
 
-def read_batches(
-    disk: Disk, segment: Segment, lists: Sequence[Sequence[Entry]]
-) -> list[list[memoryview] | Corrupt]:
+
+def read_batches(disk: Disk, segment: Segment, lists: Sequence[Sequence[Entry]]) -> list[Batches]:
     """For each list, its batches up to the first damaged one; or the damage, if that comes first."""
     try:
         batches = iter(_read(disk, segment, list(chain.from_iterable(lists))))

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from enum import Enum
 from functools import reduce
-from typing import NamedTuple
+from io import BytesIO
+from typing import NamedTuple, cast
 
 from google_crc32c import extend as extend_crc32c
 from google_crc32c import value as crc32c
@@ -38,6 +39,9 @@ class Kind(Enum):
     INDEX = b"IDX"
     MARK = b"MRK"
     MEMBER = b"MBR"
+    STUB = b"STB"
+    PART = b"PRT"
+    CLAIM = b"CLM"
 
 
 class Block(NamedTuple):
@@ -152,8 +156,7 @@ class NewFile:
         self._blocks.file.sync()
 
     def publish(self) -> None:
-        header = _FILE.pack(_FILE_MAGIC, self._kind.value, FORMAT_VERSION, self._blocks.salt)
-        self._blocks.file.write(0, [header, _CRC.pack(crc32c(header))])
+        self._blocks.file.write(0, _file_header(self._kind, self._blocks.salt))
         self.flush()
         self._disk.rename(self._blocks.name + TEMPORARY_SUFFIX, self._blocks.name)
         self._open = False
@@ -178,6 +181,45 @@ def write_file(disk: Disk, name: str, kind: Kind, salt: int, trailers: Sequence[
         for trailer in trailers:
             new.append((), trailer)
         new.publish()
+
+
+def encode_file(kind: Kind, salt: int, blocks: Sequence[tuple[Sequence[Buffer], Buffer]]) -> bytes:
+    """A whole file in memory, from the body and trailer of each block."""
+    content, at = _Content(), FILE_HEADER_BYTES
+    content.write(0, _file_header(kind, salt))
+    for body, trailer in blocks:
+        at = BlockFile("", cast(File, content), salt).write(at, body, trailer)
+    return content.data.getvalue()
+
+
+def decode_file(name: str, kind: Kind, salt: int, data: bytes) -> list[Block]:
+    """The blocks of what `encode_file` gave, of which there is at least one."""
+    _check_file_header(name, kind, data[:FILE_HEADER_BYTES])
+    file = BlockFile(name, cast(File, _Content(data)), salt)
+    blocks = [file.require(FILE_HEADER_BYTES)]
+    while blocks[-1].end < len(data):
+        blocks.append(file.require(blocks[-1].end))
+    return blocks
+
+
+class _Content:
+    """As much of a `File` as blocks need."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.data = BytesIO(data)
+
+    def read(self, at: int, size: int) -> bytes:
+        self.data.seek(at)
+        return self.data.read(size)
+
+    def write(self, at: int, pieces: Sequence[Buffer]) -> None:
+        self.data.seek(at)
+        self.data.writelines(pieces)
+
+
+def _file_header(kind: Kind, salt: int) -> list[bytes]:
+    header = _FILE.pack(_FILE_MAGIC, kind.value, FORMAT_VERSION, salt)
+    return [header, _CRC.pack(crc32c(header))]
 
 
 def _check_file_header(name: str, kind: Kind, header: bytes) -> int:

@@ -20,6 +20,12 @@ class Limits:
     page_batches: int = 4096
     page_records: int = 1 << 16
 
+    cold_min_bytes: int = 64 << 10  # a segment with less stays on the disk
+    cold_part_bytes: int = 4 << 20
+    cold_chunk_bytes: int = 256 << 10  # the least that is asked of the bucket
+    cold_cache_bytes: int = 32 << 20
+    cold_survey_seconds: float = 3600.0  # between two listings of all the parts
+
     producer_idle_ms: int = 24 * 3600 * 1000
     producers: int = 100_000  # pairs of producer and partition that are remembered
 

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -21,12 +22,32 @@ FLUSH_BYTES = 8 << 20
 _POSITION = struct.Struct("<q")
 
 
+class Writer(Protocol):
+    """Of a run or a cold segment."""
+
+    batches: int
+
+    @property
+    def size(self) -> int: ...
+
+    async def put(self, batches: Sequence[tuple[Entry, memoryview]]) -> None: ...
+
+
 class RunWriter:
     def __init__(self, disk: Disk, segment: Segment, salt: int) -> None:
         self.batches = 0
         self.file = NewFile(disk, segment.name, Kind.RUN, salt)
         self._rows = bytearray()
         self._flushed = 0
+        self._disk = disk
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+    async def put(self, batches: Sequence[tuple[Entry, memoryview]]) -> None:
+        if batches:
+            await self._disk.run(partial(self.add, *zip(*batches, strict=True)))
 
     def add(self, entries: Sequence[Entry], batches: Sequence[memoryview]) -> None:
         location = self.file.size + BLOCK_HEADER_BYTES
@@ -64,6 +85,21 @@ async def write_run(
         raise
     await disk.run(writer.file.publish)
     await disk.run(partial(store.save_index, run, index))
+
+
+async def write_segment(
+    store: Store,
+    run: Segment,
+    salt: int,
+    stays: Callable[[int], bool],
+    fill: Callable[[Writer], Awaitable[None]],
+) -> None:
+    """`write_run`, or the same for a cold segment, whose stub also keeps each partition that `stays`."""
+    if run.cold:
+        assert store.tier
+        await store.tier.write(store.disk, run, salt, stays, fill)
+    else:
+        await write_run(store, run, salt, fill)
 
 
 def check_run(disk: Disk, segment: Segment) -> tuple[tuple[bytes, bytes], int]:

@@ -1,14 +1,16 @@
 """Segments and their names. The names alone say which files make up the log."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from plait.errors import Corrupt
 from plait.storage.blocks import TEMPORARY_SUFFIX, Kind
 
 RESTORING_NAME = "restoring"  # a file that is there until a restore has ended
-_NAME = re.compile(r"(\d{10})-(\d{10})-(\d{19})-(\d+)\.(journal|run|index)")
+_NUMBER = "[0-9a-f]{16}"
+_COLD = re.compile(rf"-({_NUMBER})\.cold")
+_NAME = re.compile(rf"(\d{{10}})-(\d{{10}})-(\d{{19}})-(\d+)(?:\.journal|\.run|\.index|{_COLD.pattern})")
 
 
 class Segment(NamedTuple):
@@ -16,19 +18,23 @@ class Segment(NamedTuple):
 
     Journal segments are numbered from 0 and have generation 0. The rewrite replaces neighbours
     `first` to `last` with one run of a higher generation, so a gap in the numbers is a lost file.
+    The file of a cold segment is a stub, and `cold` is the random number of its parts in the bucket.
     """
 
     first: int
     last: int
     start: int
     generation: int = 0
+    cold: int = 0
 
     @property
     def kind(self) -> Kind:
-        return Kind.RUN if self.generation else Kind.JOURNAL
+        return Kind.STUB if self.cold else Kind.RUN if self.generation else Kind.JOURNAL
 
     @property
     def name(self) -> str:
+        if self.cold:
+            return f"{self._stem}-{self.cold:016x}.cold"
         return f"{self._stem}.{'run' if self.generation else 'journal'}"
 
     @property
@@ -45,7 +51,7 @@ def survey(names: Collection[str]) -> tuple[list[Segment], list[str]]:
     if RESTORING_NAME in names:
         raise Corrupt("the data directory holds an unfinished restore; delete its files, and restore again")
     ours = {name: match for name in names if (match := _NAME.fullmatch(name.removesuffix(TEMPORARY_SUFFIX)))}
-    named = {Segment(*map(int, match.groups()[:4])) for match in ours.values()}
+    named = set(map(_segment, ours.values()))
     segments: list[Segment] = []
     expected = 0
     for segment in sorted(named, key=lambda segment: (segment.first, -segment.generation)):
@@ -59,3 +65,18 @@ def survey(names: Collection[str]) -> tuple[list[Segment], list[str]]:
         raise Corrupt(f"journal segment {expected} is missing; it belongs after {segments[-1].name}")
     needed = {name for segment in segments for name in (segment.name, segment.index_name)}
     return segments, sorted(ours.keys() - needed)
+
+
+def cold_number(text: str) -> int:
+    """0 if it is none."""
+    return int(text, 16) if re.fullmatch(_NUMBER, text) else 0
+
+
+def cold_numbers(names: Iterable[str]) -> set[int]:
+    """Of all stubs, whatever their store."""
+    return {int(match[1], 16) for name in names if (match := _COLD.search(name))}
+
+
+def _segment(match: re.Match[str]) -> Segment:
+    first, last, start, generation = map(int, match.groups()[:4])
+    return Segment(first, last, start, generation, cold_number(match[5] or ""))

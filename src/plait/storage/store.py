@@ -9,11 +9,13 @@ from functools import partial
 from operator import attrgetter
 from typing import TypeVar
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.runtime.seams import Disk, is_out_of_space
-from plait.storage.batches import read_batches
+from plait.storage.batches import Batches, read_batches
 from plait.storage.blocks import unreadable
 from plait.storage.cache import IndexCache
+from plait.storage.cold.formats import read_stub_index
+from plait.storage.cold.tier import Tier
 from plait.storage.index import (
     ClosedIndex,
     Directory,
@@ -53,6 +55,7 @@ class Store:
         self.damage: dict[Segment, str] = {}  # what reads have found
         self._reindex = reindex
         self.cache = cache
+        self.tier: Tier | None = None  # there is one if any segment is cold
         self._views: set[View] = set()
         self._view_closed = asyncio.Event()
 
@@ -63,6 +66,25 @@ class Store:
         if segment not in self.damage and segment in self.segments:
             logger.error("%s", damage)
             self.damage[segment] = str(damage)
+
+    async def read(
+        self,
+        segment: Segment,
+        lists: Sequence[Sequence[Entry]],
+        *,
+        brief: bool = False,
+        patient: bool = False,
+    ) -> list[Batches]:
+        """Each list's batches up to the first that cannot be had; or the reason, if that comes first."""
+        if segment.cold:
+            assert self.tier
+            outcomes = await self.tier.read(self.disk, segment, lists, patient=patient)
+        else:
+            outcomes = await self.disk.run(partial(read_batches, self.disk, segment, lists), brief=brief)
+        for outcome in outcomes:
+            if isinstance(outcome, Corrupt):
+                self.report(segment, outcome)
+        return outcomes
 
     def begin_segment(self, segment: Segment) -> None:
         self.segments += (segment,)
@@ -120,20 +142,28 @@ class Store:
         return part
 
     def _read_part(self, segment: Segment, end: int, kind: type) -> Directory | ClosedIndex:
-        parts: Sequence[bytes | memoryview]
+        count = 1 if kind is Directory else 2
+        parts = (
+            read_stub_index(self.disk, segment, count)
+            if segment.cold
+            else self._read_index(segment, end, count)
+        )
+        directory = Directory(parts[0])
+        return directory if kind is Directory else ClosedIndex(directory, parts[1])
+
+    def _read_index(self, segment: Segment, end: int, count: int) -> Sequence[bytes | memoryview]:
         try:
-            parts = read_index(self.disk, segment, 1 if kind is Directory else 2)
+            return read_index(self.disk, segment, count)
         except (Corrupt, OSError) as error:
             reason = "there is none" if isinstance(error, FileNotFoundError) else error
             logger.warning("rebuilding the index of %s (%s)", segment.name, reason)
             try:
-                parts = rebuilt = self._reindex(self.disk, segment, end)
+                rebuilt = self._reindex(self.disk, segment, end)
             except OSError as error:
                 raise unreadable(segment.name, error) from error
             with suppress(OSError):  # the read can go on without
                 self.save_index(segment, rebuilt)
-        directory = Directory(parts[0])
-        return directory if kind is Directory else ClosedIndex(directory, parts[1])
+            return rebuilt
 
 
 class View:
@@ -181,21 +211,14 @@ class View:
         return max(1, share.bytes * (end - passing.bytes_before) // (end - first.bytes_before))
 
     async def read(self, place: int, entries: Sequence[Entry]) -> list[memoryview]:
-        """The entries' batches up to the first damaged one. Raises Corrupt if that comes first."""
+        """The entries' batches up to the first that cannot be had. Raises the reason if that comes first."""
         [outcome] = await self.read_each(place, [entries])
-        if isinstance(outcome, Corrupt):
+        if isinstance(outcome, Error):
             raise outcome
         return outcome
 
-    async def read_each(
-        self, place: int, lists: Sequence[Sequence[Entry]]
-    ) -> list[list[memoryview] | Corrupt]:
+    async def read_each(self, place: int, lists: Sequence[Sequence[Entry]]) -> list[Batches]:
         """`read` for several lists in one trip to the disk."""
-        disk = self._store.disk
         self._store.reads += 1
         brief = place == self.open and sum(e.size for entries in lists for e in entries) <= BRIEF_READ_BYTES
-        outcomes = await disk.run(lambda: read_batches(disk, self.segments[place], lists), brief=brief)
-        for outcome in outcomes:
-            if isinstance(outcome, Corrupt):
-                self._store.report(self.segments[place], outcome)
-        return outcomes
+        return await self._store.read(self.segments[place], lists, brief=brief)

@@ -93,6 +93,7 @@ class ServerInfo(Struct, frozen=True):
     clock_skew_ms: float | None
     stored_bytes: int | None
     free_bytes: int | None
+    cold_bytes: int | None = None  # in the bucket
 
 
 class Problem(Struct, frozen=True):

@@ -1,0 +1,132 @@
+"""Keeps the bucket in step with the data directory: deletes what no stub names, and notices what is lost."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import closing, suppress
+
+from plait.errors import Corrupt
+from plait.log.local import Local
+from plait.runtime.bucket import BucketError
+from plait.storage.cold.folder import first_folder
+from plait.storage.cold.formats import parts_folder
+from plait.storage.cold.reader import missing
+from plait.storage.cold.tier import Tier
+from plait.storage.journal import DiskFull
+from plait.storage.segments import Segment, cold_number, cold_numbers
+from plait.storage.store import Store
+
+KEYS_AT_A_TIME = 1000
+REST_AFTER_FAILED_WRITE = 5  # times the usual
+
+logger = logging.getLogger("plait")
+
+
+class Collector:
+    def __init__(self, local: Local, tier: Tier) -> None:
+        self._local = local
+        self._state = local.ledger.state
+        self._tier = tier
+        self._survey_at = 0.0
+        self._cleared: set[int] = set()  # removed servers, since the last survey
+        self._troubled = False
+
+    async def run(self) -> None:
+        tier = self._tier
+        with closing(tier.downloads):
+            while True:
+                self._tell()
+                try:
+                    await self._step()
+                except BucketError as error:
+                    tier.write_trouble = str(error)
+                except DiskFull:
+                    tier.write_trouble = f"the disk is too full to note the use of the bucket {tier.bucket}"
+                self._tell()
+                rest = REST_AFTER_FAILED_WRITE if tier.write_trouble and not tier.downloads.trouble else 1
+                await asyncio.sleep(rest * self._local.limits.upkeep_seconds)
+
+    def _tell(self) -> None:
+        tier = self._tier
+        if tier.trouble and not self._troubled:
+            logger.warning("%s; old data stays where it is meanwhile", tier.trouble)
+        elif self._troubled and not tier.trouble:
+            logger.warning("the bucket %s works again", tier.bucket)
+        self._troubled = bool(tier.trouble)
+
+    async def _step(self) -> None:
+        tier, now = self._tier, asyncio.get_running_loop().time()
+        if tier.downloads.trouble:
+            await tier.folder.claims()
+            tier.downloads.trouble = None
+        if now >= self._survey_at or not tier.surveyed:
+            await tier.folder.renew()
+            await self._survey()
+            self._survey_at = now + self._local.limits.cold_survey_seconds
+        elif tier.write_trouble:
+            await tier.folder.renew()
+        tier.write_trouble = None
+        await self._delete_orphans()
+        await self._clear_removed_servers()
+
+    async def _survey(self) -> None:
+        """List the folder. That finds what a crash left, and a write that came after its deletion."""
+        tier, folder, before = self._tier, self._tier.folder.name, self._cold()
+        sizes: Counter[int] = Counter()
+        async for found in tier.bucket.list(parts_folder(folder)):
+            if number := cold_number(found.key.split("/")[-2]):
+                sizes[number] += found.size
+        tier.stored.update(sizes)
+        self._cleared.clear()
+        expected = []
+        for store, segment in before:
+            with suppress(Corrupt):  # the scrub reports it
+                pointer = await tier.pointer(store.disk, segment)
+                if pointer.folder == folder and segment in store.segments:
+                    expected.append(segment.cold)
+                    if sizes[segment.cold] != pointer.size:
+                        where = f"{tier.bucket}/{parts_folder(folder, segment.cold)}"
+                        reason = f"{where} has {sizes[segment.cold]} of its {pointer.size} bytes"
+                        store.report(segment, missing(segment, reason))
+        # If it is another bucket of the same name, to write there would split the log between the two.
+        tier.surveyed = not expected or any(map(sizes.__contains__, expected))
+        if not tier.surveyed:
+            raise BucketError(
+                f"the bucket {tier.bucket} has none of this server's cold data: it has been emptied,"
+                " or the endpoint is wrong"
+            )
+
+    async def _delete_orphans(self) -> None:
+        tier, disk = self._tier, self._local.holdings.main.disk
+        # Once it is no longer being written, a segment either has its stub or never will.
+        orphans = tier.stored - tier.writing - {segment.cold for _, segment in self._cold()}
+        if orphans:
+            orphans -= cold_numbers(await disk.run(disk.names))
+        if orphans:
+            await tier.folder.renew()
+        folder = tier.folder.name
+        for number in sorted(orphans):
+            await self._delete(parts_folder(folder, number))
+            tier.stored.remove(number)
+            tier.pointers.pop(number, None)
+
+    async def _clear_removed_servers(self) -> None:
+        """The others have copied what those held. A copy of a cluster leaves this to the original."""
+        state = self._state
+        if self._tier.folder.is_first and state.me in [server.id for server in state.members()]:
+            for server in list(state.servers.values()):
+                if server.role == "removed" and server.id not in self._cleared:
+                    await self._delete(first_folder(server.token))
+                    self._cleared.add(server.id)
+
+    async def _delete(self, folder: str) -> None:
+        bucket, keys = self._tier.bucket, []
+        async for found in bucket.list(folder):
+            keys.append(found.key)
+            if len(keys) == KEYS_AT_A_TIME:
+                await bucket.delete(keys)
+                keys = []
+        await bucket.delete(keys)
+
+    def _cold(self) -> list[tuple[Store, Segment]]:
+        return self._local.holdings.cold_segments()

@@ -1,0 +1,170 @@
+"""Scripts for cold data in situations that random seeds seldom reach."""
+
+import asyncio
+
+import pytest
+
+from plait.errors import Unavailable
+from plait.log.archive import Wanted
+from tests.simulation import cold, topics
+from tests.simulation.operations import Operations
+from tests.simulation.server import Trap
+from tests.simulation.stage import play, play_alone
+from tests.simulation.test_compaction import LIMITS, Table, run_on
+from tests.simulation.waiting import eventually
+
+KEPT = topics.KEPT[0]
+
+
+def on_drive(server, content):
+    return any(content in inode.cache for inode in server.drive.files.values())
+
+
+def in_bucket(world, content):
+    return [key for key, data in world.bucket.data.items() if content in data]
+
+
+async def append_and_move(world, client, count=40):
+    """Returns values that are on no drive any more."""
+    values = [(await client.append(KEPT)).value for _ in range(count)][: count // 2]
+    await eventually(
+        lambda: not any(on_drive(server, value) for server in world.servers for value in values),
+        "old records stay on disk",
+    )
+    return values
+
+
+async def require_whole(client):
+    assert (await client.read(KEPT, position=0)).outcome == "complete"
+
+
+def test_a_silent_bucket_holds_up_neither_appends_nor_hot_reads_nor_the_freeing_of_space():
+    async def script(world, server, client):
+        await append_and_move(world, client)
+        await server.restart()  # so that nothing is in memory
+        world.bucket.is_silent = True
+        tail = await client.tail()
+        reading = asyncio.create_task(require_whole(client))
+        await asyncio.sleep(4)
+        began = world.now
+        doomed = await client.append(topics.TRIMMED)
+        await client.append(KEPT)
+        assert len((await client.read(KEPT, position=tail)).records) == 1
+        assert world.now - began < 0.5
+        await client.remove(topics.TRIMMED)
+        await eventually(lambda: not on_drive(server, doomed.value), "removed records stay on disk", 10)
+        status = await client.log.status()
+        assert status.writable and [problem.layer for problem in status.problems] == ["bucket"]
+        assert not reading.done()
+        world.bucket.is_silent = False
+        await reading
+
+    play_alone(script, cold_after_ms=0)
+
+
+def test_a_machine_starts_from_cold_segments_while_the_bucket_is_out_of_reach():
+    async def script(world, server, client):
+        await client.log.map("table").put("key", "value")
+        await append_and_move(world, client)
+        [holder] = [name for name, inode in server.drive.files.items() if b"table" in inode.cache]
+        assert holder.endswith(".cold")
+        world.bucket.refuses = True
+        await server.restart()
+        assert await client.log.map("table").get("key") == "value"
+        with pytest.raises(Unavailable, match="old records cannot be read now") as raised:
+            await anext(client.log.read(KEPT))
+        assert raised.value.layer == "bucket"
+
+    play_alone(script, cold_after_ms=0)
+
+
+def test_what_a_crash_leaves_in_the_bucket_is_deleted():
+    async def script(world, server, client):
+        world.bucket.latency_seconds = 0.3
+        for _ in range(30):
+            await client.append(KEPT)
+        await eventually(lambda: in_bucket(world, b"<record") and stubs(server, ".cold.tmp"), "no upload")
+        server.traps.append(Trap(("rename",), 0, "power loss"))
+        await eventually(lambda: cold.orphans(world), "the crash left nothing")
+        await cold.require_tidy_bucket(world)
+        await require_whole(client)
+
+    play_alone(script, cold_after_ms=0)
+
+
+def stubs(server, suffix=".cold"):
+    return [name for name in server.drive.files if name.endswith(suffix)]
+
+
+@pytest.mark.parametrize("at", [0, 40, -40, -1])
+def test_a_single_server_mends_a_damaged_stub_from_the_bucket(at):
+    async def script(world, server, client):
+        await append_and_move(world, client)
+        server.damaged = True
+        damaged = stubs(server)
+        for inode in map(server.drive.files.get, damaged):
+            inode.write(at % len(inode.cache), bytes([inode.cache[at] ^ 1]))
+            inode.sync()
+        await server.restart()
+        await eventually(lambda: not set(damaged) & set(stubs(server)), "a stub is not mended")
+        await require_whole(client)
+        assert not (await client.log.status()).problems
+
+    play_alone(script, cold_after_ms=0)
+
+
+@pytest.mark.parametrize("harm", ["lost", "altered"])
+def test_a_cluster_mends_a_part_from_the_other_copy(harm):
+    async def script(world, cluster, client):
+        value = (await append_and_move(world, client))[0]
+        await eventually(lambda: len(in_bucket(world, value)) == 2 and not cold.orphans(world), "no rest")
+        key = in_bucket(world, value)[0]
+        [owner] = [server for server in world.servers if key.split("/")[-2] in "".join(stubs(server))]
+        owner.damaged = True
+        data = world.bucket.data.pop(key)
+        if harm == "altered":
+            world.bucket.data[key] = data.replace(value, value.upper())
+        await owner.restart()
+        await cluster.until_whole()
+        if harm == "altered":  # only a read can find that out
+            partition = owner.log.state.topics[KEPT].partitions[0]
+            [batches] = await run_on(owner, owner.log.archive.fetch([Wanted(partition, 0, 1, 1)], 1))
+            assert value in bytes(batches[0])
+        await eventually(lambda: owner.has_stored(value), "a part is not mended")
+        await require_whole(client)
+
+    play(script, cold_after_ms=0)
+
+
+@pytest.mark.parametrize("leave", [Operations.drain_and_remove, Operations.lose_server])
+def test_the_cold_data_of_a_server_that_leaves_is_copied_and_its_folder_deleted(leave):
+    async def script(world, cluster, client):
+        values = await append_and_move(world, client)
+        operations = Operations(world, cluster, client)
+        for _ in range(2):  # so that one of the holders goes
+            await eventually(cluster.is_at_full_strength, "a shard stays short")
+            await leave(operations)
+        await eventually(
+            lambda: all(server.has_stored(value) for server in world.servers for value in values),
+            "a record is short of copies",
+        )
+        await cold.require_tidy_bucket(world)
+        assert len({key.split("/")[1] for key in world.bucket.data}) == len(world.servers) == 2
+        assert world.seen["cold annex"]
+        await require_whole(client)
+
+    play(script, servers=4, cold_after_ms=0, copy_after_seconds=0.3)
+
+
+def test_compaction_removes_cold_records_from_every_copy():
+    async def script(world, cluster, client):
+        table = await Table(world, cluster, client).create()
+        await table.put(b"forget me", *(b"key %d" % number for number in range(200)))
+        await eventually(lambda: len(in_bucket(world, b"forget me")) >= 2, "old records stay on disk")
+        await table.delete(b"forget me")
+        await table.put(*(b"key %d" % number for number in range(300)))
+        await eventually(lambda: not in_bucket(world, b"forget me"), "a removed key stays in the bucket")
+        await eventually(lambda: not any(on_drive(s, b"forget me") for s in world.servers), "or on disk")
+        assert {record.key: record.value async for record in client.log.read("table")} == table.model
+
+    play(script, cold_after_ms=0, **LIMITS)
