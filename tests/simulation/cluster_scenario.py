@@ -158,7 +158,7 @@ async def _require_full_strength(world: World, cluster: Cluster, client: Client)
         await asyncio.sleep(0.3)
     for write in world.history.writes.values():
         if write.outcome == "stored" and write.topic in topics.KEPT:
-            copies = sum(server.damaged or server.drive.has_synced(write.value) for server in world.servers)
+            copies = sum(server.damaged or server.has_stored(write.value) for server in world.servers)
             require(copies >= cluster.replicas, "a record is short of copies", write, copies)
 
 

@@ -28,5 +28,5 @@ async def status_once_the_bucket_is_back(world: World, client: Client) -> Status
 
 
 async def require_tidy_bucket(world: World) -> None:
-    if not world.damaged:  # a server that has lost its claim leaves its old folder alone
+    if not world.seen["folder given up"]:  # a server that has lost its claim leaves its old folder alone
         await eventually(lambda: not orphans(world), "orphans stay in the bucket", TIDY_SECONDS)

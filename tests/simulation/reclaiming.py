@@ -33,10 +33,16 @@ async def require_gone(world: World, removed: Collection[str]) -> None:
 
 def _on_disk(world: World, names: Collection[str]) -> list[tuple]:
     writes = world.history.writes
-    return [
-        (str(server.address), name, writes[value])
+    files = [
+        (str(server.address), name, bytes(inode.cache))
         for server in world.servers
         for name, inode in server.drive.files.items()
-        for value in re.findall(VALUE_PATTERN, bytes(inode.cache))
+    ]
+    if not world.seen["folder given up"]:  # a server that has lost its claim leaves its old folder alone
+        files += [("the bucket", key, data) for key, data in world.bucket.data.items()]
+    return [
+        (where, name, writes[value])
+        for where, name, content in files
+        for value in re.findall(VALUE_PATTERN, content)
         if value in writes and writes[value].topic in names  # damage can make up a value
     ]

@@ -3,7 +3,7 @@
 import asyncio
 
 from plait.errors import Corrupt, Unavailable
-from tests.simulation import knobs, topics
+from tests.simulation import cold, knobs, topics
 from tests.simulation.client import Client
 from tests.simulation.faults import Faults
 from tests.simulation.history import require
@@ -56,7 +56,7 @@ async def _after_healing(world: World, client: Client, *, empties: bool) -> None
     for topic in topics.ALL:
         write = await client.append(topic)
         require(write.outcome == "stored", "an append failed after the faults had ended", write)
-    status = await client.log.status()
+    status = await cold.status_once_the_bucket_is_back(world, client)
     require(status.writable and not status.problems, "a healed log has problems", status)
     while (await client.read()).outcome != "complete":  # retention may overtake it
         pass
