@@ -38,28 +38,38 @@ async def require_whole(client):
     assert (await client.read(KEPT, position=0)).outcome == "complete"
 
 
-def test_a_silent_bucket_holds_up_neither_appends_nor_hot_reads_nor_the_freeing_of_space():
-    async def script(world, server, client):
+@pytest.mark.parametrize("stage", [play_alone, play])
+def test_a_silent_bucket_holds_up_neither_appends_nor_hot_reads_nor_the_freeing_of_space(stage):
+    async def script(world, _, client):
         await append_and_move(world, client)
-        await server.restart()  # so that nothing is in memory
+        for server in world.servers:  # so that nothing is in memory
+            await server.restart()
+            await client.append(KEPT)
+        await asyncio.sleep(5)
         world.bucket.is_silent = True
         tail = await client.tail()
         reading = asyncio.create_task(require_whole(client))
-        await asyncio.sleep(4)
-        began = world.now
+        await asyncio.sleep(7)  # each copy is waited for once
+        for count in range(1, 10):
+            began = world.now
+            await client.append(KEPT)
+            assert len((await client.read(KEPT, position=tail)).records) == count
+            assert world.now - began < 0.5
+            await asyncio.sleep(0.7)
         doomed = await client.append(topics.TRIMMED)
-        await client.append(KEPT)
-        assert len((await client.read(KEPT, position=tail)).records) == 1
-        assert world.now - began < 0.5
         await client.remove(topics.TRIMMED)
-        await eventually(lambda: not on_drive(server, doomed.value), "removed records stay on disk", 10)
+        await eventually(
+            lambda: not any(on_drive(s, doomed.value) for s in world.servers),
+            "removed records stay on disk",
+            10,
+        )
         status = await client.log.status()
-        assert status.writable and [problem.layer for problem in status.problems] == ["bucket"]
+        assert status.writable and {problem.layer for problem in status.problems} == {"bucket"}
         assert not reading.done()
         world.bucket.is_silent = False
         await reading
 
-    play_alone(script, cold_after_ms=0)
+    stage(script, cold_after_ms=0)
 
 
 def test_a_machine_starts_from_cold_segments_while_the_bucket_is_out_of_reach():

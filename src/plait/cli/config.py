@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from dataclasses import dataclass, field, fields, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,14 +14,17 @@ from cyclopts import Parameter
 
 from plait.cli.failures import Misuse, describe
 from plait.cli.logs import LogFormat, LogLevel
+from plait.cli.units import parse_duration
 from plait.clocks.detectors import DeadlineDetector
 from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
+from plait.runtime.bucket import open_bucket
 from plait.runtime.etcd_settings import EtcdSettings
 from plait.runtime.secret_files import Reloaded, read_password, read_secret
 from plait.runtime.tls import Contexts, server_contexts
 from plait.server.access import first_user
 from plait.server.settings import DEFAULT_CONNECTIONS, Settings
+from plait.storage.cold.tier import BucketSettings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_DATA = "plait-data"
@@ -73,6 +77,10 @@ class Config:
     """The administrator, as `plait init` makes one. With it, every client must log in."""
     insecure: Annotated[bool | None, Parameter(env_var="PLAIT_INSECURE", negative="--no-insecure")] = None
     """Allow addresses beyond loopback without TLS and login. Whoever reaches one can do anything."""
+    bucket: Annotated[str | None, Parameter(env_var="PLAIT_BUCKET", metavar="URL")] = None
+    """Move old data to this bucket: s3://, gs://, az:// or a path. Credentials come from the environment."""
+    bucket_after: Annotated[str | None, Parameter(env_var="PLAIT_BUCKET_AFTER", metavar="AGE|never")] = None
+    """When data is old; 1d by default. With never, all of it comes back to the disk."""
     etcd: Annotated[str | None, Parameter(env_var="PLAIT_ETCD", metavar="URL[,...]")] = None
     """Join the cluster that this etcd orders, or found it."""
     replicas: Annotated[int | None, Parameter(env_var="PLAIT_REPLICAS", metavar="N")] = None
@@ -133,6 +141,7 @@ class Config:
                 first_user=admin,
                 connections=DEFAULT_CONNECTIONS if self.max_connections is None else self.max_connections,
                 cluster=self._cluster(),
+                bucket=self._bucket(),
             )
         except Invalid as error:
             raise Misuse(str(error)) from None
@@ -145,6 +154,18 @@ class Config:
         if self.etcd is not None and not self.tls_ca:
             raise Misuse("a cluster with TLS needs --tls-ca, by which its servers know each other")
         return server_contexts(self.tls_cert, self.tls_key, self.tls_ca or None, member=self.etcd is not None)
+
+    def _bucket(self) -> BucketSettings | None:
+        if self.bucket is None:
+            if self.bucket_after is not None:
+                raise Misuse("bucket-after says when data moves to a bucket, so it needs --bucket")
+            return None
+        if self.bucket_after is None:
+            return BucketSettings(open_bucket(self.bucket))
+        age = None if self.bucket_after == "never" else parse_duration(self.bucket_after)
+        return BucketSettings(
+            open_bucket(self.bucket), None if age is None else age // timedelta(milliseconds=1)
+        )
 
     def _cluster(self) -> ClusterSettings | None:
         if self.etcd is None:
@@ -200,6 +221,8 @@ def load(path: Path) -> Config:
     paths: dict[str, Any] = {
         name: str(path.parent / Path(table[name]).expanduser()) for name in _PATHS if table.get(name)
     }
+    if config.bucket and "://" not in config.bucket:
+        paths["bucket"] = str(path.parent / Path(config.bucket).expanduser())
     return replace(config, **paths)
 
 

@@ -7,11 +7,12 @@ store of its own, an annex, since its records fall between those already sealed 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from plait.errors import Corrupt, Error, Invalid
+from plait.errors import Corrupt, Error, Invalid, Unavailable
 from plait.log import partition_reads, transactions
 from plait.log import queries as q
 from plait.log.recovery import reindex
 from plait.log.state import Partition, State
+from plait.runtime.bucket import BucketError
 from plait.storage.annex import Annex, annexed_shards
 from plait.storage.batches import Batches
 from plait.storage.cold.tier import Tier
@@ -62,7 +63,10 @@ class Holdings:
         return self.main
 
     async def answer(self, query: q.Query[Reply]) -> Reply:
-        return cast(Reply, await self._answer(query))
+        try:
+            return cast(Reply, await self._answer(query))
+        except BucketError as error:  # as NotNow, another server would ask again, and hold up its readers
+            raise Unavailable(str(error), "bucket") from None
 
     async def fetch(self, query: q.Fetch) -> list[Batches]:
         """The stays are all in one store."""

@@ -248,7 +248,9 @@ class Rewriter:
             folder = (await self._tier.pointer(self._store.disk, segment)).folder
         now = asyncio.get_running_loop().time()
         dead_since, stray_bytes = now if lingering else None, sum(stray.bytes for stray in strays)
-        census = Census(live, dead, batches, scattered, now, dead_since, stray_bytes, movable, newest_ms, folder)
+        census = Census(
+            live, dead, batches, scattered, now, dead_since, stray_bytes, movable, newest_ms, folder
+        )
         if before:
             census.settled = before.dead_bytes == dead
             census.since = before.since if before.scattered else now

@@ -50,13 +50,13 @@ async def serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, 
 
 async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready, stop: asyncio.Event) -> None:
     try:
-        local = await Local.open(runtime, disk, settings.limits)
+        local = await Local.open(runtime, disk, settings.limits, settings.bucket)
     except DamagedJournal as damage:
         if not settings.cluster:
             advice = "restore the directory from a copy, or give up what follows with `plait truncate`"
             raise Corrupt(f"{damage}; {advice}") from None
         await salvage(runtime, disk, settings.cluster, settings.limits, damage)
-        local = await Local.open(runtime, disk, settings.limits)
+        local = await Local.open(runtime, disk, settings.limits, settings.bucket)
     member = None
     incarnations = await disk.run(lambda: read_incarnations(disk))
     if settings.cluster:

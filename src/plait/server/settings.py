@@ -8,6 +8,7 @@ from plait.errors import Invalid
 from plait.log.shards import MAX_OPEN_SHARDS
 from plait.runtime.secret_files import Reloaded
 from plait.runtime.tls import Contexts
+from plait.storage.cold.tier import BucketSettings
 from plait.storage.limits import Limits
 from plait.wire.address import DEFAULT_ADDRESS, Address
 from plait.wire.users import User
@@ -28,6 +29,7 @@ class Settings:
     connections: int = DEFAULT_CONNECTIONS
     cluster: ClusterSettings | None = None
     limits: Limits = field(default_factory=Limits)
+    bucket: BucketSettings | None = None
 
     def __post_init__(self) -> None:
         if self.cluster and (self.advertise or self.listen).host in ("0.0.0.0", "::"):

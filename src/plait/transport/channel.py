@@ -148,7 +148,9 @@ class Channel:
                         doubts.append(reply)
                     if isinstance(reply, NotNow | OutcomeUnknown):
                         cause = reply
-                        self.turn_away(link, str(reply))
+                        # The bucket is no nearer to another server, and other calls share the link.
+                        if not (isinstance(reply, NotNow) and reply.layer == "bucket"):
+                            self.turn_away(link, str(reply))
                     elif reply is not _LOST:
                         break
                     await asyncio.sleep(delay)

@@ -10,14 +10,13 @@ import logging
 import re
 from contextlib import closing
 from functools import partial
-from random import Random
 
 import msgspec
 from msgspec.structs import replace
 
 from plait.errors import Corrupt
 from plait.runtime.bucket import Bucket
-from plait.runtime.seams import Disk
+from plait.runtime.seams import Disk, Runtime
 from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, DamagedHeader, Kind, encode_file, write_file
 from plait.storage.journal import running_out_of_space
 
@@ -55,10 +54,10 @@ def read_claim(disk: Disk) -> Claim | None:
 
 
 class Folder:
-    def __init__(self, bucket: Bucket, disk: Disk, random: Random, owner: int, claim: Claim | None) -> None:
+    def __init__(self, bucket: Bucket, disk: Disk, runtime: Runtime, owner: int, claim: Claim | None) -> None:
         self._bucket = bucket
         self._disk = disk
-        self._random = random
+        self._random = random = runtime.random
         self._first = first_folder(owner)
         self._renewing = asyncio.Lock()
         self._claim = claim or Claim("", disk.identity(), self._first, 0, random.getrandbits(64))

@@ -123,7 +123,7 @@ async def open_tier(
         if cold:
             raise Invalid(f"{disk} has moved old data to {known}, so it needs --bucket with that URL")
         return None
-    tier = Tier(settings, runtime, Folder(settings.bucket, disk, runtime.random, owner, claim), limits)
+    tier = Tier(settings, runtime, Folder(settings.bucket, disk, runtime, owner, claim), limits)
     if cold and not (claim and claim.bucket == str(tier.bucket)):
         reason = "does not have it"
         try:
