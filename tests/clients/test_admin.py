@@ -188,7 +188,7 @@ def test_kafka_python_looks_around(server, log, raw):
         [size] = [p["partition_size"] for topic in folder["topics"] for p in topic["partitions"]]
         assert size == log.describe_topic("t").partitions[0].bytes
         assert not admin.list_partition_reassignments()
-    for ended, state in enumerate(["Ongoing", "Empty"]):
+    for ended, state in enumerate(["Ongoing", "CompleteCommit"]):
         [found] = raw.call(sample_request("DescribeTransactions", 0, scene)).transaction_states
         assert (found.transaction_state, found.producer_id) == (state, scene.producer)
         assert len(raw.call(sample_request("ListTransactions", 0, scene)).transaction_states) == 1 - ended

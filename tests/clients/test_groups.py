@@ -165,9 +165,11 @@ class Member:
         self.ask_to_join()
         return self.joined()
 
-    def sync(self, **assignments):
+    def sync(self, protocol_name=None, **assignments):
         return self.raw.call(
-            protocol.SyncGroupRequest(version=3, assignments=list(assignments.items()), **self._who())
+            protocol.SyncGroupRequest(
+                version=5, protocol_name=protocol_name, assignments=list(assignments.items()), **self._who()
+            )
         )
 
     def beat(self):
@@ -235,6 +237,7 @@ def test_only_the_present_generation_commits(member, log):
     first.join()
     first.sync(**{second.joined().member_id: b"yours"})
     assert second.sync().assignment == b"yours"
+    assert second.sync(protocol_name="another").error_code == Code.INCONSISTENT_GROUP_PROTOCOL
     first.generation -= 1
     assert (first.commit(3), outsider.commit(4)) == (Code.ILLEGAL_GENERATION, Code.UNKNOWN_MEMBER_ID)
     assert log.describe_group("g").offsets[0].offset == 2

@@ -188,6 +188,18 @@ def test_an_empty_transaction_and_a_repeated_end_succeed(raw, log):
     assert (writer.end(True), writer.end(True), values(log)) == (0, 0, [b"a"])
 
 
+@pytest.mark.parametrize(("commit", "state"), [(True, "CompleteCommit"), (False, "CompleteAbort")])
+def test_a_transaction_cannot_be_ended_the_other_way_afterwards(raw, server, commit, state):
+    writer = Writer(raw)
+    assert (writer.begin(), writer.produce(b"a"), writer.end(commit)) == (0, 0, 0)
+    server.kill()
+    server.start()
+    with RawClient(server.address) as writer._raw:
+        assert (writer.end(not commit), writer.end(commit)) == (Code.INVALID_TXN_STATE, Code.NONE)
+        [found] = writer._raw.call(CLASSES["ListTransactionsRequest"](version=0)).transaction_states
+    assert found.transaction_state == state
+
+
 def test_a_late_batch_is_refused_and_hangs_nothing(raw, log, server):
     writer = Writer(raw)
     writer.begin()
@@ -272,3 +284,5 @@ def test_bad_arguments_are_refused(raw):
     assert writer.begin() == Code.INVALID_PRODUCER_ID_MAPPING
     writer._timeout_ms = 1 << 30
     assert writer.init() == Code.INVALID_TRANSACTION_TIMEOUT
+    writer.epoch = -1
+    assert writer.init() == Code.INVALID_REQUEST

@@ -1,6 +1,7 @@
 """The records inside a batch. This is the one adapter to aiokafka's compiled builder and parser."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from operator import attrgetter, ne
 from typing import Any
@@ -80,7 +81,7 @@ def check_batch(batch: memoryview, *, keyed: bool = False) -> tuple[BatchHeader,
     header = check_header(batch)
     plain = uncompressed(batch)
     if uniform.value_size(plain, header.count, any_times=True) is None:
-        _check_records(header, memoryview(b"".join((plain, _SLACK)))[: len(plain)])
+        _check_records(header, plain)
     if keyed and None in map(_key, records(plain)):
         raise Invalid("the topic is compacted, so every record needs a key")
     if header.max_timestamp < header.first_timestamp:
@@ -89,12 +90,20 @@ def check_batch(batch: memoryview, *, keyed: bool = False) -> tuple[BatchHeader,
     return header, batch, len(plain)
 
 
-def _check_records(header: BatchHeader, plain: memoryview) -> None:
+@contextmanager
+def untrusted_records(plain: memoryview) -> Iterator[Iterator[RawRecord]]:
+    """Those of any uncompressed batch. If they turn out to be malformed, the block raises Corrupt."""
     try:
-        misnumbered = any(map(ne, map(_offset, _parse(plain)), count(header.base_offset)))
+        yield _parse(memoryview(b"".join((plain, _SLACK)))[: len(plain)])
     except (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError) as error:
         reason = error.args[0] if isinstance(error, CorruptRecordException) else "a malformed field"
-        raise Corrupt(f"the batch does not hold the {header.count} records it declares: {reason}") from None
+        declared = read_header(plain).count
+        raise Corrupt(f"the batch does not hold the {declared} records it declares: {reason}") from None
+
+
+def _check_records(header: BatchHeader, plain: memoryview) -> None:
+    with untrusted_records(plain) as found:
+        misnumbered = any(map(ne, map(_offset, found), count(header.base_offset)))
     if misnumbered:
         raise Invalid("the batch's records are not numbered 0, 1, 2 and so on")
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from aiokafka.errors import CorruptRecordException
-
 from plait.errors import Corrupt, Invalid
 from plait.wire import batch as b
 from plait.wire import records
@@ -124,9 +122,7 @@ def _may_go_whole(header: b.BatchHeader) -> bool:
 
 
 def _repack(plain: memoryview, offset: int, packer: Packer) -> None:
-    try:
-        for record in records.records(plain):
+    with records.untrusted_records(plain) as found:
+        for record in found:
             if record.offset >= offset:
                 packer.add(records.timestamp_of(record), record.key, record.value, record.headers)
-    except (CorruptRecordException, ValueError) as error:
-        raise Corrupt(f"a record is malformed: {error}") from None

@@ -71,12 +71,7 @@ class Coordinator:
                     raise Rejected("the producer has no transaction open", Code.INVALID_TXN_STATE)
                 self.staged.setdefault(step.transaction, []).append(command.offsets)
             case c.Decide():
-                self.writers.check(command.writer).used_ms = step.time_ms
-                if step.transaction:
-                    step.decide(commit=command.commit)
-                    for offsets in self.staged.pop(step.transaction, ()):
-                        if command.commit:
-                            self._set_offsets(offsets, step)
+                self._decide(command, step)
             case c.InitWriter():
                 return self.writers.init(command, step.time_ms)
             case Join() | Sync() | Leave() | c.StopWaiting():
@@ -124,6 +119,18 @@ class Coordinator:
         yield from (_Part(writer=writer) for writer in self.writers.all.values())
         for transaction, staged in self.staged.items():
             yield from (_Part(staged=(transaction, offsets)) for offsets in staged)
+
+    def _decide(self, command: c.Decide, step: Step) -> None:
+        writer = self.writers.check(command.writer)
+        writer.used_ms = step.time_ms
+        if step.transaction:
+            step.decide(commit=command.commit)
+            writer.committed = command.commit
+            for offsets in self.staged.pop(step.transaction, ()):
+                if command.commit:
+                    self._set_offsets(offsets, step)
+        elif writer.committed not in (None, command.commit):  # such as an abort after a commit in doubt
+            raise Rejected("the transaction has already ended the other way", Code.INVALID_TXN_STATE)
 
     def _change_membership(self, command: Join | Sync | Leave | c.StopWaiting, step: Step) -> None:
         if isinstance(command, c.StopWaiting):

@@ -96,7 +96,7 @@ class CoordinatorService(Service):
 
     async def sync(self, call: g.Sync, seconds: float) -> bytes | None:
         """The member's assignment, once the leader has given it."""
-        group, member = await self._present(call.who)
+        group, member = await self.present(call.who)
         if member.id == group.leader and group.phase == "CompletingRebalance":
             await self.host.submit(call)
 
@@ -109,7 +109,7 @@ class CoordinatorService(Service):
 
     async def beat(self, who: g.Who) -> None:
         self._log.order.check_following()
-        group, _ = await self._present(who)
+        group, _ = await self.present(who)
         group.check_not("PreparingRebalance")
 
     async def commit(
@@ -139,6 +139,16 @@ class CoordinatorService(Service):
         ]
         return g.Positions(reports.offsets_of(self._log, group) if group else {}, undecided)
 
+    async def present(self, who: g.Who) -> tuple[Group, Member]:
+        """Only a refusal needs fresh state: whatever a member then does is checked when it is applied."""
+        try:
+            member = (group := self.machine.group_of(who)).current_member(who)
+        except Rejected:
+            await self.host.fresh()
+            member = (group := self.machine.group_of(who)).current_member(who)
+        self._timers.hear(who)
+        return group, member
+
     def _sift(self, call: g.Commit) -> tuple[dict[str, TopicOffsets], Refused]:
         good: dict[str, TopicOffsets] = {}
         refused: Refused = []
@@ -152,16 +162,6 @@ class CoordinatorService(Service):
                 else:
                     good.setdefault(topic, TopicOffsets(topic_id, {})).partitions[index] = committed
         return good, refused
-
-    async def _present(self, who: g.Who) -> tuple[Group, Member]:
-        """Only a refusal needs fresh state: whatever a member then does is checked when it is applied."""
-        try:
-            member = (group := self.machine.group_of(who)).current_member(who)
-        except Rejected:
-            await self.host.fresh()
-            member = (group := self.machine.group_of(who)).current_member(who)
-        self._timers.hear(who)
-        return group, member
 
     async def _wait(self, who: g.Who, outcome: Callable[[Group], T | None], seconds: float) -> T | None:
         loop = asyncio.get_running_loop()

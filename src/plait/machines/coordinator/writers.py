@@ -18,6 +18,7 @@ class WriterState(Struct, array_like=True, gc=False):
     timeout_ms: int
     used_ms: int
     renewed: Writer | None = None  # the epoch that asked for the current one, and may ask again
+    committed: bool | None = None  # how this epoch last ended a transaction
 
 
 class Writers:
@@ -61,7 +62,7 @@ class Writers:
         state = self._by_producer.get(transaction.producer)
         if state and state.current.epoch == transaction.epoch:
             state.current = Writer(state.current.name, transaction.producer, transaction.epoch + 1)
-            state.renewed = None
+            state.renewed = state.committed = None
 
     def idle(self, time_ms: int) -> list[Writer]:
         return [state.current for state in self.all.values() if state.used_ms + WRITER_IDLE_MS <= time_ms]

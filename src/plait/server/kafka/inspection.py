@@ -16,7 +16,8 @@ from plait.wire.kafka.codes import Code, coordinator_code_of
 
 LOG_DIR = "/plait"  # stands for the data directory, whose path is no business of clients
 _BROKERS = 1  # a type of endpoint; the other is Kafka's controllers
-# Plait reports the first two. The others are valid in a filter.
+_ENDINGS = {None: "Empty", True: "CompleteCommit", False: "CompleteAbort"}
+# All are valid in a filter.
 _TRANSACTION_STATES = (
     "Empty",
     "Ongoing",
@@ -120,7 +121,7 @@ class Inspection:
 
     def _transaction(self, writer: WriterState) -> m.TransactionState:
         who = writer.current
-        state = "Ongoing" if who.producer in self._state.transactions else "Empty"
+        state = "Ongoing" if who.producer in self._state.transactions else _ENDINGS[writer.committed]
         return m.TransactionState(who.name, Code.NONE, state, writer.timeout_ms, who.producer, who.epoch)
 
     def _in_detail(self, writer: WriterState) -> m.TransactionState:

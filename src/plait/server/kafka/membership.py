@@ -83,6 +83,10 @@ class Membership:
         call = g.Sync(who, {given.member_id: given.assignment for given in request.assignments})
         try:
             service = await coordinator(self._hosts)
+            group, _member = await service.present(who)
+            expected = ((request.protocol_type, group.protocol_type), (request.protocol_name, group.protocol))
+            if any(theirs not in (None, ours) for theirs, ours in expected):
+                return m.SyncGroupReply(Code.INCONSISTENT_GROUP_PROTOCOL)
             assignment = await service.sync(call, math.inf)
             group = service.machine.group_of(who)
         except Error as error:

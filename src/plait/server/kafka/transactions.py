@@ -8,12 +8,14 @@ from plait.log.log import Log
 from plait.machines.coordinator.commands import Writer
 from plait.machines.hosts import Hosts
 from plait.server.kafka.calls import Caller, Handlers, coordinator
+from plait.wire.batch import NO_PRODUCER
 from plait.wire.kafka import group_messages as m
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, coordinator_code_of
 
 # Earlier versions know PRODUCER_FENCED by an older code.
 _FIRST_FENCED, _FIRST_FENCED_IN_INIT = 2, 4
+_NO_EPOCH = -1
 
 
 class Transactions:
@@ -31,6 +33,8 @@ class Transactions:
     async def _init(self, request: m.InitProducerIdRequest, caller: Caller) -> m.InitProducerIdReply:
         if request.transactional_id is None:
             return m.InitProducerIdReply(Code.NONE, self._random.getrandbits(63), 0)
+        if (request.producer_id == NO_PRODUCER) != (request.producer_epoch == _NO_EPOCH):
+            return m.InitProducerIdReply(Code.INVALID_REQUEST)
         asker = Writer(request.transactional_id, request.producer_id, request.producer_epoch)
         try:
             service = await coordinator(self._hosts)

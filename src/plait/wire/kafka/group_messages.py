@@ -95,6 +95,8 @@ class SyncGroupRequest(Request):
     generation_id: int
     member_id: str
     assignments: list[Assignment]
+    protocol_type: str | None = None
+    protocol_name: str | None = None
     group_instance_id: str | None = None
 
 

@@ -67,8 +67,8 @@ class Reader:
 
     def skip_tags(self) -> None:
         """No version that is served has a tagged field in its request."""
-        if self._flexible:
-            for _ in range(self._admit(self._varint())):
+        if self._flexible and (tags := self._varint()):
+            for _ in range(self._admit(tags)):
                 self._varint()
                 self.take(self._varint())
 

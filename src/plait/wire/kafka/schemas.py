@@ -4,7 +4,8 @@ They write the replies. Requests are read by their schemas but not by their deco
 negative lengths and overlooks missing bytes.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from struct import Struct
 from typing import Any
 
@@ -44,6 +45,8 @@ _HEADER_BYTES = 8  # key, version and correlation id
 _REPETITIVE = frozenset({Api.Heartbeat, Api.AddPartitionsToTxn, Api.AddOffsetsToTxn, Api.EndTxn})
 REMEMBERED_MESSAGES = 2048
 MAX_REMEMBERED_BYTES = 512
+
+_Parser = Callable[[Reader], Any]
 
 
 def decode_request(api: Api, version: int, frame: memoryview) -> tuple[Request, str]:
@@ -103,7 +106,7 @@ def find(key: int, version: int) -> tuple[Any, Any] | None:
 
 def read_fields(schema: Any, version: int, frame: memoryview) -> tuple[dict[str, Any], Reader]:
     reader = Reader(frame, flexible=schema.flexible_version_q(version))
-    return _read_struct(reader, schema._struct, version), reader
+    return _request_parser(schema, version)(reader), reader
 
 
 def frame_reply(schema: Any, version: int, correlation: int, fields: dict[str, Any]) -> bytes:
@@ -122,23 +125,38 @@ def _build(kind: Any, version: int, fields: dict[str, Any]) -> Any:
     return kind(version=version, **values)
 
 
-def _read_struct(reader: Reader, struct: Any, version: int) -> dict[str, Any]:
-    fields = {field.name: _read(reader, field, version) for field in struct.untagged_fields(version)}
-    reader.skip_tags()
-    return fields
+@cache
+def _request_parser(schema: Any, version: int) -> _Parser:
+    """A schema is gone through once, and not for each item of each request."""
+    return _struct_parser(schema._struct, version)
 
 
-def _read(reader: Reader, field: Any, version: int) -> Any:
+def _struct_parser(struct: Any, version: int) -> _Parser:
+    parsers = [(field.name, _parser(field, version)) for field in struct.untagged_fields(version)]
+
+    def parse(reader: Reader) -> dict[str, Any]:
+        fields = {name: parser(reader) for name, parser in parsers}
+        reader.skip_tags()
+        return fields
+
+    return parse
+
+
+def _parser(field: Any, version: int) -> _Parser:
     if field.is_array():
-        count = reader.optional_count() if field.nullable_for_version_q(version) else reader.count()
-        return None if count is None else [_read(reader, field.array_of, version) for _ in range(count)]
+        item = _parser(field.array_of, version)
+        count = Reader.optional_count if field.nullable_for_version_q(version) else Reader.count
+        return lambda reader: None if (n := count(reader)) is None else [item(reader) for _ in range(n)]
     if field.is_struct():
-        null = field.nullable_for_version_q(version) and reader.unpack(_NUMBERS["int8"])[0] < 0
-        return None if null else _read_struct(reader, field, version)
+        struct = _struct_parser(field, version)
+        if field.nullable_for_version_q(version):
+            return lambda reader: None if reader.unpack(_NUMBERS["int8"])[0] < 0 else struct(reader)
+        return struct
     if field.type_str == "string":
-        return reader.optional_string() if field.nullable_for_version_q(version) else reader.string()
+        return Reader.optional_string if field.nullable_for_version_q(version) else Reader.string
     if field.type_str in ("bytes", "records"):
-        return reader.blob()
+        return Reader.blob
     if field.type_str == "uuid":
-        return reader.take(_UUID_BYTES).hex()
-    return reader.unpack(_NUMBERS[field.type_str])[0]
+        return lambda reader: reader.take(_UUID_BYTES).hex()
+    layout = _NUMBERS[field.type_str]
+    return lambda reader: layout.unpack(reader.take(layout.size))[0]
