@@ -129,33 +129,40 @@ class Objects:
         space, growth = self.space, 0
         new: dict[str, o.Kind] = {}
         for op in writes:
-            if not isinstance(op, o.Enqueue):
+            if isinstance(op, o.Put):
                 space.leases.check_fence(op.fence)
-            if isinstance(op, o.Check):
-                continue
-            kind = op.kind if isinstance(op, o.Put) else Queue.kind
-            if space.find(op.name, kind) is None and new.setdefault(op.name, kind) != kind:
-                raise WrongType(f"the name {op.name!r} cannot be both a {new[op.name]} and a {kind}")
-            if isinstance(op, o.Enqueue):
+                self._check_name(op.name, op.kind, new)
+                for key, value in op.items:
+                    if value is not None:
+                        growth += len(key) + len(value) + ENTRY_OVERHEAD_BYTES
+                        if op.kind == "counter":
+                            _check_count(value)
+            elif isinstance(op, o.Enqueue):
+                self._check_name(op.name, Queue.kind, new)
                 growth += sum(weight(b"", value) for value in op.values)
-                continue
-            for key, value in op.items:
-                if value is not None:
-                    growth += len(key) + len(value) + ENTRY_OVERHEAD_BYTES
-                    if kind == "counter":
-                        _check_count(value)
+            else:
+                space.leases.check_fence(op.fence)
         if growth > space.free_bytes:  # only then is it worth looking up what they replace
             for op in writes:
                 if isinstance(op, o.Put) and (table := space.find(op.name, op.kind)):
                     growth -= sum(weight(key, table.get(key)) for key, _ in op.items)
+        elif not new:
+            return
         space.check_room(len(new), growth)
+
+    def _check_name(self, name: str, kind: o.Kind, new: dict[str, o.Kind]) -> None:
+        if self.space.find(name, kind) is None and new.setdefault(name, kind) != kind:
+            raise WrongType(f"the name {name!r} cannot be both a {new[name]} and a {kind}")
 
     def _put(self, op: o.Put, step: Step) -> int:
         space = self.space
         table = space.objects.get(op.name) or space.add(Table(op.name, op.kind))
         assert isinstance(table, Table)
         deadline = None if op.ttl_ms is None else step.wall_ms + op.ttl_ms
-        return sum([space.tables.put(table, key, value, deadline) for key, value in op.items])
+        found = 0
+        for key, value in op.items:
+            found += space.tables.put(table, key, value, deadline)
+        return found
 
     def _add(self, op: o.Add) -> int:
         table = self.space.find(op.name, "counter")
