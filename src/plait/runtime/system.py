@@ -8,7 +8,8 @@ from collections.abc import Callable
 from random import SystemRandom
 
 from plait.runtime.seams import Listener
-from plait.runtime.tls_listener import TlsListener
+from plait.runtime.tls_listener import Handshakes
+from plait.runtime.tls_stream import TlsStream
 
 LISTEN_BACKLOG = 1024
 REUSED_BUFFER_BYTES = 16 << 20
@@ -46,15 +47,10 @@ class SystemRuntime:
         loop = asyncio.get_running_loop()
         if is_socket_path(host):
             return _Listener(await loop.create_unix_server(accept, host), 0)
-        if self._accepting:
-            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            sockets = [
-                socket.create_server(address[:2], family=family, backlog=LISTEN_BACKLOG)
-                for family, address in dict.fromkeys((entry[0], entry[4]) for entry in found)
-            ]
-            return TlsListener(sockets, accept, self._accepting)
-        server = await loop.create_server(accept, host, port, backlog=LISTEN_BACKLOG)
-        return _Listener(server, server.sockets[0].getsockname()[1])
+        handshakes = Handshakes(accept, self._accepting) if self._accepting else None
+        begin = handshakes.begin if handshakes else accept
+        server = await loop.create_server(begin, host, port, backlog=LISTEN_BACKLOG)
+        return _Listener(server, server.sockets[0].getsockname()[1], handshakes)
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
         loop = asyncio.get_running_loop()
@@ -63,10 +59,17 @@ class SystemRuntime:
         elif self._dialing is None:
             await loop.create_connection(lambda: protocol, host, port)
         else:
+            stream = TlsStream(self._dialing(), lambda: protocol, host)
+            await loop.create_connection(lambda: stream, host, port)
             try:
-                await loop.create_connection(lambda: protocol, host, port, ssl=self._dialing())
-            except ConnectionResetError:
-                raise OSError("it hung up on TLS, so it may have no certificate") from None
+                failure = await asyncio.shield(stream.handshake)
+            except asyncio.CancelledError:
+                stream.abort()
+                raise
+            if isinstance(failure, ConnectionResetError):
+                raise OSError("it hung up on TLS, so it may have no certificate")
+            if failure:
+                raise failure
 
     def connect_blocking(self, host: str, port: int, timeout: float) -> socket.socket:
         if is_socket_path(host):
@@ -80,9 +83,12 @@ class SystemRuntime:
 
 
 class _Listener:
-    def __init__(self, server: asyncio.Server, port: int) -> None:
+    def __init__(self, server: asyncio.Server, port: int, handshakes: Handshakes | None = None) -> None:
+        self._handshakes = handshakes
         self.port = port
         self._server = server
 
     def close(self) -> None:
         self._server.close()
+        if self._handshakes:
+            self._handshakes.close()
