@@ -41,6 +41,7 @@ class Server(ABC):
 class Plait(Server):
     name = "Plait"
     etcd: str = ""
+    http: str = "off"
 
     @property
     def durability(self) -> str:
@@ -48,7 +49,7 @@ class Plait(Server):
 
     def prepare(self, folder: Path, port: int) -> list[str]:
         script = Path(sysconfig.get_path("scripts"), "plait")
-        options = ["--listen", f"{HOST}:{port}", "--http", "off"]
+        options = ["--listen", f"{HOST}:{port}", "--http", self.http]
         options += ["--etcd", self.etcd, "--replicas", str(COPIES)] if self.etcd else ["--shards", "4"]
         return [str(script), "serve", "--data", str(folder / "data"), *options]
 

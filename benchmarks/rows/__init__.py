@@ -8,6 +8,7 @@ from benchmarks.results import Outcome
 from benchmarks.rows import (
     big_map,
     cluster,
+    dashboard,
     file_cache,
     groups,
     kafka_client,
@@ -46,6 +47,7 @@ ROWS = {
     "groups": Row("Kafka's Java consumer in a group, with Kafka not syncing", groups.consumption),
     "transactions": Row("Transactions, with both sides syncing; a record is one", groups.transactions),
     "crowd": Row("10,000 partitions and 1,000 connections", groups.crowd),
+    "dashboard": Row("What an open dashboard and scrapes cost", dashboard.cost),
     "F1": Row("Warm reads through the file cache; a record is a call", file_cache.warm),
     "F1-cold": Row("First reads through the file cache; a record is a file", file_cache.cold),
     "F1-tree": Row("The file cache's memory over a million files", file_cache.many_files),

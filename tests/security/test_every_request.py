@@ -17,6 +17,7 @@ from plait.wire import messages as m
 from plait.wire import native
 from plait.wire import objects as o
 from plait.wire import users as u
+from plait.wire.counts import GetCounts
 from plait.wire.kafka.apis import SERVED, Api
 from plait.wire.kafka.codes import Code
 from plait.wire.topics import Retention
@@ -75,6 +76,7 @@ def forbidden_requests(world):
         m.AddShard(1),
         m.FinalizeShard(0),
         m.GetStatus(),
+        GetCounts(),
         m.SetServerRole(0, "removed"),
         m.Recover([]),
         b.HoldForBackup(1, 0, tables=True),

@@ -49,6 +49,7 @@ from plait.transport.channel import Channel, Closed
 from plait.wire import groups as g
 from plait.wire import messages as m
 from plait.wire import objects as o
+from plait.wire.counts import Counts, GetCounts
 from plait.wire.kafka.codes import Code
 from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
 
@@ -440,8 +441,13 @@ class AsyncLog(AsyncNamespace):
         """Close a shard for good, and move its partitions to the others. Its records stay readable."""
         return await self._channel().call(m.FinalizeShard(as_natural("shard", shard)), changes=True)
 
-    async def status(self) -> m.Status:
-        return await self._channel().call(m.GetStatus())
+    async def status(self, server: str | None = None) -> m.Status:
+        """As the server at an address sees it, or else any."""
+        return await self._channel_to(server).call(m.GetStatus())
+
+    async def counts(self, server: str | None = None) -> Counts:
+        """What the server at an address, or else any, has counted since it started."""
+        return await self._channel_to(server).call(GetCounts())
 
     # A cluster's servers, which `status` lists
 
@@ -549,6 +555,9 @@ class AsyncLog(AsyncNamespace):
 
     def _channel(self) -> Channel:
         return self._live().servers.any
+
+    def _channel_to(self, server: str | None) -> Channel:
+        return self._live().servers.channel(server) if server else self._channel()
 
     async def _set_role(self, server: int, role: Literal["active", "draining", "removed"]) -> None:
         await self._channel().call(m.SetServerRole(as_natural("server", server), role), changes=True)

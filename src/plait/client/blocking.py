@@ -316,6 +316,7 @@ class Log(Namespace):
     add_shard = _blocking(AsyncLog.add_shard)
     finalize_shard = _blocking(AsyncLog.finalize_shard)
     status = _blocking(AsyncLog.status)
+    counts = _blocking(AsyncLog.counts)
     drain_server = _blocking(AsyncLog.drain_server)
     undrain_server = _blocking(AsyncLog.undrain_server)
     remove_server = _blocking(AsyncLog.remove_server)

@@ -96,6 +96,7 @@ class Member:
     async def stop(self) -> None:
         """Hand over first, so that no client has to notice that the server is gone."""
         state = self._state
+        logger.info("stopping, and handing over first", extra={"event": "stopping"})
         self._leaving = True
         self._peers.spread_news()
         self._sequencing.review()
@@ -107,6 +108,13 @@ class Member:
                     and (state.servers[state.me].up or any(map(state.knows_end_of, state.moving.values())))
                 ):
                     await asyncio.sleep(HEARTBEAT_SECONDS / 10)
+        if self._replica.joined and state.servers[state.me].up:
+            logger.warning(
+                "could not hand over; the others will treat this as a crash",
+                extra={"event": "not_handed_over"},
+            )
+        elif self._replica.joined:
+            logger.info("handed over", extra={"event": "handed_over", "cut": state.head.cut})
         self._local.scribe.stop()
 
     async def _take_part(self) -> None:

@@ -32,10 +32,10 @@ class Access:
     def __init__(
         self, server: Address, settings: Settings, log: Log, loop: asyncio.AbstractEventLoop
     ) -> None:
-        self.server = str(server)
         self._address = (
             settings.advertise if settings.advertise and settings.cluster and settings.tls else server
         )
+        self.server = str(self._address)
         self._loop = loop
         self._encrypted = (tls := settings.tls) is not None
         self._runtime = SystemRuntime((lambda: tls().visiting) if tls else None)

@@ -3,15 +3,19 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import TypeVar, get_args
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 import plait
 from plait.dashboard.messages import Response
+from plait.dashboard.reports import all_jobs
 from plait.errors import Layer
+from plait.jobs.summary import JobInfo
+from plait.wire.counts import BOUNDS_SECONDS, Counts
 
 T = TypeVar("T")
 
@@ -29,9 +33,11 @@ class _Scrape(Collector):
 async def scrape(log: plait.AsyncLog, server: str) -> Response:
     """A part that cannot be read is left out, since the others matter most during an outage."""
     parts = {
-        "cluster": _part(log.status(), _of_cluster),
+        "server": _part(log.counts(server), _of_server),
+        "cluster": _part(log.status(server), _of_cluster),
         "topics": _part(log.topics(), _of_topics),
         "groups": _part(log.groups(), _of_groups),
+        "jobs": _part(all_jobs(log), _of_jobs),
     }
     found = dict(zip(parts, await asyncio.gather(*parts.values()), strict=True))
     read = {(part,): metrics is not None for part, metrics in found.items()}
@@ -51,6 +57,27 @@ async def _part(report: Awaitable[T], convert: Callable[[T], Iterator[Metric]]) 
         raise
     except plait.Error:
         return None
+
+
+def _of_server(counts: Counts) -> Iterator[Metric]:
+    yield _gauge("ready", "Whether /readyz answers 200.", counts.ready)
+    yield _gauge("uptime_seconds", "Since the server recovered its log.", counts.uptime_seconds)
+    yield _gauge("connections", "Open connections of clients and other servers.", counts.connections)
+    yield _counter("appended_records", "Records that this server has acknowledged.", counts.records)
+    yield _counter("appended_bytes", "Bytes of the batches that it has acknowledged.", counts.bytes)
+    yield _counter("received_bytes", "Bytes received on the clients' port.", counts.received_bytes)
+    yield _counter("sent_bytes", "Bytes sent on the clients' port.", counts.sent_bytes)
+    refusals = CounterMetricFamily("plait_refused_batches", "Batches that it has refused.", labels=["error"])
+    for error, count in counts.refusals.items():
+        refusals.add_metric([error], count)
+    yield refusals
+    bounds = [*(f"{bound:g}" for bound in BOUNDS_SECONDS), "+Inf"]
+    yield HistogramMetricFamily(
+        "plait_append_duration_seconds",
+        "From an append request's arrival until it is durable and ordered, or refused.",
+        list(zip(bounds, accumulate(counts.durations), strict=True)),
+        counts.append_seconds,
+    )
 
 
 def _of_cluster(status: plait.Status) -> Iterator[Metric]:
@@ -96,6 +123,27 @@ def _of_groups(groups: list[plait.GroupInfo]) -> Iterator[Metric]:
     members = {(group.name,): len(group.members) for group in groups}
     yield _gauges("group_lag_records", "Records that it has yet to commit.", "group topic", lags)
     yield _gauges("group_members", "Its members.", "group", members)
+
+
+def _of_jobs(found: tuple[list[JobInfo], list[str]]) -> Iterator[Metric]:
+    jobs, unreadable = found
+
+    def by_job(name: str, meaning: str, value: Callable[[JobInfo], float | None]) -> Metric:
+        return _gauges(f"job_{name}", meaning, "stream_job", {(job.name,): value(job) for job in jobs})
+
+    # Prometheus keeps the label "job" for itself.
+    states, modes = {(j.name, j.state): 1 for j in jobs}, {(j.name, j.mode): 1 for j in jobs}
+    yield _gauges("job_state", "1 for its present state.", "stream_job state", states)
+    yield _gauges("job_mode", "1 for its present standby mode.", "stream_job mode", modes)
+    yield _gauge("unreadable_jobs", "Jobs that are left out, for want of a grant.", len(unreadable))
+    yield by_job("workers", "Its workers.", lambda j: len(j.workers))
+    yield by_job("lag_records", "Source records that it has yet to read.", lambda j: j.lag)
+    yield by_job(
+        "predicted_recovery_seconds",
+        "How long it would take to recover from a worker's death.",
+        lambda j: j.predicted_recovery if j.state == "running" else None,
+    )
+    yield by_job("recovery_target_seconds", "Its recover_within.", lambda j: j.recover_within)
 
 
 def _counter(name: str, meaning: str, value: float) -> Metric:

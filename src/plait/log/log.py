@@ -43,6 +43,7 @@ class Log:
     def __init__(self, local: Local, order: Order) -> None:
         self._local = local
         self.order = order
+        self.stopping = False
         self.state = local.ledger.state
         self.watchers = local.watchers
         self.stills = local.stills
@@ -205,7 +206,9 @@ class Log:
         await self._change(changes.SetRole(server, role), Server)
 
     def obstacle(self) -> Problem | None:
-        """Why appends cannot succeed now."""
+        """Why appends should not be sent here now."""
+        if self.stopping:
+            return Problem("replicas", "the server is stopping")
         return next(iter(self.order.overview().obstacles), None)
 
     def _new_id(self) -> int:

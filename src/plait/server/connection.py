@@ -16,7 +16,9 @@ from plait.log.log import Log
 from plait.runtime.seams import Buffer
 from plait.server.access.permit import Permit
 from plait.server.allowance import Allowance
+from plait.server.meter import Meter
 from plait.wire.address import Address
+from plait.wire.counts import Counts
 from plait.wire.frames import FrameSplitter
 from plait.wire.messages import OutgoingBatch
 
@@ -56,6 +58,7 @@ class Doorman(Protocol):
 class _Slot:
     reply: Callable[[list[Outcome]], None]
     cost: int
+    began: float
     outcomes: list[Outcome] | None = None
 
 
@@ -68,6 +71,7 @@ class Connections:
         self.handle = handle
         self.limit = limit
         self.open: dict[Connection, None] = {}
+        self.meter = Meter()
         self.calls = 0
         self.numbers = count(1)
         self.inbound_bytes = 0
@@ -147,10 +151,15 @@ class Connection(asyncio.Protocol):
 
     # For the fronts
 
+    def server_counts(self) -> Counts:
+        shared = self._shared
+        return shared.meter.reading(connections=len(shared.open), ready=not shared.log.obstacle())
+
     def send(self, pieces: Sequence[Buffer]) -> None:
         if not self._closed and not self._transport.is_closing():
             self._last_reply_bytes = sum(map(len, pieces))
             self._bytes += self._last_reply_bytes
+            self._shared.meter.counts.sent_bytes += self._last_reply_bytes
             self._transport.writelines(pieces)
 
     def append(
@@ -159,7 +168,7 @@ class Connection(asyncio.Protocol):
         """Append the batches of a request. A connection's appends overlap, and are answered in order."""
         cost = len(frame) + CALL_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES * len(batches)
 
-        slot, permit = _Slot(reply, cost), self.permit()
+        slot, permit = _Slot(reply, cost, self._shared.meter.now()), self.permit()
         self._appends.append(slot)
         self._shared.inbound_bytes += cost
         self._shared.log.append(
@@ -228,6 +237,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._bytes += len(data)
+        self._shared.meter.counts.received_bytes += len(data)
         if self.is_stranger and self._bytes > MAX_STRANGER_BYTES:
             self.abort(f"it has used more than {MAX_STRANGER_BYTES} bytes without logging in")
             return
@@ -299,6 +309,7 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, slot: _Slot, outcomes: list[Outcome]) -> None:
         slot.outcomes = outcomes
+        self._shared.meter.appended(slot.began, outcomes)
         appends = self._appends
         while appends and (first := appends[0].outcomes) is not None:
             slot = appends.popleft()

@@ -26,6 +26,7 @@ from plait.wire import messages as m
 from plait.wire import native, scram
 from plait.wire import objects as o
 from plait.wire import users as u
+from plait.wire.counts import GetCounts
 from plait.wire.topics import INTERNAL_PREFIX, Compaction, check_topic_name
 
 MAX_WAIT_MS = 60_000
@@ -122,6 +123,8 @@ class NativeFront:
                 case b.GetStateForBackup() | b.ScanForBackup() | b.GetAvailableForBackup():
                     async with connection.room_to_reply(PAGE_ROOM_BYTES):
                         reply(await self._backups.page(request))
+                case GetCounts():
+                    reply(connection.server_counts())
                 case m.RecordAt():
                     await self._log.order.fresh()
                     deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS

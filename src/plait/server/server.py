@@ -85,6 +85,7 @@ async def _serve(settings: Settings, runtime: Runtime, disk: Disk, ready: Ready,
                 member.listening(settings.advertise or router.address)
             ready(router.address, log)
             await stop.wait()
+            log.stopping = True
             await available.stop()
             await log.order.stop()
             connections.stopping = True

@@ -15,6 +15,7 @@ from plait.wire import groups as g
 from plait.wire import messages as m
 from plait.wire import objects as o
 from plait.wire import users as u
+from plait.wire.counts import GetCounts
 
 _JOB_HOLD = "job "  # how `plait.streams` names a job's hold on its input
 
@@ -73,7 +74,7 @@ def _of_request(permit: Permit, state: State, request: m.Call[Any]) -> Iterator[
     match request:
         case m.Ping() | m.Tail() | m.ListShards() | u.ListUsers() | m.ListMachines() | m.RecordAt():
             pass  # the last three show only what this user may see
-        case m.GetStatus():
+        case m.GetStatus() | GetCounts():
             yield TO_WATCH
         case m.Read() | m.Seek():
             yield from (Need("read", "topic", name) for name in request.topics)
