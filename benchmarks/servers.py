@@ -41,7 +41,7 @@ class Server(ABC):
 class Plait(Server):
     name = "Plait"
     etcd: str = ""
-    http: str = "off"
+    http: str = f"{HOST}:0"
 
     @property
     def durability(self) -> str:

@@ -18,6 +18,7 @@ SHOWN_HEADERS = 16
 MAX_SCAN_RECORDS = 10_000
 MAX_SCAN_BYTES = 16 << 20
 MAX_WINDOWS = 40
+WINDOW_SHARE = 0.5  # of all that, the most for one window of a search backwards
 WINDOW_GROWTH = 8
 WAIT_SECONDS = 5.0
 
@@ -94,14 +95,14 @@ class _Search:
             if reached == floor or len(rows) >= PAGE_RECORDS or self._spent >= 1:
                 break
             start, spent = max(reached - width, too_far if too_far < reached else floor), self._spent
-            found, stop = await self._scan(start, reached, share=1 / 8, first=False)
+            found, stop = await self._scan(start, reached, share=WINDOW_SHARE, first=False)
             if stop < reached:
                 self._spent = spent  # it must not use up what the right window needs
                 too_far, width = stop, max((reached - stop) // 2, 1)
             else:
                 rows, reached = found + rows, start
-                if self._spent - spent < 1 / 8 / WINDOW_GROWTH:
-                    width *= WINDOW_GROWTH
+                aim, used = 0.8 * WINDOW_SHARE, self._spent - spent
+                width = max(int(width * aim / max(used, aim / WINDOW_GROWTH)), 1)
         if len(rows) >= PAGE_RECORDS:
             rows = rows[-PAGE_RECORDS:]
             reached = rows[0].position
