@@ -18,6 +18,7 @@ from plait.backup.folder import Folder, maker_of
 from plait.client.aio import AsyncLog
 from plait.client.session import Options
 from plait.log.local import Local
+from plait.storage.segments import cold_numbers
 from tests.backup.memory import MemoryBucket
 from tests.simulation import knobs
 from tests.simulation.cluster import Cluster
@@ -59,6 +60,7 @@ class Campaign:
             dead_data_seconds=0.2,
             segment_bytes=60_000 if self.clustered else 10_000,
         )
+        world.cold_after_ms = 0 if seed % 4 >= 2 else None
         self.tombstone_ms = random.choice([0, 0, 10**9])
         self.bucket = MemoryBucket(lambda: random.expovariate(random.choice([100, 100, 8])))
         self.writes, self.fences, self.hits = [], [], []
@@ -211,6 +213,8 @@ class Campaign:
             began, full = self.world.now, self.random.random() < 0.1
             manifest = await taking.take(log._live(), self.bucket, full=full)
             self.taken.append((began, manifest))
+            cold = any(cold_numbers(server.drive.files) for server in self.world.servers)
+            self.world.seen["with cold data"] += cold
             for lane in ("records", "tables"):
                 pieces = getattr(manifest, lane).pieces
                 self.world.seen[f"{lane} reused"] += any(maker_of(p.key) != manifest.name for p in pieces)
@@ -228,6 +232,7 @@ class Campaign:
         world = self.world
         for server in list(world.servers):
             world.retire(server)
+        world.bucket.data.clear()
         server = world.add_server(self.limits)
         server.down_until = world.now + 5
         archive = MemoryBucket()

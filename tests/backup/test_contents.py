@@ -23,6 +23,7 @@ from tests.embedded import open_log
 from tests.servers import wait_until
 from tests.streams.running import append, rows_of
 from tests.streams.test_running import counting, events, settled, working
+from tests.tier.test_cold_data import fill, serving
 
 
 @pytest.fixture
@@ -79,6 +80,19 @@ def test_records_topics_objects_and_offsets_come_back_as_they_were(log, vault):
         assert restored.available.map("carts").get("ada") == [1, 2]
         with pytest.raises(plait.Trimmed):
             list(restored.read("orders", start=0))
+
+
+def test_cold_data_is_in_the_backup_or_the_backup_fails(tmp_path, vault, s3):
+    with serving(tmp_path / "data", s3.url) as (log, _):
+        written = fill(log, tmp_path / "data")
+        s3.relay.cut()
+        with pytest.raises(plait.Unavailable, match="old records cannot be read"):
+            vault.take(log, timeout=1)
+        assert list(vault.bucket.objects) == ["owner"]
+        s3.relay.heal()
+        vault.take(log)
+    with vault.restored() as restored:
+        assert values(restored, "t") == written
 
 
 def test_an_empty_log_comes_back_empty(log, vault):

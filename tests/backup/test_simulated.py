@@ -1,4 +1,4 @@
-"""A few seeds of the campaign: even ones on a single server, odd ones on a cluster."""
+"""A few seeds of the campaign: even ones on a single server, odd ones on a cluster, half with a bucket."""
 
 import pytest
 

@@ -22,8 +22,8 @@ class Vault:
         self.folder = Folder(self.bucket)
         self._paths = (path / f"restored-{number}" for number in count())
 
-    async def taking(self, log, **options):
-        async with plait.aconnect(log.address) as client:
+    async def taking(self, log, timeout=30, **options):
+        async with plait.aconnect(log.address, timeout=timeout) as client:
             return await taking.take(client._live(), self.bucket, **options)
 
     def take(self, log, **options):
