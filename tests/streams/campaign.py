@@ -85,9 +85,8 @@ class Campaign:
             return job
 
     def _switch(self, mode, job):
-        if job.mode != mode:
-            with suppress(plait.OutcomeUnknown):
-                streams.set_standby(self._log, "all", mode)
+        with suppress(plait.OutcomeUnknown):
+            streams.set_standby(self._log, "all", mode)
         return job.mode == mode
 
     def _harm(self, fault):

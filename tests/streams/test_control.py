@@ -5,20 +5,22 @@ from collections import Counter
 
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 from plait.jobs.modes import MODES
-from plait.jobs.stored import JobRecord, Measures, Place, WorkerRecord
+from plait.jobs.stored import Commit, Cursor, JobRecord, Measures, Place, WorkerRecord
 from plait.streams import state
-from plait.streams.controller import DOWN_AFTER_SECONDS, UP_AFTER_SECONDS, Controller, predict
+from plait.streams.controller import DOWN_AFTER_SECONDS, UP_AFTER_SECONDS, Controller, Debt, predict
+from plait.streams.measures import Meters
 from plait.streams.placement import place
 from plait.streams.rows import DUE, KEY, keyed
 
-MEASURES = Measures(1.0, 0.01, 100e6, 50e6, 1e-6)
+MEASURES = Measures(1.0, 0.01, 100e6, 50e6, 1e-6, 100e6, epoch_rows=[1 << 22])
 JOB = JobRecord(1, "i", [], [], 8, [1], recover_within=2.0)
 
 
 def predictions(state_mb=0, replay_mb=0, rate=0):
-    return predict(MEASURES, 0.5, state_mb * 1e6, replay_mb * 1e6, rate)
+    return predict(MEASURES, 0.5, Debt(state_mb * 1e6, replay_mb * 1e6, replay_mb * 1e6), rate)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,27 @@ def predictions(state_mb=0, replay_mb=0, rate=0):
 )
 def test_it_takes_the_cheapest_mode_that_fits(situation, mode):
     assert Controller().decide(JOB, None, predictions(**situation), 0).mode == mode
+
+
+def test_a_prediction_counts_each_phase_of_a_takeover():
+    measures = Measures(1.0, 0.1, 100e6, 10e6, 1e-5, 20e6, 0.02, 0.6, epoch_rows=[1 << 18, 1 << 18])
+    debt = Debt(state=50e6, unread=2e6, replay=8e6)
+    noticed = 0.5 + 0.1 + 2 * 0.02 + 0.05
+    outages = [noticed + 2.4, noticed + 1.4, noticed + 0.9, noticed + 0.8, noticed, 0.6]
+    assert list(predict(measures, 0.5, debt, 0).values()) == pytest.approx([s + 0.3 for s in outages])
+    # At half of its speed, it needs as long again. Epochs of 64 rows must first grow twice.
+    assert predict(measures, 0.5, debt, 50_000)["active_standby"] == pytest.approx(2 * (noticed + 0.3))
+    timid = replace(measures, epoch_rows=[1 << 18, 64])
+    assert predict(timid, 0.5, debt, 50_000)["active_standby"] == pytest.approx(2 * (noticed + 0.5))
+
+
+def test_other_topics_records_do_not_make_the_job_seem_quick():
+    meters = Meters(0, 1)
+    for frontier, records in ((0, 0), (1000, 10), (2000, 20)):
+        meters.follow_sources(
+            [Commit((0, 0), 0, 0, "", Cursor(frontier=frontier, offsets={"in/0": records}))]
+        )
+    assert meters.records_in(5000) == pytest.approx(50)
 
 
 def test_it_says_when_no_mode_fits():

@@ -20,8 +20,10 @@ import pytest
 import plait
 from plait import streams
 from plait.jobs.modes import PRIMARY
-from plait.streams import Job, JobFailed, admin, agg, keyed, runner
+from plait.jobs.stored import Measures
+from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, runner, worker
 from plait.streams.board import Board
+from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
 from tests.streams.running import append, await_job, rows_of
@@ -39,8 +41,8 @@ def working(job, log):
     """A worker on a thread."""
     stop, name = threading.Event(), os.urandom(4).hex()
     admin.register(job, log, until_end=False)
-    worker = Worker(job, log, Orders(name, name, time.time_ns(), 1, time.time()))
-    thread = threading.Thread(target=worker.run, args=[stop.is_set])
+    orders = Orders(name, name, time.time_ns(), 1, time.time())
+    thread = threading.Thread(target=Worker(job, log, orders).run, args=[stop.is_set])
     thread.start()
     try:
         yield
@@ -346,6 +348,66 @@ def test_one_more_worker_keeps_the_mode_that_was_set(log):
         streams.set_standby(log, "j", "deployed")
         board = admin.register(copying(standby="passive"), log, until_end=False)
         assert board.refresh().job.standby == "deployed"
+
+
+def deduplicating(**settings):
+    job = Job("j", key_groups=1, **settings)
+    job.source("in", schema=SCHEMA).key_by("user").deduplicate().filter(pl.col("ts") < 0).sink("out")
+    return job
+
+
+def test_speeds_are_measured_before_any_failure_and_outlast_their_worker(log, monkeypatch):
+    monkeypatch.setattr(worker, "REHEARSAL_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "REHEARSAL_SHARE", 0.5)
+    monkeypatch.setattr(keyed, "MAX_REPLAY_BYTES", 700_000)
+    board, guessed = Board(log, "j"), Measures()
+    speeds = ("load_bytes_per_second", "read_bytes_per_second", "replay_bytes_per_second")
+
+    def has_measured(*names):
+        plan = board.refresh().plan
+        return plan and all(getattr(plan.measures, name) != getattr(guessed, name) for name in names)
+
+    append(log, "in", events(range(30_000), users=30_000))
+    with working(deduplicating(), log):
+        wait_until(lambda: has_measured(speeds[0]))
+        for _ in range(3):  # a checkpoint may take one of these, but then not the next
+            append(log, "in", events(range(8000), users=8000))
+            settled(log, log.describe_topic("in").partitions[0].end_offset)
+            if streams.describe(log, "j").replay_bytes >= measures.FEWEST_MEASURED_BYTES:
+                break
+        wait_until(lambda: has_measured(*speeds))
+    known = board.refresh().plan.measures
+    assert min(known.epoch_rows) > controller.FIRST_EPOCH_ROWS
+
+    # A successor is not registered anew. It takes a backlog in one epoch, with no need to feel its way.
+    before = board.view.commits[0, 0].number
+    append(log, "in", [*events(range(3000), users=3000), {"ts": -1, "user": "new"}])
+    monkeypatch.setattr(admin, "register", lambda *_, **__: None)
+    with working(deduplicating(), log):
+        assert wait_until(lambda: rows_of(log, "out")) == [{"ts": -1, "user": "new"}]
+        assert has_measured(*speeds)
+    assert board.refresh().commits[0, 0].number == before + 1
+
+
+def test_slow_chores_do_not_make_a_worker_seem_dead(log, monkeypatch):
+    log.create_topic("in")
+    began, stuck = threading.Event(), threading.Event()
+    monkeypatch.setattr(Steward, "_tidy", lambda *_: began.set() or (stuck.wait(30) and None))
+    with working(copying(), log):
+        began.wait(30)
+        time.sleep(controller.LONGEST_SILENCE_SECONDS + 0.3)
+        workers = streams.describe(log, "j").workers
+        stuck.set()
+    assert began.is_set() and len(workers) == 1
+
+
+def test_a_plan_that_was_stored_with_fewer_fields_is_replaced(log):
+    append(log, "in", events(range(3)))
+    admin.register(copying(), log, until_end=False)
+    old = {"type": "Plan", "places": [["gone", None, None]] * 8, "mode": "passive", "stale_below": 0}
+    log.namespace("job.j").map("board").put("plan", old)
+    with working(copying(), log):
+        await_job(log, "j", lambda job: job.written == 3)
 
 
 def test_only_stream_jobs_need_polars():

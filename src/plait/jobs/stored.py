@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
+from msgspec import field as stored_as
 
 import plait
 from plait.jobs.modes import Guarantee, Mode
@@ -108,13 +109,18 @@ class JobRecord(Struct, frozen=True, tag=True):
 
 
 class Measures(Struct, frozen=True):
-    """What one worker has found its work to cost."""
+    """What one worker has found its work to cost. The defaults are first guesses."""
 
-    start_seconds: float
-    epoch_seconds: float
-    load_bytes_per_second: float  # from the log into columns
-    replay_bytes_per_second: float
-    seconds_per_position: float
+    start_seconds: float = 0.0
+    epoch_seconds: float = 0.0  # one for each stage, without a backlog
+    load_bytes_per_second: float = 50e6  # from the log into columns
+    replay_bytes_per_second: float = 20e6
+    seconds_per_record: float = stored_as(default=0.0, name="seconds_per_position")  # of the sources
+    read_bytes_per_second: float = 5e6  # of one key group's input, from among that of all
+    chore_seconds: float = 0.0  # to hear the plan, and as the steward to change it
+    commit_limit_seconds: float = 0.0  # after which a commit that it leaves open is aborted
+    seconds_by_stage: list[float] = []  # for each record of a backlog
+    epoch_rows: list[int] = []  # by stage, the limit that it has found for an epoch; or 0
 
 
 class WorkerRecord(Struct, frozen=True, tag=True):
@@ -145,6 +151,7 @@ class Plan(Struct, frozen=True, tag=True):
     predictions: dict[Mode, float] = {}
     input_rate: float = 0.0  # records a second
     stale_below: int = 0  # blocks below this are stored anew, so that the state topic can be trimmed
+    measures: Measures = Measures()  # a primary's, so that they outlast it
 
 
 Entry = Commit | JobRecord | WorkerRecord | Plan

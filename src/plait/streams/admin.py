@@ -18,6 +18,7 @@ from plait.jobs.stored import (
     Commit,
     Cursor,
     JobRecord,
+    Measures,
     View,
 )
 from plait.jobs.summary import JobInfo, summarize
@@ -58,6 +59,8 @@ def register(job: Job, log: plait.Log, *, until_end: bool) -> Board:
         )
 
     board.update(started)
+    if view.plan and not view.workers:  # the code, or the machine, may have changed
+        board.replan(view.plan, replace(view.plan, measures=Measures()))
     hold_input(board, board.refresh(), started(stored))
     return board
 

@@ -91,7 +91,13 @@ class Board:
         return True
 
     def replan(self, old: Plan | None, new: Plan) -> None:
-        self._map.compare_and_set(PLAN, old, new)
+        """Unless it has changed. It compares values, since an earlier release stored fewer fields."""
+
+        def replan(tx: plait.Atomic) -> None:
+            if (entries := tx.map(MAP, type=Entry)).get(PLAN) == old:
+                entries.put(PLAN, new)
+
+        self._space.atomically(replan)
 
     def beat(self, worker: WorkerRecord, seconds: float) -> None:
         self._map.put(f"worker/{worker.id}", worker, ttl=seconds)

@@ -4,12 +4,10 @@ import time
 
 from plait.jobs.stored import Checkpoint, Outline
 from plait.streams import rows
-from plait.streams.measures import FEWEST_MEASURED_BYTES
 from plait.streams.stages import Context
 from plait.streams.state import Block, Table
 
 BLOCKS_SENT_AT_ONCE = 8
-PROBE_SECONDS = 20.0  # a block is read back this often, to know how fast a restore would be
 
 Runs = list[list[tuple[int, Outline]]]
 
@@ -17,7 +15,6 @@ Runs = list[list[tuple[int, Outline]]]
 class Checkpoints:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._probe_at = 0.0
 
     def save(self, tables: list[tuple[Table, Checkpoint]]) -> list[Runs]:
         """Store the blocks that each table's last checkpoint lacks. Nothing else keeps a block in the log."""
@@ -32,22 +29,18 @@ class Checkpoints:
             positions = board.log.append_many(board.state_topic, [rows.encode(block.frame) for block in some])
             for block, position in zip(some, positions, strict=True):
                 block.stored = position
-        largest = max(new, key=lambda block: block.outline.bytes, default=None)
-        if largest and largest.outline.bytes >= FEWEST_MEASURED_BYTES and time.monotonic() >= self._probe_at:
-            self._probe_at = time.monotonic() + PROBE_SECONDS
-            self._fetch(largest.stored or 0, largest.outline)
         return [[[(b.stored or 0, b.outline) for b in run] for run in table.runs] for table, _ in tables]
 
     def load(self, checkpoint: Checkpoint, table: Table) -> Table:
         """Only the blocks that `table` lacks are fetched."""
         have = {block.stored: block for block in table.blocks}
         runs = tuple(
-            tuple(have.get(position) or self._fetch(position, outline) for position, outline in run)
+            tuple(have.get(position) or self.fetch(position, outline) for position, outline in run)
             for run in checkpoint.runs
         )
         return Table(table.store, table.replaces, table.combine, runs, checkpoint.cursor.watermark)
 
-    def _fetch(self, position: int, outline: Outline) -> Block:
+    def fetch(self, position: int, outline: Outline) -> Block:
         context = self._context
         began, record = time.perf_counter(), context.board.log.record_at(position)
         block = context.store.add(rows.decode(record.value or b""), outline.bytes)

@@ -1,5 +1,6 @@
 """Chooses the cheapest standby mode that would recover in time. It only decides; the worker acts."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ from plait.jobs.stored import JobRecord, Measures, View
 
 LONGEST_SILENCE_SECONDS = 3.0
 SHORTEST_SILENCE_SECONDS = 0.5
-BEATS_PER_SILENCE = 5
-MAX_LOAD = 0.75  # a job that is busier would never catch up, whatever its mode
+BEATS_PER_SILENCE, MAX_TICK_SECONDS = 5, 0.2
+WAIT_SECONDS = 0.05  # an idle stage looks at its duties this often
+FIRST_EPOCH_ROWS, MAX_EPOCH_GROWTH = 64, 32
+MAX_LOAD = 0.99  # a job that is busier would never catch up, whatever its mode
 # It moves up soon. It moves down only to a mode that has long had room to spare, so it does not flap.
 UP_AFTER_SECONDS = 1.0
 DOWN_AFTER_SECONDS = 30.0
@@ -27,33 +30,65 @@ def silence_seconds(job: JobRecord) -> float:
     return min(max(wanted, SHORTEST_SILENCE_SECONDS), LONGEST_SILENCE_SECONDS)
 
 
-def predict(
-    measures: Measures, silence: float, state_bytes: int, replay_bytes: int, positions_per_second: float
-) -> dict[Mode, float]:
+def tick_seconds(silence: float) -> float:
+    """A worker's pause between heartbeats."""
+    return min(silence / BEATS_PER_SILENCE, MAX_TICK_SECONDS)
+
+
+class Debt(NamedTuple):
+    """The bytes that stand between a new primary and the old one's last commits."""
+
+    state: int
+    unread: int  # by stage, the most that any one key group has: the others' come with it
+    replay: int
+
+
+def predict(measures: Measures, silence: float, debt: Debt, records_per_second: float) -> dict[Mode, float]:
     """For each mode, the seconds from a worker's falling silent until its key groups have caught up."""
-    tick = silence / BEATS_PER_SILENCE
-    takeover = silence + tick + measures.epoch_seconds
-    hot = takeover + replay_bytes / measures.replay_bytes_per_second
-    cold = hot + replay_bytes / measures.load_bytes_per_second
-    deployed = cold + state_bytes / measures.load_bytes_per_second
-    outages = (deployed + measures.start_seconds, deployed, cold, hot, takeover, 2 * measures.epoch_seconds)
-    load = min(positions_per_second * measures.seconds_per_position, MAX_LOAD)
-    return {mode: outage / (1 - load) for mode, outage in zip(MODES, outages, strict=True)}
+    held_up = max(silence, measures.commit_limit_seconds)  # if it stops in the middle of a commit
+    # Another worker's next look finds it gone. That one changes the plan, and its stages see their duties.
+    look = tick_seconds(silence) + measures.chore_seconds
+    active = max(held_up, silence + look + measures.chore_seconds + WAIT_SECONDS)
+    hot = active + debt.replay / measures.replay_bytes_per_second
+    cold = hot + debt.unread / measures.read_bytes_per_second
+    deployed = cold + debt.state / measures.load_bytes_per_second
+    outages = (deployed + measures.start_seconds, deployed, cold, hot, active, held_up)
+    return {
+        mode: _caught_up(outage, measures, records_per_second)
+        for mode, outage in zip(MODES, outages, strict=True)
+    }
 
 
-def predict_worst(view: View, silence: float, positions_per_second: float) -> dict[Mode, float]:
-    """Whichever worker fails."""
-    state: Counter[str | None] = Counter()
-    replay: Counter[str | None] = Counter()
-    places = view.plan.places if view.plan else []
-    for (_, group), commit in view.commits.items():
-        owner = places[group].primary if places else None
-        state[owner] += commit.checkpoint.bytes if commit.checkpoint else 0
-        replay[owner] += commit.replay_bytes
-    each = [
-        predict(worker.measures, silence, state[worker.id], replay[worker.id], positions_per_second)
-        for worker in view.workers.values()
-    ]
+def _caught_up(outage: float, measures: Measures, records_per_second: float) -> float:
+    """Input goes on coming all the while."""
+    epochs = 3  # for what was left between the stages, for the backlog, and for what came during those
+    limit = min(filter(None, measures.epoch_rows), default=FIRST_EPOCH_ROWS)
+    if (backlog := outage * records_per_second) > limit:  # the epochs must first grow
+        epochs += math.ceil(math.log(backlog / limit, MAX_EPOCH_GROWTH))
+    load = min(records_per_second * measures.seconds_per_record, MAX_LOAD)
+    return (outage + epochs * measures.epoch_seconds) / (1 - load)
+
+
+def primaries(view: View) -> dict[str, list[int]]:
+    """The living, with their key groups. Before there is a plan, any worker may get them all."""
+    found: dict[str, list[int]] = {}
+    for group, place in enumerate(view.plan.places if view.plan else ()):
+        if place.primary in view.workers:
+            found.setdefault(place.primary, []).append(group)
+    return found or {worker: list(range(view.job.key_groups if view.job else 0)) for worker in view.workers}
+
+
+def predict_worst(view: View, silence: float, records_per_second: float) -> dict[Mode, float]:
+    """Whichever primary fails."""
+    each = []
+    for worker, groups in primaries(view).items():
+        commits = [commit for (_, group), commit in view.commits.items() if group in groups]
+        unread: Counter[int] = Counter()
+        for commit in commits:
+            unread |= Counter({commit.task[0]: commit.replay_bytes})
+        state = sum(commit.checkpoint.bytes for commit in commits if commit.checkpoint)
+        debt = Debt(state, unread.total(), sum(commit.replay_bytes for commit in commits))
+        each.append(predict(view.workers[worker].measures, silence, debt, records_per_second))
     return {mode: round(max(one[mode] for one in each), 3) for mode in MODES}
 
 

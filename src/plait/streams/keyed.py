@@ -1,7 +1,9 @@
 """A stage with state. It takes rows in the order of the records that they came from, whoever sent them."""
 
+import random
 import time
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
@@ -9,10 +11,12 @@ from typing import cast
 import polars as pl
 from msgspec.structs import replace
 
+from plait.jobs.modes import Duty
 from plait.jobs.stored import BEGINNING, END, Checkpoint, Commit, Cursor
 from plait.streams.board import now_ms
 from plait.streams.checkpoints import Checkpoints
 from plait.streams.graph import operate
+from plait.streams.measures import FEWEST_MEASURED_BYTES
 from plait.streams.operators import Operator
 from plait.streams.rows import POSITION, Frame, in_order, integers
 from plait.streams.shuffle import Parcel, ShuffledStage
@@ -26,6 +30,7 @@ PARCEL_BYTES = 4096  # what each counts for beyond its rows, since a replay pays
 MAX_SAFEPOINTS = 64
 MAX_RESULT_BYTES = 16 << 20  # past this, the remaining key groups wait for the next epoch
 FEWEST_ROWS_READ = 1 << 18
+BLOCKS_REHEARSED = 4
 
 
 @dataclass
@@ -59,9 +64,7 @@ class KeyedStage(ShuffledStage):
             return False
         if replica.duty.processes and state.number < commit.number:
             # Its state is now the committer's: it has taken the same rows, and nothing else affects it.
-            if frames := _between(replica.held, state.cursor, commit.cursor):
-                state.table = self._operator.absorb(state.table, self._operator.merged(frames))
-            state.table = state.table.advance(commit.cursor.watermark)
+            state.table = self._replayed(state.table, replica, state.cursor)
             state.number, state.cursor = commit.number, commit.cursor
             replica.hold_from(state.cursor.position)
         return state.number == commit.number
@@ -69,10 +72,44 @@ class KeyedStage(ShuffledStage):
     def forget(self, replica: Replica[Parcel]) -> None:
         self._states.pop(replica.group, None)
 
+    def rehearse(self) -> None:
+        """Time each step of a takeover, for the key group with the most to replay.
+
+        Another thread calls it. It changes nothing, since tables are immutable.
+        """
+        context, states = self.context, self._states.copy()
+        commits = [commit for commit in context.board.view.of_stage(self.number) if commit.task[1] in states]
+        saved = [block for c in commits if c.checkpoint for run in c.checkpoint.runs for block in run]
+        large = [block for block in saved if block[1].bytes >= FEWEST_MEASURED_BYTES]
+        for position, outline in random.sample(large, min(len(large), BLOCKS_REHEARSED)):
+            self._checkpoints.fetch(position, outline)
+        commit = max(commits, key=lambda commit: commit.replay_bytes, default=None)
+        if not (commit and commit.checkpoint and commit.replay_bytes >= FEWEST_MEASURED_BYTES):
+            return
+        began, since = time.perf_counter(), commit.checkpoint.cursor
+        replica = Replica[Parcel](commit, Duty())
+        inbox = context.board.inbox(self.number)
+        with closing(
+            context.board.log.read_batches(inbox, start=since.position, end=commit.cursor.seen)
+        ) as read:
+            for batch in read:
+                self.deal(batch, [replica])
+        context.meters.reading.note(commit.replay_bytes, began)
+        began = time.perf_counter()
+        self._replayed(states[replica.group].table, replica, since)
+        context.meters.replaying.note(commit.replay_bytes, began)
+
+    def _replayed(self, table: Table, replica: Replica[Parcel], since: Cursor) -> Table:
+        if frames := _between(replica.held, since, replica.commit.cursor):
+            table = self._operator.absorb(table, self._operator.merged(frames))
+        return table.advance(replica.commit.cursor.watermark)
+
     def may_starve(self, replicas: list[Replica[Parcel]]) -> bool:
         return True
 
     def wants_input(self, replicas: list[Replica[Parcel]], max_rows: int) -> bool:
+        if any(replica.read_to < replica.commit.cursor.seen for replica in replicas):
+            return True  # for a replay, which checkpoints bound
         return sum(replica.rows for replica in replicas) < max(max_rows, FEWEST_ROWS_READ)
 
     def step(self, epoch: Epoch, replicas: list[Replica[Parcel]], max_rows: int, *, caught_up: bool) -> None:
@@ -82,7 +119,7 @@ class KeyedStage(ShuffledStage):
             old, table = replica.commit.cursor, self._states[replica.group].table
             cursor = self._next(epoch, replica, max(max_rows // len(replicas), 1))
             frames = _between(replica.held, old, cursor)
-            began, size = time.perf_counter(), sum(int(frame.estimated_size()) for frame in frames)
+            size = sum(int(frame.estimated_size()) for frame in frames)
             # The new rows may be due too, but there are no more of them than the limit allows.
             if (reach := table.reach(cursor.watermark, max_rows)) < cursor.watermark:
                 cursor, epoch.full = replace(cursor, watermark=reach), True
@@ -91,8 +128,6 @@ class KeyedStage(ShuffledStage):
             table, results = operate(
                 self._operator, table, frames, cursor.watermark, cursor.frontier - 1, epoch.out
             )
-            if not results:
-                self.context.meters.replaying.note(size, began)
             made += results
             done.append(
                 (

@@ -25,6 +25,7 @@ from plait.streams.worker import Orders, Worker
 
 TICK_SECONDS = 0.1
 STOP_SECONDS = 5.0
+MAX_SPARE_DELAY_SECONDS = 5.0
 MAX_CRASHES = 3  # in a row, with no commit between them
 
 logger = logging.getLogger("plait")
@@ -92,10 +93,9 @@ class Launcher:
         self._board, self._path, self._code, self._slots, self._start = board, path, code, slots, start
         self._id, self._rank = secrets.token_hex(3), 0
         self._children: dict[str, _Child] = {}
-        self._crashes = (
-            0,
-            0,
-        )  # the job's commits at the last one, and how many there have been since a commit
+        # The job's commits at the last one, and how many there have been since a commit.
+        self._crashes = (0, 0)
+        self._staffed, self._spare_at = 0, 0.0
 
     def run(self) -> None:
         """Until the job has finished. It raises JobFailed if it fails."""
@@ -136,7 +136,12 @@ class Launcher:
         staff = [
             c for n, c in self._children.items() if not c.leaving and (n in view.workers or not c.joined)
         ]
-        for _ in range(min(wanted - len(staff), 2 * wanted + 1 - len(self._children))):
+        if len(staff) < self._staffed and view.plan:  # a spare's start would take CPU from the takeover
+            takeover = min(view.plan.predictions.get(view.plan.mode, 0), MAX_SPARE_DELAY_SECONDS)
+            self._spare_at = time.monotonic() + takeover
+        self._staffed = len(staff)
+        needed = wanted if time.monotonic() >= self._spare_at else self._slots
+        for _ in range(min(needed - len(staff), 2 * wanted + 1 - len(self._children))):
             self._rank = max(self._rank + 1, now_ms())
             name = f"{self._id}-{secrets.token_hex(2)}"
             orders = Orders(name, self._id, self._rank, self._slots, time.time())

@@ -1,20 +1,21 @@
 """What a worker learns of its own speed, for the controller's predictions."""
 
 import time
+from collections import deque
 
-from plait.jobs.stored import Measures
+from plait.jobs.stored import END, Commit, Measures
 
-MEMORY = 0.95  # how much of the past each new sample leaves
+MEMORY = 0.8  # how much of the past each new sample leaves
+SAMPLES, SLOW_SHARE = 100, 0.1
 FEWEST_MEASURED_BYTES = 256 << 10
-FIRST_GUESS_BYTES_PER_SECOND = 50e6
-FIRST_GUESS_SECONDS = 0.02  # how long that guess counts as having been measured
+FIRST_GUESS_SECONDS_PER_RECORD = 2e-6  # for a stage that has never had a backlog
 
 
 class Ratio:
-    """Of two sums, in which recent samples count most."""
+    """Of two sums, in which recent samples count most. It is 0 until there is one."""
 
-    def __init__(self, above: float = 0.0, below: float = 0.0) -> None:
-        self._above, self._below = above, below
+    def __init__(self) -> None:
+        self._above = self._below = 0.0
 
     @property
     def value(self) -> float:
@@ -27,26 +28,73 @@ class Ratio:
 class Throughput(Ratio):
     """Bytes a second. Small pieces of work say nothing of it, since their cost is mostly fixed."""
 
-    def __init__(self) -> None:
-        super().__init__(FIRST_GUESS_BYTES_PER_SECOND * FIRST_GUESS_SECONDS, FIRST_GUESS_SECONDS)
-
     def note(self, size: int, began: float) -> None:
         if size >= FEWEST_MEASURED_BYTES:
             self.add(size, time.perf_counter() - began)
 
 
-class Meters:
-    def __init__(self, start_seconds: float) -> None:
-        self._start_seconds = start_seconds
-        self.loading, self.replaying = Throughput(), Throughput()
-        self.epochs: dict[int, Ratio] = {}  # by stage: seconds for each epoch
-        self.positions: dict[int, Ratio] = {}  # and for each position of the log
+class Durations:
+    """`value` is a slow one, but no freak: of the latest, nine in ten took no longer."""
 
-    def report(self) -> Measures:
+    def __init__(self) -> None:
+        self._latest: deque[float] = deque(maxlen=SAMPLES)
+
+    @property
+    def value(self) -> float:
+        latest = sorted(self._latest.copy(), reverse=True)
+        return latest[int(len(latest) * SLOW_SHARE)] if latest else 0.0
+
+    def add(self, seconds: float) -> None:
+        self._latest.append(seconds)
+
+
+class StageMeters:
+    def __init__(self) -> None:
+        self.epochs = Durations()  # those that took all the input there was
+        self.backlog, self.user = Ratio(), Ratio()  # seconds a record: in a backlog, and in the user's code
+        self.overall = Ratio()  # and in any epoch, which bounds the first if that was measured in worse times
+        self.max_rows = 0  # the limit that its epochs have come to
+        self.commit_limit = 0.0
+        self.behind_at = 0.0  # when an epoch last left input behind
+
+
+class Meters:
+    def __init__(self, start_seconds: float, stages: int) -> None:
+        self._start_seconds = start_seconds
+        self.chores = Durations()
+        self.loading, self.reading, self.replaying = Throughput(), Throughput(), Throughput()
+        self.stages = [StageMeters() for _ in range(stages)]
+        self._density, self._read = Ratio(), (END, 0)
+
+    def follow_sources(self, commits: list[Commit]) -> None:
+        frontier = min(commit.cursor.frontier for commit in commits)
+        records = sum(sum(commit.cursor.offsets.values()) for commit in commits)
+        if self._read[0] < frontier < END:
+            self._density.add(records - self._read[1], frontier - self._read[0])
+        if frontier != self._read[0]:
+            self._read = (frontier, records)
+
+    def records_in(self, positions: int) -> float:
+        """About how many are the sources', and not other topics'. Later stages know only positions."""
+        return positions * min(self._density.value or 1, 1)
+
+    def report(self, known: Measures) -> Measures:
+        """What it has yet to measure, it takes from the workers before it."""
+        stages = self.stages
+        costs = known.seconds_by_stage or [FIRST_GUESS_SECONDS_PER_RECORD] * len(stages)
+        costs = [s.backlog.value or cost for s, cost in zip(stages, costs, strict=True)]
+        costs = [min(cost, s.overall.value or cost) for s, cost in zip(stages, costs, strict=True)]
+        rows = known.epoch_rows or [0] * len(stages)
+        epochs = [stage.epochs.value for stage in stages]
         return Measures(
-            self._start_seconds,
-            sum(ratio.value for ratio in list(self.epochs.values())),
-            self.loading.value,
-            self.replaying.value,
-            sum(ratio.value for ratio in list(self.positions.values())),
+            start_seconds=self._start_seconds,
+            epoch_seconds=sum(epochs) if all(epochs) else max(sum(epochs), known.epoch_seconds),
+            load_bytes_per_second=self.loading.value or known.load_bytes_per_second,
+            replay_bytes_per_second=self.replaying.value or known.replay_bytes_per_second,
+            seconds_per_record=sum(max(cost, s.user.value) for s, cost in zip(stages, costs, strict=True)),
+            read_bytes_per_second=self.reading.value or known.read_bytes_per_second,
+            chore_seconds=self.chores.value,
+            commit_limit_seconds=max(stage.commit_limit for stage in stages),
+            seconds_by_stage=costs,
+            epoch_rows=[stage.max_rows or before for stage, before in zip(stages, rows, strict=True)],
         )

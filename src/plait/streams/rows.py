@@ -56,7 +56,8 @@ def stacked(frames: Sequence[Frame]) -> Frame:
     """A column that some of them lack is null there."""
     if len(frames) == 1:
         return frames[0]
-    alike = all(frame.schema == frames[0].schema for frame in frames[1:])
+    names, types = frames[0].columns, frames[0].dtypes
+    alike = all(frame.columns == names and frame.dtypes == types for frame in frames[1:])
     return pl.concat(frames, how="vertical" if alike else "diagonal_relaxed")
 
 

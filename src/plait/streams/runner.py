@@ -17,21 +17,18 @@ import plait
 from plait.jobs.modes import PRIMARY, Duty
 from plait.jobs.stored import END
 from plait.streams import shuffle
-from plait.streams.controller import silence_seconds
-from plait.streams.measures import Ratio
+from plait.streams.controller import FIRST_EPOCH_ROWS, MAX_EPOCH_GROWTH, WAIT_SECONDS, silence_seconds
 from plait.streams.operators import Operator
 from plait.streams.outputs import JobFailed, Outputs
 from plait.streams.sinks import Outage
 from plait.streams.stages import Epoch, Replica, Stage
 
-FIRST_EPOCH_ROWS = 64
 MAX_EPOCH_ROWS = 1 << 18
 # Below this, the engine's own cost is mostly fixed, so only slow code of the user's is a reason to shrink.
 SMALL_EPOCH_ROWS = 1 << 14
 # The limit on its rows is set so that an epoch works for about this long, or this many times its commit.
 EPOCH_SECONDS, WORK_PER_COMMIT = 0.4, 4
 COMMIT_SLACK, MAX_COMMIT_SECONDS = 4, 300.0
-WAIT_SECONDS = 0.05
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
 
@@ -54,8 +51,11 @@ class Runner:
         self._commit_seconds = 0.0  # the longest of late
         self._complain_at = 0.0
         self._lost: list[int] | None = None  # the commits from which it last could not go on
-        self._epochs = self._context.meters.epochs[stage.number] = Ratio()
-        self._speed = self._context.meters.positions[stage.number] = Ratio()
+        self._meters = self._context.meters.stages[stage.number]
+
+    @property
+    def has_led(self) -> bool:
+        return bool(self._meters.max_rows)
 
     def run(self) -> None:
         busy = False
@@ -79,6 +79,11 @@ class Runner:
         leading = [replica for replica in self._follow() if replica.duty.commits]
         if not leading:
             return False
+        if not self.has_led:  # it goes on as the last primary left off
+            plan = self._context.board.view.plan
+            rows = plan.measures.epoch_rows if plan else []
+            self._max_rows = self._meters.max_rows = (rows and rows[self.stage.number]) or FIRST_EPOCH_ROWS
+            self._meters.behind_at = time.monotonic()
         began = time.perf_counter()
         epoch = Epoch(self._context.worker, Outputs(self._context.on_error))
         caught_up = self._reader is not None and not self._reader.behind
@@ -175,6 +180,8 @@ class Runner:
             silence_seconds(context.job), min(COMMIT_SLACK * self._commit_seconds, MAX_COMMIT_SECONDS)
         )
 
+        self._meters.commit_limit = limit
+
         def append(tx: plait.Atomic) -> None:
             tx.commit_within(limit)
             for topic, values, keys in records:
@@ -190,16 +197,25 @@ class Runner:
                 adopt()
 
     def _learn(self, epoch: Epoch, worked: float, seconds: float) -> None:
-        self._epochs.add(seconds, 1)
-        if (
-            covered := max(new.cursor.frontier - old.cursor.frontier for old, new in epoch.chains)
-        ) < END // 2:
-            self._speed.add(worked if covered > SMALL_EPOCH_ROWS else epoch.out.user_seconds, covered)
+        meters = self._meters
+        if epoch.full:
+            meters.behind_at = time.monotonic()
+        else:
+            meters.epochs.add(seconds)
+        covered = max(new.cursor.frontier - old.cursor.frontier for old, new in epoch.chains)
+        if covered < END // 2:
+            records = self._context.meters.records_in(covered)
+            meters.user.add(epoch.out.user_seconds, records)
+            meters.overall.add(seconds, records)
+            if epoch.full and records > SMALL_EPOCH_ROWS:
+                meters.backlog.add(seconds, records)
         if epoch.full:
             spent = worked if self._max_rows > SMALL_EPOCH_ROWS else epoch.out.user_seconds
             room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / max(spent, 1e-6)
             if room > 1 or room < 1 / 2:
-                self._max_rows = min(math.ceil(self._max_rows * min(max(room, 1 / 8), 32)), MAX_EPOCH_ROWS)
+                growth = min(max(room, 1 / 8), MAX_EPOCH_GROWTH)
+                self._max_rows = min(math.ceil(self._max_rows * growth), MAX_EPOCH_ROWS)
+        meters.max_rows = self._max_rows
 
     def _after_loss(self, error: plait.Trimmed) -> None:
         """As a rule others have moved on, and what is gone is needed no more."""

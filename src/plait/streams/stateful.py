@@ -54,13 +54,19 @@ class Deduplication(Operator):
         return keyed(frame if self._within is None else on_time(frame, out), self._keys)
 
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
-        due = pl.lit(NEVER) if self._within is None else pl.col(TIME) + self._within
-        seen, known = frame.select(KEY, HASH, due.alias(DUE)), table.find(frame)
-        if known is not None:
-            seen = stacked([known, seen])
+        seen = self._seen(table, frame)
         until = seen.select(pl.col(DUE).cum_max().shift().over(KEY)).to_series().tail(len(frame))
         is_new = until.is_null() if self._within is None else (frame[TIME] >= until).fill_null(True)
         return table.add(seen.group_by(KEY, HASH).max()), frame.filter(is_new).drop(KEY, HASH)
+
+    def absorb(self, table: Table, frame: Frame) -> Table:
+        return table.add(self._seen(table, frame).group_by(KEY, HASH).max())
+
+    def _seen(self, table: Table, frame: Frame) -> Frame:
+        """When these rows' keys are due: first by the state, and then by each row."""
+        due = pl.lit(NEVER) if self._within is None else pl.col(TIME) + self._within
+        seen, known = frame.select(KEY, HASH, due.alias(DUE)), table.find(frame)
+        return seen if known is None else stacked([known, seen])
 
 
 class State:

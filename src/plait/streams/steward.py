@@ -13,7 +13,7 @@ import plait
 from plait.jobs.modes import MODES
 from plait.jobs.stored import SOURCES, JobRecord, Place, Plan, View
 from plait.streams.board import Board
-from plait.streams.controller import Controller, predict_worst, silence_seconds
+from plait.streams.controller import Controller, predict_worst, primaries, silence_seconds
 from plait.streams.placement import place
 
 DECISION_SECONDS = 0.5
@@ -29,50 +29,57 @@ class Steward:
     def __init__(self, board: Board) -> None:
         self._board = board
         self._controller = Controller()
-        self._ends: deque[tuple[float, int, int]] = (
-            deque()
-        )  # a time, the log's tail, and the sources' records
+        self._ends: deque[tuple[float, int]] = deque()  # a time, and the sources' records by then
         self._decide_at = self._tidy_at = 0.0
         self._tidying: Future[int | None] | None = None
         self._trimmed: dict[str, int] = {}
 
     def tick(self, view: View, job: JobRecord, topics: list[plait.TopicInfo]) -> None:
         now, plan = time.monotonic(), view.plan or Plan([Place()] * job.key_groups)
+        if not (view.plan and any(old.primary not in view.workers for old in plan.places)):
+            plan = self._tended(view, job, plan, topics, now)  # a takeover does not wait for that
+        places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
+        plan = replace(plan, places=places)
+        if plan != view.plan:
+            self._board.replan(view.plan, plan)
+            self._board.refresh()
+
+    def _tended(
+        self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
+    ) -> Plan:
         if now >= self._decide_at or (job.standby or plan.mode) != plan.mode:
             self._decide_at = now + DECISION_SECONDS
             plan = self._decided(view, job, plan, topics, now)
-        places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
-        plan = replace(plan, places=places)
         if self._tidying and self._tidying.done():
             tidied, self._tidying = self._tidying, None
             plan = replace(plan, stale_below=tidied.result() or plan.stale_below)
         elif now >= self._tidy_at and view.plan and not self._tidying:
             self._tidy_at = now + TIDY_SECONDS
             self._tidying = self._tidy(view, job)
-        if plan != view.plan:
-            self._board.replan(view.plan, plan)
-            self._board.refresh()
+        return plan
 
     def _decided(
         self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
     ) -> Plan:
         records = sum(partition.end_offset for topic in topics for partition in topic.partitions)
-        self._ends.append((now, self._board.log.tail(), records))
+        self._ends.append((now, records))
         while self._ends[0][0] < now - RATE_SECONDS:
             self._ends.popleft()
-        (then, first_tail, first_records), (_, tail, _) = self._ends[0], self._ends[-1]
-        seconds = max(now - then, DECISION_SECONDS)
-        predictions = predict_worst(view, silence_seconds(job), (tail - first_tail) / seconds)
+        then, before = self._ends[0]
+        rate = round((records - before) / max(now - then, DECISION_SECONDS), 1)
+        predictions = predict_worst(view, silence_seconds(job), rate)
         mode, reason = self._controller.decide(job, plan.mode if view.plan else None, predictions, now)
         if job.recover_within is not None and job.end is None and (mode, reason) != (plan.mode, plan.reason):
             logger.warning("job %s: standby is %s: %s", self._board.name, mode, reason)
-        rate = round((records - first_records) / seconds, 1)
-        return replace(plan, mode=mode, reason=reason, predictions=predictions, input_rate=rate)
+        measures = view.workers[min(primaries(view))].measures
+        return replace(
+            plan, measures=measures, mode=mode, reason=reason, predictions=predictions, input_rate=rate
+        )
 
     def _tidy(self, view: View, job: JobRecord) -> Future[int | None]:
         """Let go of what no task needs. Gives a position, if the blocks below it should be stored anew.
 
-        A trim may wait for a backup, and the worker's heartbeats must not, so it has a thread of its own.
+        A trim may wait for a backup, and a takeover must not, so it has a thread of its own.
         """
         board = self._board
         hold_input(board, view, job)
