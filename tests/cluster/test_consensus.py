@@ -118,6 +118,7 @@ def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "certificate-and-key.pem"
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    pem.chmod(0o600)
     secured = [f"--cert-file={pem}", f"--key-file={pem}", f"--trusted-ca-file={ca}", "--client-cert-auth"]
     (tmp_path / "password").write_text(f"{PASSWORD}\n")
 

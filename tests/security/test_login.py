@@ -9,6 +9,7 @@ import ssl
 import stat
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPSConnection
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,9 @@ from plait.cli.config import Config
 from plait.cli.init import init
 from plait.cluster.messages import GetSnapshot
 from plait.errors import Denied, NotNow
+from plait.runtime.system import SystemRuntime
+from plait.server.access import first_user
+from plait.server.access.accounts import Accounts
 from plait.server.access.attempts import MAX_FAILURES_OF_HOST, MAX_FAILURES_OF_USER, WINDOW_SECONDS, Attempts
 from plait.server.connection import MAX_STRANGER_BYTES
 from plait.server.local import check_exposure
@@ -87,6 +91,21 @@ def test_a_host_that_tries_many_users_is_cut_off_for_a_while():
     with pytest.raises(NotNow):
         attempts.check("host", "another", WINDOW_SECONDS - 1)
     attempts.check("host", "another", WINDOW_SECONDS)
+
+
+def test_a_guess_counts_though_its_sender_hangs_up(secured):
+    async def main():
+        log = SimpleNamespace(state=SimpleNamespace(head=SimpleNamespace(cut=1)))
+        accounts = Accounts(log, SystemRuntime(), first_user.watch(str(secured.secrets / "first-user.json")))
+        for _ in range(MAX_FAILURES_OF_USER):
+            guess = asyncio.create_task(accounts.check_password("host", "admin", b"wrong"))
+            await asyncio.sleep(0)
+            guess.cancel()
+            await asyncio.wait([guess])
+        with pytest.raises(NotNow, match="too many failed logins"):
+            accounts.check_attempts("host", "admin")
+
+    asyncio.run(main())
 
 
 def test_a_stranger_may_not_send_much(secured):
@@ -182,6 +201,34 @@ def test_init_keeps_secrets_private_and_overwrites_nothing(shell):  # noqa: F811
     assert "chmod o-r" in shell.fails(*serve, "--config", "s/plait.toml")
     (folder / "client.toml").chmod(0o644)
     assert "chmod o-r" in shell.fails("status", env={"PLAIT_LOGIN": "s/client.toml"})
+
+
+def test_a_member_will_not_start_with_a_certificate_that_the_others_would_refuse(shell):  # noqa: F811
+    init(shell.folder / "s")
+    serve = ("serve", "--config", "s/plait.toml", "--etcd", "127.0.0.1:1", "--listen", "127.0.0.2:0")
+    assert "not valid for '127.0.0.2'; `plait init --renew --host 127.0.0.2`" in shell.fails(*serve)
+
+
+def test_no_command_takes_a_secret_that_everyone_can_read(shell):  # noqa: F811
+    (file := shell.folder / "secret").write_text(PASSWORD)
+    file.chmod(0o644)
+    mirror = ("mirror", "127.0.0.1:1", "t", "--server", "127.0.0.1:1")
+    for command in [
+        (*mirror, "--sasl", "PLAIN", "--sasl-user", "u", "--sasl-password-file", file),
+        (*mirror, "--tls-cert", file, "--tls-key", file),
+        (
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--etcd",
+            "127.0.0.1:1",
+            "--etcd-cert",
+            file,
+            "--etcd-key",
+            file,
+        ),
+    ]:
+        assert "chmod o-r" in shell.fails(*command, status=2 if command[0] == "serve" else 1)
 
 
 def test_beyond_loopback_both_tls_and_login_are_needed(secured):

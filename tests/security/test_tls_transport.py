@@ -42,7 +42,7 @@ class End(asyncio.Protocol):
 def runtime(tmp_path_factory):
     init(folder := tmp_path_factory.mktemp("tls"))
     files = (str(folder / name) for name in ("server.pem", "server.key", "ca.pem"))
-    contexts = server_contexts(*files, member=False)()
+    contexts = server_contexts(*files)()
     return SystemRuntime(lambda: contexts.dialing, lambda: contexts.accepting)
 
 

@@ -20,10 +20,10 @@ from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
 from plait.runtime.bucket import open_bucket
 from plait.runtime.etcd_settings import EtcdSettings
-from plait.runtime.secret_files import Reloaded, read_password, read_secret
+from plait.runtime.secret_files import Reloaded, check_private, read_password
 from plait.runtime.tls import Contexts, server_contexts
 from plait.server.access import first_user
-from plait.server.settings import DEFAULT_CONNECTIONS, Settings
+from plait.server.settings import DEFAULT_CONNECTIONS, EVERY_INTERFACE, Settings
 from plait.storage.cold.tier import BucketSettings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
@@ -129,7 +129,8 @@ class Config:
 
     def settings(self) -> Settings:
         listen = _address("listen", self.listen) or Address.parse(DEFAULT_ADDRESS)
-        advertise, tls = _address("advertise", self.advertise), self._tls()
+        advertise = _address("advertise", self.advertise)
+        tls = self._tls((advertise or listen).host)
         admin = None if self.first_user is None else first_user.watch(self.first_user)
         try:
             return Settings(
@@ -146,14 +147,15 @@ class Config:
         except Invalid as error:
             raise Misuse(str(error)) from None
 
-    def _tls(self) -> Reloaded[Contexts] | None:
+    def _tls(self, host: str) -> Reloaded[Contexts] | None:
         if self.tls_cert is self.tls_key is self.tls_ca is None:
             return None
         if not (self.tls_cert and self.tls_key):
             raise Misuse("TLS needs both --tls-cert and --tls-key")
         if self.etcd is not None and not self.tls_ca:
             raise Misuse("a cluster with TLS needs --tls-ca, by which its servers know each other")
-        return server_contexts(self.tls_cert, self.tls_key, self.tls_ca or None, member=self.etcd is not None)
+        is_reached = self.etcd is not None and host not in EVERY_INTERFACE  # or else Settings refuses it
+        return server_contexts(self.tls_cert, self.tls_key, self.tls_ca or None, host if is_reached else None)
 
     def _bucket(self) -> BucketSettings | None:
         if self.bucket is None:
@@ -179,6 +181,8 @@ class Config:
                 if for_cluster and value is not None and value is not False:
                     raise Misuse(f"{name.replace('_', '-')} is a setting of a cluster, so it needs --etcd")
             return None
+        if self.etcd_key:
+            check_private(self.etcd_key, "the key for etcd")
         etcd = EtcdSettings(
             [self.etcd], self.etcd_ca, self.etcd_cert, self.etcd_key, self.etcd_user, self._etcd_password()
         )
@@ -213,7 +217,7 @@ def load(path: Path) -> Config:
             raise ValueError(f"there is no setting {unknown[0]!r}; the settings are {', '.join(known)}")
         config = msgspec.convert(table, Config)
         if config.etcd_password:
-            read_secret(path, "the password for etcd")
+            check_private(path, "the password for etcd")
     except OSError as error:
         raise Invalid(f"cannot read the settings in {describe(error)}") from None
     except (ValueError, msgspec.ValidationError) as error:

@@ -21,6 +21,7 @@ from plait.cli.output import print_json, say
 from plait.cli.progress import Progress
 from plait.cli.units import counted
 from plait.client.session import parse_servers
+from plait.runtime.secret_files import check_private, read_password
 from plait.wire.topics import check_topic_name
 
 PASSWORD_VARIABLE = "PLAIT_MIRROR_PASSWORD"
@@ -68,6 +69,8 @@ def mirror(
         raise Misuse(str(error)) from None
     if marks.TOPIC in topics:
         raise Misuse(f"{marks.TOPIC!r} cannot be copied: it is where mirrors keep their progress")
+    if key := tls_key or tls_cert:
+        check_private(key, "the certificate's key")
     context = _tls_context(tls_ca, tls_cert, tls_key) if tls or tls_ca or tls_cert or tls_key else None
     login = Login(context, sasl, sasl_user, _password(sasl, sasl_user, sasl_password_file))
     if sasl == "PLAIN" and not context:
@@ -123,9 +126,7 @@ def _tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SS
 def _password(mechanism: str | None, user: str | None, file: Path | None) -> str | None:
     if not (mechanism or user or file):
         return None
-    password = (
-        os.fsdecode(file.read_bytes()).removesuffix("\n") if file else os.environ.get(PASSWORD_VARIABLE)
-    )
+    password = read_password(file) if file else os.environ.get(PASSWORD_VARIABLE)
     if not (mechanism and user and password):
         raise Misuse(f"a login needs --sasl, --sasl-user, and --sasl-password-file or ${PASSWORD_VARIABLE}")
     return password

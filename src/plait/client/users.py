@@ -34,7 +34,7 @@ class AsyncUsers:
         await self._edit(name, password, lambda _: (), new=True)
 
     async def set_password(self, name: str, password: str) -> None:
-        """Connections that logged in with the old one are closed."""
+        """Connections that logged in with the old one are refused from now on."""
         await self._edit(name, password, lambda _: None)
 
     async def remove(self, name: str) -> None:

@@ -6,6 +6,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,10 +20,15 @@ logger = logging.getLogger("plait")
 T = TypeVar("T")
 
 
-def read_secret(path: str | Path, what: str) -> str:
-    try:
+def check_private(path: str | Path, what: str) -> None:
+    with suppress(OSError):  # whoever reads it will say why it cannot
         if (mode := Path(path).stat().st_mode) & stat.S_IROTH and stat.S_ISREG(mode):
             raise Invalid(f"every user of this machine can read {what} in {path}; run `chmod o-r` on it")
+
+
+def read_secret(path: str | Path, what: str) -> str:
+    check_private(path, what)
+    try:
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise Invalid(f"cannot read {what} in {path}: {reason_of(error)}") from None

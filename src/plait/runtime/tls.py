@@ -24,9 +24,11 @@ class Contexts:
     expires_ms: int
 
 
-def server_contexts(cert: str, key: str, ca: str | None, *, member: bool) -> Reloaded[Contexts]:
-    """A `member` of a cluster shows its certificate to the others, and asks for theirs."""
-    return Reloaded((cert, key, ca), partial(_load, cert, key, ca, member))
+def server_contexts(
+    cert: str, key: str, ca: str | None, member_host: str | None = None
+) -> Reloaded[Contexts]:
+    """A cluster's member, reached at `member_host`, shows the others its certificate and asks for theirs."""
+    return Reloaded((cert, key, ca), partial(_load, cert, key, ca, member_host))
 
 
 def client_context(ca: str | None) -> ssl.SSLContext:
@@ -43,7 +45,8 @@ def is_member(certificate: Any) -> bool:
     return any(("organizationalUnitName", MEMBER_UNIT) in part for part in subject)
 
 
-def _load(cert: str, key: str, ca: str | None, member: bool) -> Contexts:
+def _load(cert: str, key: str, ca: str | None, member_host: str | None) -> Contexts:
+    member = member_host is not None
     read_secret(key, "the certificate's key")
     accepting, browsers, dialing = _server_context(), _server_context(), client_context(ca)
     try:
@@ -57,18 +60,17 @@ def _load(cert: str, key: str, ca: str | None, member: bool) -> Contexts:
             f"cannot use {cert} and {key} as a certificate and its key: {reason_of(error)}"
         ) from None
     try:
-        certificate = _shake_hands(accepting, dialing)
-    except ssl.SSLError as error:
+        certificate = _shake_hands(accepting, dialing, member_host)
+    except (ssl.SSLError, ValueError) as error:
+        renew = f"--renew --host {member_host}" if member else "--renew"
         advice = (
-            "`plait init --renew` makes a new one" if ca else "if its authority is private, give --tls-ca"
+            f"`plait init {renew}` makes a new one" if ca else "if its authority is private, give --tls-ca"
         )
         raise Invalid(f"cannot use {cert}: {reason_of(error)}; {advice}") from None
     if member and not is_member(certificate):
         raise Invalid(f"the certificate in {cert} is not a cluster member's, which has OU={MEMBER_UNIT}")
     visiting = client_context(ca)
-    visiting.check_hostname = (
-        member  # a single server calls only itself, by an address that may not be listed
-    )
+    visiting.check_hostname = member  # a single one calls only itself, by an address that may not be listed
     return Contexts(
         accepting, browsers, dialing, visiting, int(ssl.cert_time_to_seconds(certificate["notAfter"]) * 1000)
     )
@@ -81,11 +83,12 @@ def _server_context() -> ssl.SSLContext:
     return context
 
 
-def _shake_hands(accepting: ssl.SSLContext, dialing: ssl.SSLContext) -> Any:
-    """A handshake in memory finds whatever a peer would object to, but for the host's name."""
+def _shake_hands(accepting: ssl.SSLContext, dialing: ssl.SSLContext, host: str | None) -> Any:
+    """A handshake in memory finds whatever a peer would object to."""
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    dialing.check_hostname = False
-    client, server = dialing.wrap_bio(back, there), accepting.wrap_bio(there, back, server_side=True)
+    dialing.check_hostname = host is not None
+    client = dialing.wrap_bio(back, there, server_hostname=host)
+    server = accepting.wrap_bio(there, back, server_side=True)
     dialing.check_hostname = True
     for side in (client, server) * _HANDSHAKE_ROUNDS:
         with suppress(ssl.SSLWantReadError):

@@ -16,6 +16,7 @@ from plait.wire.users import User
 DEFAULT_CONNECTIONS = 10_000
 DEFAULT_SHARDS = 4  # of a new single server
 DEFAULT_SHARDS_IN_CLUSTER = 1
+EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class Settings:
     bucket: BucketSettings | None = None
 
     def __post_init__(self) -> None:
-        if self.cluster and (self.advertise or self.listen).host in ("0.0.0.0", "::"):
+        if self.cluster and (self.advertise or self.listen).host in EVERY_INTERFACE:
             raise Invalid("the other servers need an address at which to reach this one; give --advertise")
         if self.cluster and self.first_user and not self.tls:
             raise Invalid("a cluster's servers know each other by certificate, so login needs --tls-cert too")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from plait.errors import Conflict, Rejected
+from plait.log.state import Transaction
 from plait.log.transactions import not_added
 from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.writers import MAX_WRITERS, Writers
@@ -58,7 +59,7 @@ class Transactions:
         made: tuple[c.Writer, int] = await self._host.submit(c.InitWriter(asker, timeout_ms, spare))
         writer, earlier = made
         left = self._log.state.transactions.get(earlier)
-        if left and left.id[:2] != (writer.producer, writer.epoch):
+        if left and self._began(writer, left) and left.id[:2] != (writer.producer, writer.epoch):
             await self._judge.abort(left.id)
         return writer
 
@@ -74,7 +75,9 @@ class Transactions:
                 timeout_ms = self._writers.check(writer).timeout_ms
             self._distrust_below(writer, origin.number)
             left, undecided = self._log.state.transactions.get(writer.producer), self._undecided(writer)
-            if undecided or not left:
+            if left and not self._began(writer, left):  # any reader can learn a producer's id
+                await self._log.end(left.id, commit=False)
+            elif undecided or not left:
                 missing = list(not_added(self._log.state, left, partitions).values())
                 if left:
                     self._meet(writer, left.id, origin)
@@ -100,6 +103,10 @@ class Transactions:
         await self._host.submit(c.Decide(writer, commit), transaction=transaction)
         if transaction and await self._judge.settle(transaction) != commit:
             raise Rejected("the transaction has already ended the other way", Code.INVALID_TXN_STATE)
+
+    def _began(self, writer: c.Writer, transaction: Transaction) -> bool:
+        name = writer.name[:SHOWN_NAME_CHARACTERS]
+        return (transaction.judge, transaction.name) == (self._host.topic.number, name)
 
     def _undecided(self, writer: c.Writer) -> bool:
         found = self._log.state.transactions.get(writer.producer)

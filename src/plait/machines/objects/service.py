@@ -40,7 +40,7 @@ class ObjectService(Service):
         self._uptime = Uptime()
         self._renewed: dict[int, float] = {}  # by lease
         self._expiring: set[int] = set()
-        self._progress: dict[int, Progress] = {}  # of maps' followers, by fence
+        self._progress: dict[tuple[str, int], Progress] = {}  # of followers, by map and fence
         self.host.applied = self._applied
 
     async def answer(self, call: o.ObjectCall[Any], once: Once | None) -> object:
@@ -103,7 +103,9 @@ class ObjectService(Service):
                     if times and now - times[0] < PROMISE_SECONDS
                 }
                 self._renewed = {lease: self._renewed.get(lease, now) for lease in leases}
-                self._progress = {f: p for f, p in self._progress.items() if f in self._space.leases.fences}
+                self._progress = {
+                    k: p for k, p in self._progress.items() if k[1] in self._space.leases.fences
+                }
                 self._expiring = {
                     lease for lease, at in self._renewed.items() if (now - at) * 1000 > leases[lease].ms
                 }
@@ -159,7 +161,7 @@ class ObjectService(Service):
             space.leases.check_fence(call.follower)
         changes = wanted()
         if call.follower is not None:
-            self._progress[call.follower] = Progress(call.start, call.prefixes)
+            self._progress[call.name, call.follower] = Progress(call.start, call.prefixes)
             self._watchers.wake([call.name + o.FOLLOWERS_SUFFIX])
         if call.wait and not changes:
             changes = await self._wait(call.name, wanted)
@@ -176,7 +178,7 @@ class ObjectService(Service):
         def all_done() -> bool:
             while behind and (
                 behind[-1] not in space.leases.fences
-                or awaited.is_met_by(self._progress.get(behind[-1], UNHEARD_OF))
+                or awaited.is_met_by(self._progress.get((call.name, behind[-1]), UNHEARD_OF))
             ):
                 behind.pop()
             return not behind

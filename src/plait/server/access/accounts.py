@@ -56,9 +56,14 @@ class Accounts:
     async def check_password(self, host: str, name: str, password: bytes) -> User:
         async with self._turn:  # so that guesses made at once are still counted one by one
             user, verifier = self.verifier(host, name, scram.SHA_256)
-            if await asyncio.to_thread(scram.is_password, verifier, password) and user:
-                return user
-            self.count_failure(host, name)
+            is_right = False
+            try:
+                is_right = await asyncio.to_thread(scram.is_password, verifier, password)
+            finally:  # a guesser who hangs up has had its share of the processor too
+                if not is_right:
+                    self.count_failure(host, name)
+        if is_right and user:
+            return user
         raise await self.refusal(name, user)
 
     def count_failure(self, host: str, name: str) -> None:

@@ -16,8 +16,10 @@ from plait.wire import messages as m
 from plait.wire import objects as o
 from plait.wire import users as u
 from plait.wire.counts import GetCounts
+from plait.wire.topics import INTERNAL_PREFIX
 
 _JOB_HOLD = "job "  # how `plait.streams` names a job's hold on its input
+_OF_EVERY_LOG = (g.COORDINATOR, f"{o.OBJECTS}.default")  # machines, though they are made at their first call
 
 
 def check(permit: Permit, state: State, request: m.Call[Any]) -> None:
@@ -60,6 +62,9 @@ def may_reach(permit: Permit, machine: str) -> bool:
 
 async def answer(permit: Permit, machine: str, service: Service, call: Any, once: m.Once | None) -> object:
     """The machine's answer, less what a listing may not show to this user."""
+    if isinstance(call, g.ResetGroup) and not call.topics:  # all that the group has read
+        read: Any = await service.answer(g.GetOffsets(call.name), None)
+        permit.check(Need("read", "topic", name) for name in read.offsets)
     found: Any = await service.answer(call, once)
     if isinstance(call, g.DescribeGroups) and not permit.unlimited:
         return [group for group in found if permit.may_see("group", group.name)]
@@ -95,18 +100,21 @@ def _of_request(permit: Permit, state: State, request: m.Call[Any]) -> Iterator[
         case m.Hold():
             yield Need("manage", "topic", request.topic)
         case m.FindMachine() | m.CallMachine():
-            if not may_reach(permit, request.name):
-                yield Need("read", "object", f"{_namespace(request.name)}/*")
+            if request.name in _OF_EVERY_LOG or INTERNAL_PREFIX + request.name in state.topics:
+                if not may_reach(permit, request.name):
+                    yield Need("read", "object", f"{_namespace(request.name)}/*")
+            else:  # the call makes it, for good
+                yield from _within(permit, "read", request.name)
         case m.Begin():
             if not permit.writes_somewhere():
                 yield Need("write", "topic", "*")
             if request.judge is not None:
-                yield from _to_write_in(permit, request.judge)
+                yield from _within(permit, "write", request.judge)
         case m.End():
             _check_owner(permit, state, request.id)
         case m.Abort():
             _check_owner(permit, state, request.id)
-            yield from _to_write_in(permit, request.machine)
+            yield from _within(permit, "write", request.machine)
         case u.EditUser(edit) if edit.name == permit.user.name and edit.verifiers and edit.grants is None:
             pass  # its own password
         case _:
@@ -161,7 +169,7 @@ def _of_object_call(permit: Permit, machine: str, call: object) -> Iterator[Need
         case o.Delete():
             yield Need("manage", "object", f"{space}/{call.name}")
         case o.OpenLease():
-            yield from _to_write_in(permit, machine)
+            yield from _within(permit, "write", machine)
         case o.Now() | o.Check() | o.CloseLease() | o.Release() | o.Renew() | o.Listen():
             pass
         case _:
@@ -170,9 +178,12 @@ def _of_object_call(permit: Permit, machine: str, call: object) -> Iterator[Need
         yield from _of_object_call(permit, machine, part)
 
 
-def _to_write_in(permit: Permit, machine: str) -> Iterator[Need]:
-    if not permit.reaches(_namespace(machine), "write"):
-        yield Need("write", "object", f"{_namespace(machine)}/*")
+def _within(permit: Permit, action: u.Action, machine: str) -> Iterator[Need]:
+    """To do that to some object of the machine's namespace."""
+    if not machine.startswith(f"{o.OBJECTS}."):
+        yield TO_ADMINISTER
+    elif not permit.reaches(_namespace(machine), action):
+        yield Need(action, "object", f"{_namespace(machine)}/*")
 
 
 def _check_owner(permit: Permit, state: State, transaction: m.TransactionId) -> None:

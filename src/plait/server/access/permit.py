@@ -13,6 +13,7 @@ from plait.wire.topics import ORDERED_SUFFIX
 from plait.wire.users import ADMIN, Action, Grant, Kind, User
 
 REMEMBERED_DECISIONS = 1024
+LONGEST_REMEMBERED_NAME = 1000
 # How `plait.streams` names what a job keeps in the log.
 _JOB_TOPIC = re.compile(r"job\.(.+)\.(?:state|stage-[0-9]+)")
 _JOB_OBJECT = re.compile(r"job\.([^/]+)/.*", re.DOTALL)
@@ -40,7 +41,10 @@ class Permit:
     def __init__(self, user: User) -> None:
         self.user = user
         self.unlimited = ADMIN in user.grants
-        self.may = lru_cache(REMEMBERED_DECISIONS)(self._may)
+        self._remembered = lru_cache(REMEMBERED_DECISIONS)(self._may)
+
+    def may(self, need: Need) -> bool:
+        return self._may(need) if len(need.name) > LONGEST_REMEMBERED_NAME else self._remembered(need)
 
     def may_read(self, topic: str) -> bool:
         return self.unlimited or self.may(Need("read", "topic", topic))
@@ -61,7 +65,7 @@ class Permit:
     def reader(self, everything: OrderedReader) -> OrderedReader:
         return everything if self.unlimited else everything.showing(self.may_read)
 
-    def reaches(self, namespace: str, action: Literal["see", "write"]) -> bool:
+    def reaches(self, namespace: str, action: Action | Literal["see"]) -> bool:
         """Whether it may do that to any object of the namespace."""
         start = f"{namespace}/"
         return self.may(Need(action, "object", start)) or any(
