@@ -116,5 +116,8 @@ class BucketConnection:
         for key in keys:
             await self._call("delete", lambda key=key: self._objects.data.pop(key, None))
 
+    async def tidy(self, folder: str) -> None:
+        pass
+
     async def _call(self, verb: str, step: Callable[[], T]) -> T:
         return await self._objects.call(self._source, verb, step)

@@ -1,6 +1,8 @@
 """What every bucket must do, and what is said when one cannot."""
 
 import asyncio
+import subprocess
+import sys
 from collections import Counter
 from random import Random
 from types import SimpleNamespace
@@ -132,3 +134,15 @@ def test_a_bad_url_is_refused_before_any_client_is_made(url, words, monkeypatch)
     with pytest.raises(Invalid, match=words) as raised:
         open_bucket(url)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_process_that_ends_right_after_a_call_does_not_abort(tmp_path):
+    """One in three did, on a busy machine."""
+    program = f"""
+import asyncio
+from plait.runtime.bucket import open_bucket
+asyncio.run(open_bucket({str(tmp_path)!r}).get("a"))
+"""
+    (tmp_path / "a").write_text("x")
+    processes = [subprocess.Popen([sys.executable, "-c", program]) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8

@@ -21,6 +21,7 @@ from plait.storage import blocks
 from plait.storage.cold.tier import BucketSettings
 from plait.storage.limits import Limits
 from plait.wire.address import Address
+from tests.backup.vault import Vault
 from tests.clients.drivers import Confluent, KafkaPython
 from tests.embedded import stored_bytes
 from tests.servers import wait_until
@@ -267,6 +268,43 @@ def test_a_copy_of_a_data_directory_and_its_original_part_ways(tmp_path, monkeyp
         wait_until(lambda: not before.keys() & parts(bucket).keys())
     with serving(copy, bucket) as (log, _):
         assert values_of(log, "other") == other
+
+
+def test_a_directory_as_the_bucket_keeps_records_private_and_no_remains(tmp_path):
+    data, bucket = tmp_path / "data", tmp_path / "bucket"
+    bucket.mkdir(mode=0o755)
+    with serving(data, bucket) as (log, _):
+        fill(log, data)
+    assert (bucket / "cold").stat().st_mode & 0o077 == 0
+    [folder] = bucket.glob("cold/*/parts")
+    (folder / ("a" * 16)).mkdir()
+    (folder / ("a" * 16) / "00000#1").write_text("as a crash in the middle of a write leaves it")
+    with serving(data, bucket) as (log, _):
+        log.delete_topic("t")
+        wait_until(lambda: not list(folder.glob("*")))
+
+
+def test_a_backup_holds_the_cold_data_and_outlives_its_bucket(tmp_path):
+    data, bucket, vault = tmp_path / "data", tmp_path / "bucket", Vault(tmp_path)
+    with serving(data, bucket) as (log, _):
+        log.map("table").put("key", "value")
+        values = fill(log, data)
+    with serving(data, bucket) as (log, _):
+        log.append("t", b"hot")
+        written = list(log.read("t"))
+        vault.take(log)
+        vault.restore(tmp_path / "restored")
+        with serving(tmp_path / "restored", bucket) as (restored, _):  # beside the original, on its URL
+            wait_until_moved(restored, tmp_path / "restored")
+            assert list(restored.read("t")) == written
+            theirs = parts(bucket)
+            restored.delete_topic("t")
+            wait_until(lambda: sum(parts(bucket).values()) < sum(theirs.values()) - MB)
+    with serving(data, bucket) as (log, _):
+        assert values_of(log) == [*values, b"hot"]
+    shutil.rmtree(bucket)
+    with vault.restored() as log:
+        assert list(log.read("t")) == written and log.map("table").get("key") == "value"
 
 
 def verified(data, bucket):

@@ -106,6 +106,7 @@ def _of_cluster(status: plait.Status) -> Iterator[Metric]:
     )
     yield by_server("stored_bytes", "Bytes that the log takes on its disk.", lambda s: s.stored_bytes)
     yield by_server("free_bytes", "Bytes free on its disk.", lambda s: s.free_bytes)
+    yield by_server("cold_bytes", "Bytes that it has moved to the bucket.", lambda s: s.cold_bytes)
 
 
 def _of_topics(topics: list[plait.TopicInfo]) -> Iterator[Metric]:

@@ -72,6 +72,8 @@ class Collector:
     async def _survey(self) -> None:
         """List the folder. That finds what a crash left, and a write that came after its deletion."""
         tier, folder, before = self._tier, self._tier.folder.name, self._cold()
+        if not (tier.surveyed or tier.writing):
+            await tier.bucket.tidy(parts_folder(folder))
         sizes: Counter[int] = Counter()
         async for found in tier.bucket.list(parts_folder(folder)):
             if number := cold_number(found.key.split("/")[-2]):
@@ -127,6 +129,7 @@ class Collector:
                 await bucket.delete(keys)
                 keys = []
         await bucket.delete(keys)
+        await bucket.tidy(folder)
 
     def _cold(self) -> list[tuple[Store, Segment]]:
         return self._local.holdings.cold_segments()

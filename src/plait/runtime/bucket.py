@@ -1,8 +1,10 @@
 """Object storage: what Plait asks of a bucket, and obstore's answer for S3, GCS, Azure and directories."""
 
 import asyncio
+import atexit
 import os
 import re
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -23,6 +25,7 @@ RETRIES = 2
 RETRY_SECONDS = 3  # no retry begins later than this
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 2
+EXIT_SECONDS = 0.1
 
 # Without one of these sets of variables obstore asks the cloud's metadata address, whatever else is set.
 _CREDENTIALS: dict[str, list[tuple[str, ...]]] = {
@@ -80,6 +83,9 @@ class Bucket(Protocol):
 
     async def delete(self, keys: Sequence[str]) -> None:
         """Some may be missing."""
+
+    async def tidy(self, folder: str) -> None:
+        """Remove what `list` does not show, such as the remains of a crash. No put there may be under way."""
 
 
 def open_bucket(url: str) -> Bucket:
@@ -168,11 +174,21 @@ def _reason(error: Exception) -> str:
     return text[:300] or type(error).__name__
 
 
+def _let_threads_leave() -> None:
+    """obstore's thread may still be handing over a result, and aborts the process if Python ends first.
+
+    There is no call that waits for it: https://github.com/PyO3/pyo3-async-runtimes/issues/40
+    """
+    time.sleep(EXIT_SECONDS)
+
+
 class _Store:
     def __init__(self, name: str, reader: Any, writer: Any) -> None:
         self._name = name
         self._reader = reader
         self._writer = writer  # an upload is silent until it ends, so it needs a longer timeout
+        atexit.unregister(_let_threads_leave)
+        atexit.register(_let_threads_leave)
 
     def __str__(self) -> str:
         return self._name
@@ -180,6 +196,7 @@ class _Store:
     async def put(self, key: str, data: Buffer | AsyncIterable[Buffer]) -> None:
         if not isinstance(data, AsyncIterable):
             with self._explaining("write", key):
+                await self._prepare(key)
                 await self._writer.put_async(key, bytes(data), use_multipart=False)
                 await self._sync(key)
             return
@@ -195,6 +212,7 @@ class _Store:
 
         try:
             with self._explaining("write", key):
+                await self._prepare(key)
                 await self._writer.put_async(
                     key, pieces(), chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT
                 )
@@ -208,6 +226,7 @@ class _Store:
         from obstore.exceptions import AlreadyExistsError
 
         with self._explaining("write", key):
+            await self._prepare(key)
             try:
                 await self._writer.put_async(key, bytes(data), mode="create", use_multipart=False)
             except AlreadyExistsError:
@@ -241,6 +260,12 @@ class _Store:
         for key in keys:
             with suppress(MissingObject), self._explaining("delete", key):
                 await self._reader.delete_async(key)
+
+    async def tidy(self, folder: str) -> None:
+        pass
+
+    async def _prepare(self, key: str) -> None:
+        pass
 
     async def _sync(self, key: str) -> None:
         pass
@@ -278,6 +303,22 @@ class _Directory(_Store):
         for key in keys:
             for path in self._path.glob(f"{escape(key)}#[0-9]*"):
                 path.unlink(missing_ok=True)
+
+    async def tidy(self, folder: str) -> None:
+        with self._explaining("clean up", ""):
+            await asyncio.to_thread(self._tidy, self._path / folder)
+
+    def _tidy(self, top: Path) -> None:
+        for directory, _, names in os.walk(top, topdown=False):
+            for name in names:
+                if re.search(r"#\d+$", name):
+                    Path(directory, name).unlink(missing_ok=True)
+            with suppress(OSError):  # it is not empty
+                Path(directory).rmdir()
+
+    async def _prepare(self, key: str) -> None:
+        """obstore lets every user read its files, so their folders must be private."""
+        await asyncio.to_thread(make_directory, (self._path / key).parent)
 
     async def _sync(self, key: str) -> None:
         """obstore does not sync."""
