@@ -30,8 +30,9 @@ async def fetch(
     """
     plans: defaultdict[int, list[tuple[int, list[Entry]]]] = defaultdict(list)  # by the segment's place
     results: list[Batches] = [[] for _ in wanted]
+    half_bytes, full = max_bytes // 2, False
     for number, (partition, stay, partition_bytes) in enumerate(wanted):
-        if plans and min(max_bytes, max_batches) <= 0:
+        if plans and (full or min(max_bytes, max_batches) <= 0):
             break
         assert stay.end is not None
         try:
@@ -44,6 +45,7 @@ async def fetch(
         taken: list[Entry] = []
         for entry in _within(stay, entries):
             if (plans or taken) and (entry.size > min(partition_bytes, max_bytes) or max_batches <= 0):
+                full = max_bytes < min(entry.size, half_bytes)  # not worth a search of each of the others
                 break
             taken.append(entry)
             partition_bytes -= entry.size

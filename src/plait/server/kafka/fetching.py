@@ -1,6 +1,7 @@
 """Fetch: waits until there is enough to send, and reads it."""
 
 import asyncio
+from functools import partial
 from random import Random
 
 from plait.errors import Error, Trimmed
@@ -14,6 +15,7 @@ from plait.server.access.permit import Permit
 from plait.server.connection import Connection
 from plait.server.kafka.brokers import Brokers, is_fresh
 from plait.server.kafka.ordered import read_view
+from plait.server.kafka.read_ahead import Behind, ReadAhead
 from plait.wire.batch import read_header
 from plait.wire.kafka import fetch
 from plait.wire.kafka.codes import Code, read_code_of
@@ -21,7 +23,7 @@ from plait.wire.kafka.fetch import FetchRequest, Found
 from plait.wire.messages import Cursor
 
 MAX_WAIT_MS = 60_000
-MAX_REPLY_BYTES = 4 << 20  # of batches, though the first one goes whole
+MAX_REPLY_BYTES = 4 << 20  # of batches, though the first one goes whole, and read-ahead may give more
 PARTITION_REPLY_BYTES = 64
 
 
@@ -90,6 +92,7 @@ class Fetcher:
         self._log = log
         self._brokers = brokers
         self._random = random
+        self._ahead = ReadAhead(MAX_REPLY_BYTES)
 
     async def serve(
         self, connection: Connection, version: int, correlation: int, request: FetchRequest
@@ -103,7 +106,7 @@ class Fetcher:
         min_bytes = min(request.min_bytes, max(max_bytes, 1))
         enough_at = 0  # once a read has come up short: how much must have been written before the next
         confirmed = False
-        state = self._log.state
+        state, read = self._log.state, partial(self._read, committed=request.committed)
         while True:
             survey = _Survey(request, state, self._brokers, connection.permit())
             if survey.doubtful and not confirmed:
@@ -116,12 +119,20 @@ class Fetcher:
             enough = survey.behind and (not enough_at or survey.bytes_ever_written() >= enough_at)
             if due or enough or survey.views:
                 written = survey.bytes_ever_written() if min_bytes > 1 else 0
-                async with connection.room_to_reply(_room(survey, max_bytes)):
-                    size = await self._read(survey, max_bytes, committed=request.committed)
+                room = max(_room(survey, max_bytes), self._ahead.held_bytes(connection))
+                async with connection.room_to_reply(room):
+                    size, pace = self._ahead.take(connection, request, survey.behind)
+                    size = size or await read(survey.behind, max_bytes)
                     due |= await self._read_views(survey, max_bytes - size)
-                    if due or size >= min_bytes or not all(_is_caught_up(*pair) for pair in survey.behind):
+                    due |= size >= min_bytes or not all(_is_caught_up(*pair) for pair in survey.behind)
+                    if due:
                         connection.send(fetch.encode_reply(version, correlation, request, survey.found))
-                        return
+                if due:
+                    left = () if survey.views else self._ahead.note_reply(connection, request, survey.behind)
+                    del survey  # and its batches
+                    if left and pace:
+                        await self._ahead.prepare(connection, left, pace, read)
+                    return
                 enough_at = written + min_bytes - size if size else 0
                 if state.head.cut != survey.cut:
                     continue
@@ -152,13 +163,13 @@ class Fetcher:
                 max_bytes -= sum(map(len, batches))
         return told
 
-    async def _read(self, survey: _Survey, max_bytes: int, *, committed: bool) -> int:
+    async def _read(self, behind: Behind, max_bytes: int, *, committed: bool) -> int:
         """Fill in the batches, and return their size."""
-        if not (behind := survey.behind):
+        if not behind:
             return 0
         if len(behind) > 1:  # the limit favours those that come first, so any of them may
             first = self._random.randrange(len(behind))
-            behind = behind[first:] + behind[:first]
+            behind = [*behind[first:], *behind[:first]]
         size = 0
         outcomes = await self._log.archive.fetch(
             [wanted for wanted, _ in behind], max_bytes, committed=committed
