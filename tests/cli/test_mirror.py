@@ -155,6 +155,7 @@ def test_a_source_behind_tls(once, tmp_path):
     authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(
         cert := tmp_path / "client.pem"
     )
+    cert.chmod(0o600)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         outer = Address(*listener.getsockname())
         settings = Settings(listen=Address("127.0.0.1", 0), advertise=outer)
