@@ -20,6 +20,8 @@ from tests.clients.drivers import Confluent
 from tests.clients.raw import RawClient, batch
 from tests.clients.test_transactions import transactional, write
 from tests.embedded import open_log
+from tests.formats.stored import unpack
+from tests.formats.test_samples import check as check_sample
 from tests.servers import wait_until
 from tests.streams.running import append, rows_of
 from tests.streams.test_running import counting, events, settled, working
@@ -93,6 +95,14 @@ def test_cold_data_is_in_the_backup_or_the_backup_fails(tmp_path, vault, s3):
         vault.take(log)
     with vault.restored() as restored:
         assert values(restored, "t") == written
+
+
+def test_every_kind_of_thing_that_the_first_release_stored_comes_back(tmp_path, vault):
+    sample = unpack("0.1.0", tmp_path / "sample")
+    with open_log(sample / "single") as log:
+        vault.take(log)
+    with vault.restored() as restored:
+        check_sample(restored, sample / "single.json")
 
 
 def test_an_empty_log_comes_back_empty(log, vault):
