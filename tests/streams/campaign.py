@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import signal
+import sqlite3
 import tempfile
 import threading
 import time
@@ -18,6 +19,7 @@ from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 
+import polars as pl
 import psutil
 
 import plait
@@ -30,7 +32,13 @@ from tests.streams import workload
 from tests.streams.running import PATIENCE_SECONDS, Launched, await_job, job_file, written
 from tests.streams.sites import MACHINES, Namespaces, OneServer
 
-JOB = 'from tests.streams.workload import build\njob = build(recover_within="3s", state_memory=1 << 16)\n'
+JOB = """
+from tests.streams.workload import ORDERS, build
+job = build(recover_within="3s", state_memory=1 << 16)
+ids = job.source("orders", schema=ORDERS, time="ts", lateness="1s").select("id")
+ids.sink_sql({database!r}, "ids")
+ids.sink_parquet({files!r}, every="2s")
+"""
 # So that checkpoints, and trims of the state topic, happen within a short run.
 SMALL_LIMITS = """
 from plait.streams import keyed, steward
@@ -44,7 +52,9 @@ WORKER_FAULTS = ("kill_worker", "pause_worker", "cut_off_workers", "add_launcher
 class Campaign:
     def __init__(self, folder, site, seed):
         self._rng, self._seed, self._site = random.Random(seed), seed, site
-        self._file = job_file(folder, SMALL_LIMITS + JOB)
+        self._database, self._files = folder / "ids.db", folder / "ids"
+        code = JOB.format(database=f"sqlite:///{self._database}", files=str(self._files))
+        self._file = job_file(folder, SMALL_LIMITS + code)
         self._stack = ExitStack()
         self._launchers = {}  # by machine, the eldest first
         self._done = threading.Event()
@@ -79,10 +89,17 @@ class Campaign:
             assert "Traceback" not in last.output(), last.output()
             pairs = [(record.topic, json.loads(record.value)) for record in log.read(*workload.TOPICS)]
             wanted = workload.expected(pairs)
-            workload.compare(written(log, wanted), wanted)
+            got = written(log, wanted) | self._delivered()
+            wanted["sql"] = wanted["parquet"] = [{"id": row["id"]} for t, row in pairs if t == "orders"]
+            workload.compare(got, wanted)
             job = streams.describe(log, "all")
             assert (job.read, job.written) == (len(pairs), sum(map(len, wanted.values())))
             return job
+
+    def _delivered(self):
+        with closing(sqlite3.connect(self._database)) as database:
+            stored = [{"id": number} for (number,) in database.execute("SELECT id FROM ids")]
+        return {"sql": stored, "parquet": pl.read_parquet(self._files).to_dicts()}
 
     def _switch(self, mode, job):
         with suppress(plait.OutcomeUnknown):
