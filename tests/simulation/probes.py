@@ -61,7 +61,8 @@ COLD_CALLS = [
     ("cold parts deleted", Collector, "_delete", lambda *_: True),
 ]
 EXPECTED_LOGS = {
-    "appends wait": r"^appends (wait: |.*again$)",
+    "appends wait": r"^appends wait: ",
+    "stop without a hand-over": r"^could not hand over",
     "bucket outage": r"old data stays where it is meanwhile$",
     "bucket works again": r"^the bucket \S+ works again",
     "index rebuilt": r"rebuilding the index",
