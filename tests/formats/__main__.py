@@ -2,18 +2,22 @@
 
 import asyncio
 import json
+import os
 import random
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
 import plait
+from plait.server.access import first_user
+from plait.wire.scram import verifiers_of
 from tests.cluster.clusters import QUICK_LIMITS, Cluster
 from tests.formats import contents
-from tests.formats.stored import SAMPLES, dump_etcd
-from tests.servers import Server, plait_with_limits, wait_until
+from tests.formats.stored import ADMIN, READER, SAMPLES, dump_etcd
+from tests.servers import PLAIT, Server, plait_with_limits, wait_until
 
 LIMITS = QUICK_LIMITS | {"journal_reserve_bytes": 4096}
 
@@ -32,6 +36,27 @@ def write_single(sample, scratch):
             (sample / "single.json").write_text(json.dumps(contents.picture(log)))
         server.stop()
     shutil.copytree(server.data, sample / "single")
+
+
+def write_cold(sample, scratch):
+    """The single server again, with a user, its old data in a bucket, and a backup."""
+    (first := sample / "first-user.json").touch(0o600)
+    first.write_bytes(first_user.encode(ADMIN.user, verifiers_of(ADMIN.password, random.randbytes)))
+    bucket = sample / "bucket"
+    bucket.mkdir()
+    arguments = ["--first-user", first, "--bucket", bucket, "--bucket-after", "1s"]
+    server = Server(scratch, *arguments, command=plait_with_limits(**LIMITS, cold_min_bytes=0))
+    shutil.copytree(sample / "single", server.data)
+    with server, plait.connect(server.address, login=ADMIN) as log:
+        log.users.add(READER.user, READER.password)
+        log.users.grant(READER.user, "read", "topic:plain")
+        wait_until(lambda: list(server.data.glob("0000000000-*.cold")))
+        login = {"PLAIT_USER": ADMIN.user, "PLAIT_PASSWORD": ADMIN.password, "PLAIT_TLS": "off"}
+        backup = [*PLAIT, "backup", sample / "backup", "--server", server.address]
+        subprocess.run(backup, env=os.environ | login, check=True)
+        log.close()
+        server.stop()
+    shutil.copytree(server.data, sample / "cold")
 
 
 def write_cluster(sample, scratch):
@@ -63,7 +88,7 @@ def anonymous(entry):
 def main(name):
     with tempfile.TemporaryDirectory() as folder:
         (sample := Path(folder, "sample")).mkdir()
-        for write in (write_single, write_cluster):
+        for write in (write_single, write_cold, write_cluster):
             write(sample, Path(tempfile.mkdtemp(dir=folder)))
         with tarfile.open(SAMPLES / f"{name}.tar.xz", "x:xz") as archive:
             archive.add(sample, ".", filter=anonymous)

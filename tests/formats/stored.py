@@ -4,15 +4,17 @@ import tarfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from plait import Login
 from plait.runtime.etcd import Etcd
 from plait.runtime.etcd_settings import EtcdSettings
 
 SAMPLES = Path(__file__).with_name("samples")
-RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in SAMPLES.glob("*.tar.xz"))
+VERSIONS = sorted(path.name.removesuffix(".tar.xz") for path in SAMPLES.glob("*.tar.xz"))
+ADMIN, READER = (Login(user, "only for the samples", tls=False) for user in ("admin", "reader"))
 
 
-def unpack(release, folder):
-    with tarfile.open(SAMPLES / f"{release}.tar.xz") as archive:
+def unpack(version, folder):
+    with tarfile.open(SAMPLES / f"{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 

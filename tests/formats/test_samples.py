@@ -8,14 +8,17 @@ import socket
 import pytest
 
 import plait
+from plait.cli.backup import restore
+from plait.runtime.system import SystemRuntime
 from tests.cluster.clusters import Cluster, run_plait
 from tests.embedded import open_log
 from tests.formats import contents
-from tests.formats.stored import RELEASES, load_etcd, unpack
+from tests.formats.stored import ADMIN, READER, VERSIONS, load_etcd, unpack
+from tests.servers import Server
 from tests.streams.running import append, rows_of
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture(params=VERSIONS)
 def sample(request, tmp_path):
     return unpack(request.param, tmp_path / "sample")
 
@@ -39,10 +42,37 @@ def test_a_cluster_opens_whole(sample, tmp_path):
             check(log, sample / "cluster.json")
 
 
-def check(log, picture):
+@pytest.mark.parametrize("sample", VERSIONS[1:], indirect=True)
+def test_cold_data_and_users_open_whole(sample):
+    check_with_users(sample, sample / "cold", "--bucket", sample / "bucket")
+
+
+@pytest.mark.parametrize("sample", VERSIONS[1:], indirect=True)
+def test_a_backup_is_restored_whole(sample, monkeypatch):
+    with monkeypatch.context() as later:  # a restore refuses a clock that is behind the backup
+        written_ms = int((sample / "backup").stat().st_mtime + 60) * 1000
+        later.setattr(SystemRuntime, "now_ms", lambda _: written_ms)
+        restore(str(sample / "backup"), data=sample / "restored")
+    check_with_users(sample, sample / "restored")
+
+
+def check_with_users(sample, data, *arguments):
+    server = Server(sample, "--first-user", sample / "first-user.json", *arguments)
+    server.data = data
+    with server:
+        with plait.connect(server.address, login=ADMIN) as log:
+            compare(log, sample / "single.json")
+        with plait.connect(server.address, login=READER) as log:
+            assert {record.topic for record in log.read()} == {"plain"}
+
+
+def compare(log, picture):
     expected, found = json.loads(picture.read_text()), contents.picture(log)
     assert {name: found[name] for name in expected} == expected
 
+
+def check(log, picture):
+    compare(log, picture)
     contents.transactional_producer(log)
     assert log.append("undecided", "later").offset == 1
     assert [record.value for record in log.read("undecided")] == [b"later"]

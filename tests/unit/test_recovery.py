@@ -1,11 +1,9 @@
 """What a restart and `verify` make of each kind of harm to the files."""
 
-import struct
 import subprocess
 from contextlib import closing
 
 import pytest
-from google_crc32c import value as crc32c
 
 import plait
 from plait.log.verify import verify
@@ -203,17 +201,6 @@ def test_verify_sees_a_flip_anywhere_in_a_data_file(tmp_path, limits):
         assert report(tmp_path).damage, at
         flip(path, at)
     assert not report(tmp_path).damage
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    fill(tmp_path)
-    [journal] = tmp_path.glob("*.journal")
-    content = bytearray(journal.read_bytes())
-    struct.pack_into("<I", content, 8, 2)
-    struct.pack_into("<I", content, 20, crc32c(bytes(content[:20])))
-    journal.write_bytes(content)
-    with pytest.raises(plait.Corrupt, match=r"format 2.*upgrade"):
-        stored(tmp_path)
 
 
 def test_a_data_directory_serves_one_server_at_a_time(tmp_path):

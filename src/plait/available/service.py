@@ -21,6 +21,7 @@ from plait.errors import Corrupt, Error, Invalid, NotNow, TooLarge, Unavailable
 from plait.log.order import Order
 from plait.log.state import State
 from plait.runtime.seams import Disk, Runtime
+from plait.storage.blocks import NewerFormat
 from plait.storage.limits import Limits
 from plait.storage.sidecar import PREFIX
 from plait.wire.messages import Call, Failure
@@ -42,6 +43,8 @@ async def open_store(runtime: Runtime, disk: Disk, limits: Limits, token: int) -
     files = Files(runtime, disk, replica, limits)
     try:
         await files.load()
+    except NewerFormat:
+        raise
     except Corrupt as damage:
         raise Corrupt(
             f"among the files {PREFIX}*, {damage}; move them away to start without this server's copy of the"

@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import DecodeError, Struct, field, msgpack
 
 from plait.errors import Corrupt
+from plait.storage.blocks import NewerFormat
 from plait.storage.index import Entry, unpack_rows
 from plait.wire import compression
 from plait.wire.batch import is_intact
@@ -19,10 +20,6 @@ _MAGIC = b"PLAITBAK"
 _HEADER = struct.Struct("<8sI32s")  # magic, version, the digest of the version and the body
 
 T = TypeVar("T")
-
-
-class NewerFormat(Corrupt):
-    """Unlike damage, this must stop a backup too: what such an object refers to is unknown."""
 
 
 class Owner(Struct):

@@ -11,7 +11,7 @@ from itertools import count
 from plait.available.replica import Replica
 from plait.backup import reuse
 from plait.backup.folder import Folder
-from plait.backup.formats import Batches, Lane, Manifest, NewerFormat, Piece
+from plait.backup.formats import Batches, Lane, Manifest, Piece
 from plait.backup.source import Disturbed, Hold
 from plait.backup.uploads import Uploads
 from plait.client.session import Session
@@ -20,6 +20,7 @@ from plait.log.backups import settled_position
 from plait.log.state import State
 from plait.runtime.bucket import Bucket, MissingObject
 from plait.runtime.seams import T
+from plait.storage.blocks import NewerFormat
 from plait.storage.index import ROW
 from plait.wire.backups import NOTHING_HELD, RecordsPage, ScanForBackup
 

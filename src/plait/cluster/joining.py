@@ -1,6 +1,7 @@
 """How a server founds a cluster or joins it, and why it may not."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from plait.cluster.follower import Follower
@@ -10,7 +11,7 @@ from plait.errors import Conflict, Corrupt, Invalid, NotNow, Unavailable
 from plait.log import membership
 from plait.log.local import Local
 from plait.log.scribe import DISK_FULL
-from plait.ordering.box import Box
+from plait.ordering.box import FORMAT_VERSION, Box, BoxHead
 from plait.ordering.changes import Join, TakeOver
 from plait.ordering.cut import Proposal
 from plait.ordering.sequencer import make_cut
@@ -25,6 +26,12 @@ RETRY_SECONDS = 0.2
 DIAL_SECONDS = 2.0
 MAX_DIALERS = 3
 MAX_SNAPSHOT_BYTES = 1 << 30
+
+logger = logging.getLogger("plait")
+
+
+class _OlderFormat(NotNow):
+    """The operator has to act."""
 
 
 async def ask_once(
@@ -94,6 +101,8 @@ class Joining:
             try:
                 return await self._prepare(follower, str(address))
             except Unavailable as error:
+                if isinstance(error, _OlderFormat) and self.waiting_for != str(error):
+                    logger.info("not joining yet: %s", error)
                 self.waiting_for = str(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
@@ -109,8 +118,14 @@ class Joining:
                     f"{self._disk} holds the log {state.cluster_id}, but this etcd belongs to the cluster"
                     f" {head.cluster_id}; start this server on an empty directory, or with its own etcd"
                 )
+            if head.version < FORMAT_VERSION:
+                raise _OlderFormat(
+                    "etcd is in an older format; upgrade the cluster before you add to it", "consensus"
+                )
             self._cluster_id = head.cluster_id
             await follower.skip_ahead()
+        elif head and head.version < FORMAT_VERSION:
+            await self._upgrade(follower, head)
         await follower.catch_up()
         join = await self._join(address)
         if objection := membership.objection_to(state, join) or await self._twin():
@@ -118,6 +133,22 @@ class Joining:
         await self._check_address(address)
         await self._record(join)
         return join
+
+    async def _upgrade(self, follower: Follower, head: BoxHead) -> None:
+        """That stops every server of the older release, so it waits for those that it knows to be running."""
+        state, older = self._state, f"etcd is in the older format {head.version}"
+        for server in state.members():
+            try:
+                pong = await ask_once(self._runtime, server.address, Ping(), state.cluster_id, DIAL_SECONDS)
+            except Unavailable:
+                continue
+            if pong.incarnation == server.incarnation:  # none can have joined in the new format yet
+                raise _OlderFormat(
+                    f"{older}, and server {server.id} still runs the older release; stop all that do",
+                    "consensus",
+                )
+        if not await follower.from_box(self._box.upgrade(head)):
+            raise NotNow(f"{older}, and was changed meanwhile", "consensus")
 
     async def _found(self, follower: Follower, address: str) -> Join:
         state, runtime = self._state, self._runtime

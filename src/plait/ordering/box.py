@@ -13,7 +13,7 @@ from plait.errors import Corrupt, Invalid
 from plait.ordering.cut import Cut
 from plait.runtime.keyvalues import KeyValues
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of the cuts too, and so of what a member must understand
 CUTS_PER_READ = 1000
 MAX_WRITE_BYTES = 768 << 10  # etcd takes 1.5 MiB, and 128 operations, in one request
 MAX_WRITE_KEYS = 100
@@ -27,8 +27,11 @@ _encode = msgspec.msgpack.Encoder().encode
 T = TypeVar("T")
 
 
-class BoxHead(msgspec.Struct, array_like=True, frozen=True):
+class _Versioned(msgspec.Struct, array_like=True, frozen=True):
     version: int
+
+
+class BoxHead(_Versioned, frozen=True):
     cluster_id: str
     cut: int
     id: int
@@ -51,12 +54,19 @@ class Box:
     async def head(self) -> BoxHead | None:
         """A linearizable read."""
         value = await self._get(_HEAD)
-        head = None if value is None else _decode(value, BoxHead)
-        if head and head.version != FORMAT_VERSION:
+        if value is None:
+            return None
+        if (version := _decode(value, _Versioned).version) > FORMAT_VERSION:
             raise Corrupt(
-                f"etcd is in format {head.version}, and this Plait reads {FORMAT_VERSION}; upgrade Plait"
+                f"etcd is in format {version}, and this Plait reads {FORMAT_VERSION}; upgrade Plait"
             )
-        return head
+        return _decode(value, BoxHead)
+
+    async def upgrade(self, head: BoxHead) -> bool:
+        """Whether the head was still this one. From then on, no older release can commit a cut or join."""
+        return await self._store.swap(
+            _HEAD, _encode(head), {_HEAD: _head(head.cluster_id, head.cut, head.id)}
+        )
 
     async def addresses(self) -> list[str]:
         """Where a new server can find the others."""

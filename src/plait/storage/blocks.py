@@ -14,7 +14,7 @@ from google_crc32c import value as crc32c
 from plait.errors import Corrupt
 from plait.runtime.seams import Buffer, Disk, File
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # all earlier ones are read too
 TEMPORARY_SUFFIX = ".tmp"
 
 _FILE_MAGIC = b"PLAIT"
@@ -31,6 +31,10 @@ _SCAN_BYTES = 1 << 20
 
 class DamagedHeader(Corrupt):
     """Unlike a header that is whole, and names a newer format."""
+
+
+class NewerFormat(Corrupt):
+    """Unlike damage, it is not to be passed over or moved away: what it holds or refers to is unknown."""
 
 
 class Kind(Enum):
@@ -63,8 +67,9 @@ class BlockFile:
     write nor a user's record that imitates a block can pass for one.
     """
 
-    def __init__(self, name: str, file: File, salt: int) -> None:
+    def __init__(self, name: str, file: File, salt: int, version: int = FORMAT_VERSION) -> None:
         self.name = name
+        self._version = version
         self.file = file
         self.salt = salt
 
@@ -72,10 +77,17 @@ class BlockFile:
     def open(cls, disk: Disk, name: str, kind: Kind, *, write: bool = False) -> "BlockFile":
         file = disk.open(name, write=write)
         try:
-            return cls(name, file, _check_file_header(name, kind, file.read(0, FILE_HEADER_BYTES)))
+            return cls(name, file, *_check_file_header(name, kind, file.read(0, FILE_HEADER_BYTES)))
         except BaseException:
             file.close()
             raise
+
+    def raise_version(self, kind: Kind) -> None:
+        """So that older releases refuse it. In place, which works on a full disk too."""
+        if self._version < FORMAT_VERSION:
+            self.file.write(0, _file_header(kind, self.salt))
+            self.file.sync()
+            self._version = FORMAT_VERSION
 
     def write(self, at: int, body: Sequence[Buffer], trailer: Buffer) -> int:
         """Write a block, and return where it ends."""
@@ -222,13 +234,16 @@ def _file_header(kind: Kind, salt: int) -> list[bytes]:
     return [header, _CRC.pack(crc32c(header))]
 
 
-def _check_file_header(name: str, kind: Kind, header: bytes) -> int:
+def _check_file_header(name: str, kind: Kind, header: bytes) -> tuple[int, int]:
+    """Its salt and version."""
     fields = header[: _FILE.size]
     if header[_FILE.size :] != _CRC.pack(crc32c(fields)):
         raise DamagedHeader(f"{name} has a damaged header")
     magic, found, version, salt = _FILE.unpack(fields)
     if (magic, found) != (_FILE_MAGIC, kind.value):
         raise Corrupt(f"{name} is not a Plait {kind.name.lower()} file")
-    if version != FORMAT_VERSION:
-        raise Corrupt(f"{name} is in format {version}, and this Plait reads {FORMAT_VERSION}; upgrade Plait")
-    return int(salt)
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{name} is in format {version}, and this Plait reads {FORMAT_VERSION}; upgrade Plait"
+        )
+    return salt, version

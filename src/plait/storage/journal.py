@@ -137,6 +137,7 @@ class Journal:
         file.truncate(journal._allocated)
         file.sync()
         disk.sync_names()
+        journal._mark.raise_version(Kind.MARK)  # the segment may be older than what is now added to it
         journal._write_mark()
         return journal
 

@@ -18,10 +18,13 @@ Heard = dict[str, tuple[int, int]]
 _GROUP = RESERVED + "group"
 
 
-class Message(Struct, array_like=True):
+class _Versioned(Struct, array_like=True):
+    format: int
+
+
+class Message(_Versioned):
     """Rows for one group, the last of them from position `last`; or else progress, for all groups."""
 
-    format: int
     group: int | None
     progress: Heard
     rows: int = 0
@@ -29,7 +32,16 @@ class Message(Struct, array_like=True):
     data: memoryview = memoryview(b"")
 
 
-_decode = msgpack.Decoder(Message).decode
+_version_of = msgpack.Decoder(_Versioned).decode
+_message_of = msgpack.Decoder(Message).decode
+
+
+def decode(value: bytes) -> Message:
+    if (found := _version_of(value).format) != FORMAT:
+        raise plait.Invalid(
+            f"a job's parcel is in format {found}, and this Plait reads {FORMAT}; upgrade Plait"
+        )
+    return _message_of(value)
 
 
 @dataclass
@@ -76,7 +88,7 @@ class ShuffledStage(Stage[Parcel]):
 
     def deal(self, batch: plait.Batch, replicas: list[Replica[Parcel]]) -> None:
         for position, value in zip(batch.positions, batch.values, strict=True):
-            parcel = Parcel(position, _decode(value or b""))
+            parcel = Parcel(position, decode(value or b""))
             for replica in replicas:
                 if position >= replica.read_to and parcel.message.group in (None, replica.group):
                     replica.held.append(parcel)
