@@ -2,8 +2,6 @@
 name: plait
 
 x-plait: &plait
-  image: plait
-  pull_policy: build  # never someone else's image of this name
   build: { context: .., dockerfile: deploy/Dockerfile }
   init: true
   read_only: true
