@@ -60,6 +60,7 @@ class Kafka(Server):
     sync: bool = False
     node: int = 0
     controllers: tuple[str, ...] = ()  # in a cluster, those of all its nodes
+    format_options: tuple[str, ...] = ()
     # What kafka-server-start.sh and kafka-run-class.sh pass.
     jvm_options: tuple[str, ...] = (
         "-Xms1g",
@@ -80,9 +81,9 @@ class Kafka(Server):
         config.write_text("".join(f"{key}={value}\n" for key, value in self._settings(folder, port).items()))
         java = ["java", "-cp", kafka_jars.classpath()]
         storage_tool = [*java, "-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool"]
-        alone = [] if self.controllers else ["--standalone"]
+        options = [*self.format_options, *([] if self.controllers else ["--standalone"])]
         subprocess.run(
-            [*storage_tool, "format", *alone, "--cluster-id", "A" * 21 + "g", "--config", config],
+            [*storage_tool, "format", *options, "--cluster-id", "A" * 21 + "g", "--config", config],
             check=True,
             capture_output=True,
         )

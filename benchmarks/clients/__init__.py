@@ -3,6 +3,7 @@
 PLAIT = "plait_log:PlaitClient"
 CONFLUENT = "confluent:ConfluentClient"
 JAVA = "kafka_java:JavaClient"
+SECURED_JAVA = "secured_java:SecuredJavaClient"
 REDIS = "redis_streams:RedisClient"
 ETCD = "etcd_swaps:EtcdClient"
 NATS = "jetstream:NatsClient"

@@ -68,14 +68,15 @@ class JavaClient(ConfluentClient):
 
     def write_bulk(self, load: Load) -> Timing:
         settings = self._java_settings(PRODUCER | dict(load.settings))
-        with tempfile.NamedTemporaryFile() as payload_file:
+        with tempfile.NamedTemporaryFile() as payload_file, tempfile.NamedTemporaryFile("w") as config:
+            config.writelines(f"{key}={value}\n" for key, value in settings.items())
+            config.flush()
             payload_file.write(b"\n".join(_text_payloads(load.record_bytes)))
             payload_file.flush()
             output = _run_tool(
                 "org.apache.kafka.tools.ProducerPerformance",
                 *("--topic", load.topic, "--num-records", str(load.records), "--throughput", "-1"),
-                *("--payload-file", payload_file.name, "--command-property"),
-                *(f"{key}={value}" for key, value in settings.items()),
+                *("--payload-file", payload_file.name, "--command-config", config.name),
             )
         if not (summary := _SUMMARY.search(output)) or int(summary[1]) != load.records:
             raise BenchmarkError(f"ProducerPerformance did not send every record:\n{output[-2000:]}")

@@ -31,6 +31,7 @@ class Row:
 
 ROWS = {
     "L1": Row("Kafka's Java producer, with both sides syncing", kafka_client.equal_durability),
+    "L1-tls": Row("L1 with TLS and login on both sides", kafka_client.secured),
     "L2": Row("Kafka's Java producer and consumer, with Kafka not syncing", kafka_client.kafka_defaults),
     "L3": Row("A Python program appending in bulk", python_client.bulk_append),
     "L4": Row("A Python program appending record by record, 1,000 in flight", python_client.pipelined_append),

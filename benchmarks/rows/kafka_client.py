@@ -1,6 +1,6 @@
 """L1 and L2: one Kafka client, with the same settings, against Kafka and against Plait."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from benchmarks import clients
@@ -9,7 +9,8 @@ from benchmarks.plan import Plan
 from benchmarks.results import Outcome, Target
 from benchmarks.rig import Rig
 from benchmarks.rows.judging import SYNC_DELAYS_US, by_throughput
-from benchmarks.servers import Kafka, Plait
+from benchmarks.secured import SecuredKafka, SecuredPlait, add_user, new_secrets
+from benchmarks.servers import Kafka, Plait, Server
 from benchmarks.trials import Side, compare
 
 RECORD_BYTES = {"100 B": 100, "1 KB": 1000}
@@ -23,13 +24,27 @@ BATCHING = {"1 MB batches": LARGE_BATCHES, "default 16 KB batches": {}}
 def equal_durability(plan: Plan) -> Iterator[Outcome]:
     for disk, delay_us in SYNC_DELAYS_US.items():
         with Rig(plan, delay_us) as rig:
-            for (batching, settings), (size, record_bytes) in product(BATCHING.items(), RECORD_BYTES.items()):
-                if delay_us and not settings:
-                    continue  # slow syncs with small batches would only flatter Plait
-                load = Load(record_bytes=record_bytes, partitions=64, settings=settings)
-                sides = _sides(Kafka(sync=True), "write_bulk", load)
-                results = compare(rig, f"{size}, 64 partitions, {batching}, {disk}", sides)
-                yield by_throughput(results, Target(must=2, aim=4))
+            # Slow syncs with small batches would only flatter Plait.
+            batching = {name: settings for name, settings in BATCHING.items() if settings or not delay_us}
+            yield from _produce(rig, (Plait(), Kafka(sync=True)), clients.JAVA, batching, disk)
+
+
+def secured(plan: Plan) -> Iterator[Outcome]:
+    ours = SecuredPlait()
+    with new_secrets(), Rig(plan) as rig:
+        if plan.includes(ours):
+            add_user(rig.server(ours).address)
+        yield from _produce(rig, (ours, SecuredKafka(sync=True)), clients.SECURED_JAVA, BATCHING, "TLS")
+
+
+def _produce(
+    rig: Rig, servers: Sequence[Server], client: str, batching: dict[str, dict[str, int]], note: str
+) -> Iterator[Outcome]:
+    for (name, settings), (size, record_bytes) in product(batching.items(), RECORD_BYTES.items()):
+        load = Load(record_bytes=record_bytes, partitions=64, settings=settings)
+        sides = [Side(server.name, server, client, "write_bulk", load) for server in servers]
+        results = compare(rig, f"{size}, 64 partitions, {name}, {note}", sides)
+        yield by_throughput(results, Target(must=2, aim=4))
 
 
 def kafka_defaults(plan: Plan) -> Iterator[Outcome]:
