@@ -98,7 +98,7 @@ def test_cold_data_is_in_the_backup_or_the_backup_fails(tmp_path, vault, s3):
 
 
 def test_every_kind_of_thing_that_the_first_release_stored_comes_back(tmp_path, vault):
-    sample = unpack("0.1.0", tmp_path / "sample")
+    sample = unpack("format-1", tmp_path / "sample")
     with open_log(sample / "single") as log:
         vault.take(log)
     with vault.restored() as restored:
