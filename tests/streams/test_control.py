@@ -12,6 +12,7 @@ from plait.jobs.stored import Commit, Cursor, JobRecord, Measures, Place, Worker
 from plait.streams import state
 from plait.streams.controller import DOWN_AFTER_SECONDS, UP_AFTER_SECONDS, Controller, Debt, predict
 from plait.streams.measures import Meters
+from plait.streams.pacing import FIRST_EPOCH_ROWS, MAX_EPOCH_ROWS, Pace
 from plait.streams.placement import place
 from plait.streams.rows import DUE, KEY, keyed
 
@@ -58,6 +59,26 @@ def test_other_topics_records_do_not_make_the_job_seem_quick():
             [Commit((0, 0), 0, 0, "", Cursor(frontier=frontier, offsets={"in/0": records}))]
         )
     assert meters.records_in(5000) == pytest.approx(50)
+
+
+@pytest.mark.parametrize("first", [FIRST_EPOCH_ROWS, MAX_EPOCH_ROWS])
+@pytest.mark.parametrize(
+    ("fixed", "engine", "user", "fewest", "most"),
+    [
+        (0.005, 1e-6, 0, MAX_EPOCH_ROWS, MAX_EPOCH_ROWS),
+        (0.005, 1e-6, 0.01, 30, 80),
+        (0.005, 15e-6, 0, 20_000, 60_000),
+        (2.0, 5e-6, 0, MAX_EPOCH_ROWS, MAX_EPOCH_ROWS),  # smaller epochs would never catch up
+    ],
+)
+def test_epochs_shrink_for_the_cost_of_their_rows_but_not_for_a_fixed_one(
+    first, fixed, engine, user, fewest, most
+):
+    pace, sizes = Pace(first), []
+    for _ in range(20):
+        sizes.append(rows := pace.max_rows)
+        pace.learn(fixed + (engine + user) * rows, user * rows, 0.005)
+    assert fewest <= min(sizes[10:]) <= max(sizes[10:]) <= most
 
 
 def test_it_says_when_no_mode_fits():

@@ -21,7 +21,7 @@ import plait
 from plait import streams
 from plait.jobs.modes import PRIMARY
 from plait.jobs.stored import Measures
-from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, runner, worker
+from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, worker
 from plait.streams.board import Board
 from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
@@ -80,7 +80,7 @@ def settled(log, read):
 
 
 def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_open(log, monkeypatch):
-    monkeypatch.setattr(runner, "MAX_EPOCH_ROWS", 50)  # so that the first partition alone outlasts `idle`
+    monkeypatch.setattr(pacing, "MAX_EPOCH_ROWS", 50)  # so that the first partition alone outlasts `idle`
     log.create_topic("in", partitions=3)
     for partition in (0, 1):
         append(log, "in", events(range(0, 50_000, 100)), partition=partition)
@@ -377,7 +377,7 @@ def test_speeds_are_measured_before_any_failure_and_outlast_their_worker(log, mo
                 break
         wait_until(lambda: has_measured(*speeds))
     known = board.refresh().plan.measures
-    assert min(known.epoch_rows) > controller.FIRST_EPOCH_ROWS
+    assert min(known.epoch_rows) > pacing.FIRST_EPOCH_ROWS
 
     # A successor is not registered anew. It takes a backlog in one epoch, with no need to feel its way.
     before = board.view.commits[0, 0].number

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from plait.jobs.modes import MODES, Mode
 from plait.jobs.stored import JobRecord, Measures, View
+from plait.streams.pacing import FIRST_EPOCH_ROWS, MAX_GROWTH
 
 LONGEST_SILENCE_SECONDS = 3.0
 SHORTEST_SILENCE_SECONDS = 0.5
 BEATS_PER_SILENCE, MAX_TICK_SECONDS = 5, 0.2
 WAIT_SECONDS = 0.05  # an idle stage looks at its duties this often
-FIRST_EPOCH_ROWS, MAX_EPOCH_GROWTH = 64, 32
 MAX_LOAD = 0.99  # a job that is busier would never catch up, whatever its mode
 # It moves up soon. It moves down only to a mode that has long had room to spare, so it does not flap.
 UP_AFTER_SECONDS = 1.0
@@ -64,7 +64,7 @@ def _caught_up(outage: float, measures: Measures, records_per_second: float) -> 
     epochs = 3  # for what was left between the stages, for the backlog, and for what came during those
     limit = min(filter(None, measures.epoch_rows), default=FIRST_EPOCH_ROWS)
     if (backlog := outage * records_per_second) > limit:  # the epochs must first grow
-        epochs += math.ceil(math.log(backlog / limit, MAX_EPOCH_GROWTH))
+        epochs += math.ceil(math.log(backlog / limit, MAX_GROWTH))
     load = min(records_per_second * measures.seconds_per_record, MAX_LOAD)
     return (outage + epochs * measures.epoch_seconds) / (1 - load)
 

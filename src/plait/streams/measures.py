@@ -1,5 +1,6 @@
 """What a worker learns of its own speed, for the controller's predictions."""
 
+import math
 import time
 from collections import deque
 
@@ -55,7 +56,10 @@ class StageMeters:
         self.overall = Ratio()  # and in any epoch, which bounds the first if that was measured in worse times
         self.max_rows = 0  # the limit that its epochs have come to
         self.commit_limit = 0.0
-        self.behind_at = 0.0  # when an epoch last left input behind
+        self.behind_until = 0.0  # when its last backlog ended; infinite while one lasts
+
+    def note_backlog(self, has_one: bool) -> None:
+        self.behind_until = math.inf if has_one else min(self.behind_until, time.monotonic())
 
 
 class Meters:

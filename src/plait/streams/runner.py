@@ -17,17 +17,13 @@ import plait
 from plait.jobs.modes import PRIMARY, Duty
 from plait.jobs.stored import END
 from plait.streams import shuffle
-from plait.streams.controller import FIRST_EPOCH_ROWS, MAX_EPOCH_GROWTH, WAIT_SECONDS, silence_seconds
+from plait.streams.controller import WAIT_SECONDS, silence_seconds
 from plait.streams.operators import Operator
 from plait.streams.outputs import JobFailed, Outputs
+from plait.streams.pacing import FIRST_EPOCH_ROWS, SMALL_EPOCH_ROWS, Pace
 from plait.streams.sinks import Outage
 from plait.streams.stages import Epoch, Replica, Stage
 
-MAX_EPOCH_ROWS = 1 << 18
-# Below this, the engine's own cost is mostly fixed, so only slow code of the user's is a reason to shrink.
-SMALL_EPOCH_ROWS = 1 << 14
-# The limit on its rows is set so that an epoch works for about this long, or this many times its commit.
-EPOCH_SECONDS, WORK_PER_COMMIT = 0.4, 4
 COMMIT_SLACK, MAX_COMMIT_SECONDS = 4, 300.0
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
@@ -47,7 +43,7 @@ class Runner:
         self._replicas: dict[int, Replica[Any]] = {}
         self._reader: plait.Reader[plait.Batch] | None = None
         self._reading: tuple[int, int | None] = (0, None)  # the reader's position, and the job's end
-        self._max_rows = FIRST_EPOCH_ROWS
+        self._pace = Pace()
         self._commit_seconds = 0.0  # the longest of late
         self._complain_at = 0.0
         self._lost: list[int] | None = None  # the commits from which it last could not go on
@@ -78,27 +74,29 @@ class Runner:
         self._read(wait=wait)
         leading = [replica for replica in self._follow() if replica.duty.commits]
         if not leading:
+            self._meters.note_backlog(bool(self.led - self.ready))
             return False
         if not self.has_led:  # it goes on as the last primary left off
             plan = self._context.board.view.plan
             rows = plan.measures.epoch_rows if plan else []
-            self._max_rows = self._meters.max_rows = (rows and rows[self.stage.number]) or FIRST_EPOCH_ROWS
-            self._meters.behind_at = time.monotonic()
+            self._pace = Pace((rows and rows[self.stage.number]) or FIRST_EPOCH_ROWS)
+            self._meters.max_rows, self._meters.behind_until = self._pace.max_rows, math.inf
         began = time.perf_counter()
         epoch = Epoch(self._context.worker, Outputs(self._context.on_error))
         caught_up = self._reader is not None and not self._reader.behind
-        self.stage.step(epoch, leading, self._max_rows, caught_up=caught_up)
+        self.stage.step(epoch, leading, self._pace.max_rows, caught_up=caught_up)
         if not epoch.chains:
+            self._meters.note_backlog(not caught_up)
             return False
         worked = time.perf_counter() - began
         try:
             self._commit(epoch)
         except plait.TooLarge as error:
-            if self._max_rows == 1:
+            if self._pace.max_rows == 1:
                 raise JobFailed(
                     f"a single step gives too much to commit; use more key groups: {error}"
                 ) from None
-            self._max_rows = max(self._max_rows // 8, 1)
+            self._pace.shrink()
         else:
             self._learn(epoch, worked, time.perf_counter() - began)
         return True
@@ -143,7 +141,9 @@ class Runner:
             self._close_reader()
             self._reader, self._reading = self.stage.open(wanted[0]), wanted
         starved = wait and self.stage.may_starve(replicas)
-        while (wait or self._reader.behind) and (starved or self.stage.wants_input(replicas, self._max_rows)):
+        while (wait or self._reader.behind) and (
+            starved or self.stage.wants_input(replicas, self._pace.max_rows)
+        ):
             try:
                 if (batch := self._reader.poll(WAIT_SECONDS)) is None:
                     return
@@ -165,7 +165,7 @@ class Runner:
                 board.log.append_many(topic, values, keys)
             records = []
         # Until the epoch is a single record, a row that is too large may be a partial result of many.
-        refuse = partial(out.fail, "sending a row to the next stage") if self._max_rows == 1 else None
+        refuse = partial(out.fail, "sending a row to the next stage") if self._pace.max_rows == 1 else None
         commits = [new for _, new in epoch.chains]
         for stage in context.graph.downstream(self.stage.number):
             is_keyed = isinstance(context.graph.heads[stage].action, Operator)
@@ -198,9 +198,8 @@ class Runner:
 
     def _learn(self, epoch: Epoch, worked: float, seconds: float) -> None:
         meters = self._meters
-        if epoch.full:
-            meters.behind_at = time.monotonic()
-        else:
+        meters.note_backlog(epoch.full)
+        if not epoch.full:
             meters.epochs.add(seconds)
         covered = max(new.cursor.frontier - old.cursor.frontier for old, new in epoch.chains)
         if covered < END // 2:
@@ -210,12 +209,8 @@ class Runner:
             if epoch.full and records > SMALL_EPOCH_ROWS:
                 meters.backlog.add(seconds, records)
         if epoch.full:
-            spent = worked if self._max_rows > SMALL_EPOCH_ROWS else epoch.out.user_seconds
-            room = max(WORK_PER_COMMIT * (seconds - worked), EPOCH_SECONDS) / max(spent, 1e-6)
-            if room > 1 or room < 1 / 2:
-                growth = min(max(room, 1 / 8), MAX_EPOCH_GROWTH)
-                self._max_rows = min(math.ceil(self._max_rows * growth), MAX_EPOCH_ROWS)
-        meters.max_rows = self._max_rows
+            self._pace.learn(worked, epoch.out.user_seconds, seconds - worked)
+        meters.max_rows = self._pace.max_rows
 
     def _after_loss(self, error: plait.Trimmed) -> None:
         """As a rule others have moved on, and what is gone is needed no more."""

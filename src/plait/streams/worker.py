@@ -121,8 +121,8 @@ class Worker:
         pause, context = REHEARSAL_PAUSE_SECONDS, self._context
         while not self._stop.wait(pause):
             began = time.perf_counter()
-            behind_at = max(meters.behind_at for meters in context.meters.stages)
-            busy = time.monotonic() < behind_at + REHEARSAL_PAUSE_SECONDS
+            behind_until = max(meters.behind_until for meters in context.meters.stages)
+            busy = time.monotonic() < behind_until + REHEARSAL_PAUSE_SECONDS
             for runner in () if busy else self._runners:
                 if isinstance(stage := runner.stage, KeyedStage) and runner.led and runner.has_led:
                     try:
