@@ -10,7 +10,7 @@ from typing import Any, Self
 from benchmarks.errors import BenchmarkError
 from benchmarks.usage import Usage
 
-CALL_TIMEOUT_SECONDS = 300
+CALL_TIMEOUT_SECONDS = 900
 
 
 class ClientProcess:

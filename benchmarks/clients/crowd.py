@@ -16,7 +16,7 @@ from benchmarks.load import Load
 
 PARTITIONS_PER_TOPIC = 10
 TOPICS_PER_CALL = 100
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 600  # Kafka makes a folder and several files for each partition, which can take minutes
 
 
 def _topics(load: Load) -> list[str]:

@@ -23,10 +23,11 @@ class Consumer:
     def __init__(self, world, server, client, monkeypatch):
         async def counted(*arguments, **options):
             self.reads += 1
+            await asyncio.sleep(self.read_seconds)
             return await fetch(*arguments, **options)
 
         self._address, self.kafka = server.address, KafkaClient(world, client.host)
-        self.reads, fetch = 0, Archive.fetch
+        self.reads, self.read_seconds, fetch = 0, 0, Archive.fetch
         monkeypatch.setattr(Archive, "fetch", counted)
 
     async def fetch(self, offset, **fields):
@@ -52,6 +53,16 @@ def test_a_consumer_that_goes_on_is_read_ahead_for_while_there_is_room(monkeypat
         assert consumer.reads == 31 + room  # what it left for too long was dropped, and it is slow
 
     monkeypatch.setattr(read_ahead, "TOTAL_BYTES", 2000 if room else 1)
+    play_alone(script)
+
+
+def test_a_slow_read_is_not_made_twice(monkeypatch):
+    async def script(world, server, client):
+        values, consumer = await fill(client, 6), Consumer(world, server, client, monkeypatch)
+        consumer.read_seconds = 2 * read_ahead.KEEP_SECONDS
+        assert [await consumer.fetch(offset) for offset in range(6)] == [[value] for value in values]
+        assert consumer.reads == 6
+
     play_alone(script)
 
 

@@ -72,9 +72,8 @@ class ReadAhead:
             if wanted.offset < wanted.end and not found.code:
                 left.append((wanted, Found(0)))
         if left:
-            loop = asyncio.get_running_loop()
-            expiry = loop.call_later(KEEP_SECONDS, self._forget, consumer)
-            self._trails[consumer] = _Trail(_terms(request), ends, size, loop.time(), expiry)
+            now = asyncio.get_running_loop().time()
+            self._trails[consumer] = _Trail(_terms(request), ends, size, now, self._expire(consumer))
         return left
 
     async def prepare(self, consumer: object, left: Behind, pace: float, read: Read) -> None:
@@ -86,15 +85,20 @@ class ReadAhead:
         if not 0 < usual <= size:
             return
         self._free_bytes -= size
+        trail.expiry.cancel()  # a slow read must not use up the consumer's time
         try:
             read_bytes = await read(left, size)
         finally:
             self._free_bytes += size
+            trail.expiry = self._expire(consumer)
         # A first batch comes whole, whatever its size. Errors are left for the consumer's own read to meet.
-        if consumer in self._trails and read_bytes <= self._free_bytes:
+        if read_bytes <= self._free_bytes:
             trail.ready = {_place(wanted): found.batches for wanted, found in left if found.batches}
             trail.held_bytes = read_bytes
             self._free_bytes -= read_bytes
+
+    def _expire(self, consumer: object) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(KEEP_SECONDS, self._forget, consumer)
 
     def _forget(self, consumer: object) -> _Trail | None:
         if trail := self._trails.pop(consumer, None):
