@@ -142,9 +142,10 @@ class AsyncLog(AsyncNamespace):
             appends.add(topic, value, key, headers, partition, expect_offset, timestamp, alone=True)
             await commit()
             return cast(Position, appends.positions[0])
-        inbox = (self._session or self._live()).outbox.inbox
+        outbox = (self._session or self._live()).outbox
+        inbox = outbox.inbox
         delivery = inbox.put_record(topic, value, key, headers, partition, expect_offset, timestamp, False)
-        await delivery._settled()
+        await delivery._settled(outbox.loop)
         return delivery.result()
 
     async def send(

@@ -118,9 +118,9 @@ class Delivery(Struct, eq=False, gc=False):
         """Call `callback(self)` once it is done: now, or on the client's thread, where it must not block."""
         self._group.completion(self._slot).add_done_callback(lambda _: callback(self))
 
-    def _settled(self) -> asyncio.Future[None]:
+    def _settled(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
         """Quicker than awaiting the delivery, but for just one task, on the client's loop."""
-        future = self._group.waiters[self._slot] = asyncio.Future()
+        future = self._group.waiters[self._slot] = asyncio.Future(loop=loop)  # finding it costs a system call
         return future
 
     def __await__(self) -> Generator[Any, None, Position]:

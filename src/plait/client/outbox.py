@@ -33,8 +33,8 @@ class Outbox:
     def __init__(
         self, runtime: Runtime, servers: Servers, placement: Placement | None, *, threaded: bool
     ) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._call_soon = self._loop.call_soon_threadsafe if threaded else self._loop.call_soon
+        self.loop = asyncio.get_running_loop()
+        self._call_soon = self.loop.call_soon_threadsafe if threaded else self.loop.call_soon
         self._servers = servers
         servers.on_unreachable = self._unreachable
         self._watched: dict[str, Link] = {}
@@ -81,7 +81,7 @@ class Outbox:
                 self._call_soon(self._pump)
         except BaseException:
             self._woken = False
-            if not self._loop.is_closed():  # or else the closing has dealt with everything
+            if not self.loop.is_closed():  # or else the closing has dealt with everything
                 raise
 
     def take_baton(self, driver: object) -> bool:
@@ -144,7 +144,7 @@ class Outbox:
         if producer.idle:
             self.pass_baton()
         elif self._ticker is None:
-            self._ticker = self._loop.call_later(self._tick_seconds, self._tick)
+            self._ticker = self.loop.call_later(self._tick_seconds, self._tick)
 
     def _linked(self, server: str) -> bool:
         channel = self._servers.channel(server)
