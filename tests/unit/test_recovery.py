@@ -209,3 +209,12 @@ def test_a_data_directory_serves_one_server_at_a_time(tmp_path):
         with pytest.raises(plait.Unavailable, match="in use"):
             plait.open(tmp_path)
     assert stored(tmp_path) == [b"x"]
+
+
+def test_zeros_written_ahead_of_small_commits_harm_no_record(tmp_path):
+    sizes = [100, 15_000, 200_000, 100, 17_000, 100, *[15_000] * 20, 1]
+    values = [bytes([number]) * size for number, size in enumerate(sizes, 1)]
+    with open_log(tmp_path) as log:
+        for value in values:
+            log.append("t", value)
+    assert stored(tmp_path) == values

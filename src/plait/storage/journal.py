@@ -23,6 +23,10 @@ from plait.storage.segments import Segment
 MARK_NAME = "synced"
 RESERVED_SHARE = 16
 MAX_FILE_BYTES = 1 << 31  # an index row has 32 bits for a location
+# The first sync of newly allocated space must also write the file's metadata, which can take as long again.
+# So small commits write zeros ahead of themselves, and most then only overwrite.
+SMALL_COMMIT_BYTES = 16 << 10
+ZEROED_AHEAD_BYTES = 128 << 10
 _MARK = struct.Struct("<QQ")
 
 
@@ -118,7 +122,7 @@ class Journal:
         self._blocks = BlockFile.open(disk, segment.name, Kind.JOURNAL, write=True)
         self._mark = BlockFile.open(disk, MARK_NAME, Kind.MARK, write=True)
         self._allocated = self._blocks.file.size()
-        self.end = end
+        self._zeroed = self.end = end
 
     @classmethod
     def resume(cls, disk: Disk, segment: Segment, end: int, mark: Mark | None, limits: Limits) -> "Journal":
@@ -143,8 +147,11 @@ class Journal:
 
     def append(self, body: Sequence[Buffer], trailer: bytes, size: int) -> None:
         """Write and sync one block. Only a block with no records may use the reserve."""
-        self._make_room(size + len(trailer), records=bool(body))
+        size += len(trailer)
+        self._make_room(size, records=bool(body))
         with running_out_of_space():  # copy-on-write file systems can, even in allocated space
+            if size <= SMALL_COMMIT_BYTES:  # first, so that a failure leaves no block behind
+                self._zero_beyond(self.end + BLOCK_HEADER_BYTES + size)
             end = self._blocks.write(self.end, body, trailer)
         self._blocks.file.sync()
         self.end = end
@@ -171,6 +178,11 @@ class Journal:
         with running_out_of_space():
             self._blocks.file.allocate(target)
         self._allocated = target
+
+    def _zero_beyond(self, at: int) -> None:
+        if at > self._zeroed:
+            self._zeroed = min(at + ZEROED_AHEAD_BYTES, self._allocated)
+            self._blocks.file.write(at, [bytes(self._zeroed - at)])
 
     def spare_bytes(self) -> int:
         """Free space that records may take. The rest is left for the rewrite, which gives space back."""
