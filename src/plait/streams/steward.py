@@ -36,27 +36,20 @@ class Steward:
 
     def tick(self, view: View, job: JobRecord, topics: list[plait.TopicInfo]) -> None:
         now, plan = time.monotonic(), view.plan or Plan([Place()] * job.key_groups)
-        if not (view.plan and any(old.primary not in view.workers for old in plan.places)):
-            plan = self._tended(view, job, plan, topics, now)  # a takeover does not wait for that
-        places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
-        plan = replace(plan, places=places)
-        if plan != view.plan:
-            self._board.replan(view.plan, plan)
-            self._board.refresh()
-
-    def _tended(
-        self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
-    ) -> Plan:
         if now >= self._decide_at or (job.standby or plan.mode) != plan.mode:
             self._decide_at = now + DECISION_SECONDS
             plan = self._decided(view, job, plan, topics, now)
+        places = place(plan.places, view.workers, job.tasks[SOURCES], standbys=MODES[plan.mode].syncs)
+        moved, plan = places != plan.places, replace(plan, places=places)
         if self._tidying and self._tidying.done():
             tidied, self._tidying = self._tidying, None
             plan = replace(plan, stale_below=tidied.result() or plan.stale_below)
-        elif now >= self._tidy_at and view.plan and not self._tidying:
+        if plan != view.plan:
+            self._board.replan(view.plan, plan)
+            self._board.refresh()
+        if now >= self._tidy_at and view.plan and not (self._tidying or moved):  # a takeover comes first
             self._tidy_at = now + TIDY_SECONDS
             self._tidying = self._tidy(view, job)
-        return plan
 
     def _decided(
         self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
