@@ -28,5 +28,6 @@ async def status_once_the_bucket_is_back(world: World, client: Client) -> Status
 
 
 async def require_tidy_bucket(world: World) -> None:
-    if not world.seen["folder given up"]:  # a server that has lost its claim leaves its old folder alone
+    """Unless damage keeps a server from starting, or has cost it its claim and so its old folder."""
+    if not (world.seen["folder given up"] or any(server.refused for server in world.servers)):
         await eventually(lambda: not orphans(world), "orphans stay in the bucket", TIDY_SECONDS)

@@ -102,6 +102,25 @@ def test_what_a_crash_leaves_in_the_bucket_is_deleted():
     play_alone(script, cold_after_ms=0)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_writes_and_deletions_with_unknown_outcomes_lose_nothing_and_leave_nothing(seed):
+    async def script(world, server, client):
+        world.bucket.doubt_chance = 0.1
+        for _ in range(150):
+            await client.append(KEPT)
+            await client.append(topics.AGED)
+            await asyncio.sleep(0.3)
+        world.bucket.doubt_chance = 0
+        assert world.seen["bucket write whose answer was lost"]
+        assert world.seen["bucket write after its caller gave up"]
+        assert not (await cold.status_once_the_bucket_is_back(world, client)).problems and stubs(server)
+        await cold.require_tidy_bucket(world)
+        await server.restart()
+        await require_whole(client)
+
+    play_alone(script, cold_after_ms=0, seed=seed)
+
+
 def stubs(server, suffix=".cold"):
     return [name for name in server.drive.files if name.endswith(suffix)]
 

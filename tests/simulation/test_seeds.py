@@ -17,7 +17,7 @@ QUICK_SEEDS = [
 QUICK_SEEDS += [len(scenario.MODES) + seed for seed in (0, 1, 3, 4, 5, 6, 10, 11, 14, 15, 16, 63, 83, 123)]
 RARE_PATHS = {
     *(path for path, *_ in probes.COLD_CALLS),
-    *("bucket outage", "bucket write whose answer was lost", "bucket write after its caller gave up"),
+    "bucket outage",
     *(path for path, *_ in probes.CALLS),
     *("index rebuilt", "index evicted", "disk full", "disk has room again", "fetch", "reconfiguration"),
     *("crash in a disk job", "power loss in a disk job", "stop on a disk error", "fault in recovery"),
