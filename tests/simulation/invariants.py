@@ -19,11 +19,14 @@ def watch(world: World, stack: ExitStack) -> None:
     """A breach is noted and not raised, since the product would catch it."""
     apply, appended = Local.apply, NativeFront._appended
     agreed: dict[int, dict[str, object]] = {}
+    aborted: set[tuple[int, int, int]] = set()  # producer and positions, as any server has applied them
 
     def checked_apply(local, cut):
         _note_waste(world, local, cut)
         results = apply(local, cut)
         state = local.ledger.state
+        if cut.proposals:
+            aborted.update((who, one.since, one.until) for who, all_ in state.aborted.items() for one in all_)
         if state.servers:
             mine = _shared(state) if cut.proposals else {"head": structs.astuple(state.head)}
             theirs = agreed.setdefault(cut.number, mine)
@@ -33,7 +36,8 @@ def watch(world: World, stack: ExitStack) -> None:
 
     def checked_appended(front, outcomes):
         for outcome in outcomes:
-            _check_synced(world, front._state, outcome)
+            if not _is_among(outcome, aborted):  # a backup that is further on may have swept it already
+                _check_synced(world, front._state, outcome)
         return appended(front, outcomes)
 
     stack.enter_context(patch.object(Local, "apply", checked_apply))
@@ -60,6 +64,13 @@ def _shared(state: State) -> dict[str, object]:
         for topic in state.topics.values()
     ]
     return {name: msgpack.encode(part) for name, part in parts.items()}
+
+
+def _is_among(outcome: Outcome, aborted: set[tuple[int, int, int]]) -> bool:
+    return isinstance(outcome, Append) and any(
+        producer == outcome.header.producer and since <= outcome.position < until
+        for producer, since, until in aborted
+    )
 
 
 def _check_synced(world: World, state: State, outcome: Outcome) -> None:

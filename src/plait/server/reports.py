@@ -50,9 +50,9 @@ class Reports:
 
     async def status(self) -> m.Status:
         log, state = self._log, self._state
-        stale = await _briefly(log.order.fresh)
+        stale = await briefly(log.order.fresh)
         heard = list(log.order.overview().cuts)
-        found = await asyncio.gather(*(_briefly(partial(log.inspect, server)) for server in heard))
+        found = await asyncio.gather(*(briefly(partial(log.inspect, server)) for server in heard))
         disks = {
             server: disk for server, disk in zip(heard, found, strict=True) if isinstance(disk, Inspection)
         }
@@ -156,7 +156,7 @@ def _standing(server: Server, *, heard: bool, to_copy: int) -> Literal["up", "do
     return "up" if server.up and heard else "down"
 
 
-async def _briefly(work: Callable[[], Awaitable[T]]) -> T | Unavailable:
+async def briefly(work: Callable[[], Awaitable[T]]) -> T | Unavailable:
     try:
         async with asyncio.timeout(STATUS_WAIT_SECONDS):
             return await work()

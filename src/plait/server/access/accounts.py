@@ -10,7 +10,7 @@ from plait.log.queries import Inspect
 from plait.runtime.seams import Runtime
 from plait.server.access.attempts import Attempts
 from plait.server.access.permit import Permit
-from plait.server.reports import _briefly as briefly
+from plait.server.reports import briefly
 from plait.wire import scram
 from plait.wire.users import User, UserEdit, UserInfo, Users, check_user_name
 
