@@ -54,7 +54,7 @@ def test_a_prediction_counts_each_phase_of_a_takeover():
 
 def test_other_topics_records_do_not_make_the_job_seem_quick():
     meters = Meters(0, 1)
-    for frontier, records in ((0, 0), (1000, 10), (2000, 20)):
+    for frontier, records in ((0, 0), (90_000, 1), (91_000, 11), (92_000, 21)):
         meters.follow_sources(
             [Commit((0, 0), 0, 0, "", Cursor(frontier=frontier, offsets={"in/0": records}))]
         )

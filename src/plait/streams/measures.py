@@ -73,21 +73,24 @@ class Meters:
     def follow_sources(self, commits: list[Commit]) -> None:
         frontier = min(commit.cursor.frontier for commit in commits)
         records = sum(sum(commit.cursor.offsets.values()) for commit in commits)
-        if self._read[0] < frontier < END:
+        if 0 < self._read[0] < frontier < END:  # what lay before the job's first record says nothing
             self._density.add(records - self._read[1], frontier - self._read[0])
         if frontier != self._read[0]:
             self._read = (frontier, records)
 
     def records_in(self, positions: int) -> float:
         """About how many are the sources', and not other topics'. Later stages know only positions."""
-        return positions * min(self._density.value or 1, 1)
+        return positions * min(self._density.value, 1)
 
     def report(self, known: Measures) -> Measures:
         """What it has yet to measure, it takes from the workers before it."""
         stages = self.stages
         costs = known.seconds_by_stage or [FIRST_GUESS_SECONDS_PER_RECORD] * len(stages)
         costs = [s.backlog.value or cost for s, cost in zip(stages, costs, strict=True)]
-        costs = [min(cost, s.overall.value or cost) for s, cost in zip(stages, costs, strict=True)]
+        now = [
+            max(min(cost, s.overall.value or cost), s.user.value)
+            for s, cost in zip(stages, costs, strict=True)
+        ]
         rows = known.epoch_rows or [0] * len(stages)
         epochs = [stage.epochs.value for stage in stages]
         return Measures(
@@ -95,7 +98,7 @@ class Meters:
             epoch_seconds=sum(epochs) if all(epochs) else max(sum(epochs), known.epoch_seconds),
             load_bytes_per_second=self.loading.value or known.load_bytes_per_second,
             replay_bytes_per_second=self.replaying.value or known.replay_bytes_per_second,
-            seconds_per_record=sum(max(cost, s.user.value) for s, cost in zip(stages, costs, strict=True)),
+            seconds_per_record=sum(now),
             read_bytes_per_second=self.reading.value or known.read_bytes_per_second,
             chore_seconds=self.chores.value,
             commit_limit_seconds=max(stage.commit_limit for stage in stages),

@@ -15,7 +15,7 @@ from msgspec import json
 
 import plait
 from plait.jobs.modes import PRIMARY, Duty
-from plait.jobs.stored import END
+from plait.jobs.stored import END, SOURCES
 from plait.streams import shuffle
 from plait.streams.controller import WAIT_SECONDS, silence_seconds
 from plait.streams.operators import Operator
@@ -77,8 +77,7 @@ class Runner:
             self._meters.note_backlog(bool(self.led - self.ready))
             return False
         if not self.has_led:  # it goes on as the last primary left off
-            plan = self._context.board.view.plan
-            rows = plan.measures.epoch_rows if plan else []
+            rows = self._context.inherited.epoch_rows
             self._pace = Pace((rows and rows[self.stage.number]) or FIRST_EPOCH_ROWS)
             self._meters.max_rows, self._meters.behind_until = self._pace.max_rows, math.inf
         began = time.perf_counter()
@@ -201,9 +200,7 @@ class Runner:
         meters.note_backlog(epoch.full)
         if not epoch.full:
             meters.epochs.add(seconds)
-        covered = max(new.cursor.frontier - old.cursor.frontier for old, new in epoch.chains)
-        if covered < END // 2:
-            records = self._context.meters.records_in(covered)
+        if records := self._records(epoch):
             meters.user.add(epoch.out.user_seconds, records)
             meters.overall.add(seconds, records)
             if epoch.full and records > SMALL_EPOCH_ROWS:
@@ -211,6 +208,14 @@ class Runner:
         if epoch.full:
             self._pace.learn(worked, epoch.out.user_seconds, seconds - worked)
         meters.max_rows = self._pace.max_rows
+
+    def _records(self, epoch: Epoch) -> float:
+        """How many of the sources' records it stands for, or 0 if that is not known."""
+        if self.stage.number == SOURCES:
+            return epoch.out.counts["read"]
+        spans = [(old.cursor.frontier, new.cursor.frontier) for old, new in epoch.chains]
+        covered = max((stop - start for start, stop in spans if start and stop < END), default=0)
+        return self._context.meters.records_in(covered)
 
     def _after_loss(self, error: plait.Trimmed) -> None:
         """As a rule others have moved on, and what is gone is needed no more."""

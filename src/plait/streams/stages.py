@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import plait
 from plait.jobs.modes import Duty
-from plait.jobs.stored import Commit, Cursor, JobRecord
+from plait.jobs.stored import Commit, Cursor, JobRecord, Measures, Plan
 from plait.streams.board import Board, new_id
 from plait.streams.graph import Graph
 from plait.streams.measures import Meters
@@ -44,6 +44,12 @@ class Context:
     dead_letters: str
     idle_seconds: float
     topics: tuple[float, list[plait.TopicInfo]]
+
+    @property
+    def inherited(self) -> Measures:
+        """What earlier primaries measured. A worker that was paused through a reset may have other stages."""
+        measures = (self.board.view.plan or Plan()).measures
+        return measures if len(measures.epoch_rows) == len(self.job.tasks) else Measures()
 
 
 @dataclass(eq=False)

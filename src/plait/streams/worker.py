@@ -13,7 +13,7 @@ from msgspec import Struct
 
 import plait
 from plait.jobs.modes import MODES, PRIMARY, Duty
-from plait.jobs.stored import SOURCES, JobRecord, Plan, View, WorkerRecord
+from plait.jobs.stored import SOURCES, JobRecord, View, WorkerRecord
 from plait.streams.board import Board
 from plait.streams.controller import MAX_TICK_SECONDS, silence_seconds, tick_seconds
 from plait.streams.delivering import DeliveryStage
@@ -169,7 +169,7 @@ class Worker:
             for group in range(job.key_groups)
             if all(group in r.ready or group >= job.tasks[r.stage.number] for r in self._runners)
         ]
-        measures = self._context.meters.report((self._board.view.plan or Plan()).measures)
+        measures = self._context.meters.report(self._context.inherited)
         return WorkerRecord(
             orders.id,
             orders.launcher,
