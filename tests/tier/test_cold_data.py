@@ -252,7 +252,8 @@ def test_a_copy_of_a_data_directory_and_its_original_part_ways(tmp_path, monkeyp
         values, other = fill(log, original), fill(log, original, "other")
     shutil.copytree(original, copy)
     if whole_disk:
-        with serving(original, bucket) as (log, _):
+        # No segments are merged, which would take from the copy parts that it has yet to fetch.
+        with serving(original, bucket, segment_bytes=1) as (log, _):
             later = fill(log, original, "later")
     before = parts(bucket)
     with serving(copy, bucket, cold_survey_seconds=0) as (log, _):
