@@ -83,7 +83,8 @@ async def objects(log: plait.AsyncLog) -> object:
             "kind": info.kind,
             "size": info.size,
             "held": len(info.holders),
-            "holders": info.holders[:MAX_CLAIMS],
+            # As text, since JavaScript would round the fences of a restored log.
+            "holders": [{"owner": one.owner, "fence": str(one.fence)} for one in info.holders[:MAX_CLAIMS]],
             "waiting": len(info.waiters),
         }
         for space, info in found[:MAX_ROWS]
