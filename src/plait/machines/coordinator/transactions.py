@@ -105,8 +105,9 @@ class Transactions:
             raise Rejected("the transaction has already ended the other way", Code.INVALID_TXN_STATE)
 
     def _began(self, writer: c.Writer, transaction: Transaction) -> bool:
-        name = writer.name[:SHOWN_NAME_CHARACTERS]
-        return (transaction.judge, transaction.name) == (self._host.topic.number, name)
+        unnamed = transaction.keys is None  # as format 1 stored them
+        named = transaction.name == writer.name[:SHOWN_NAME_CHARACTERS]
+        return transaction.judge == self._host.topic.number and (named or unnamed)
 
     def _undecided(self, writer: c.Writer) -> bool:
         found = self._log.state.transactions.get(writer.producer)
