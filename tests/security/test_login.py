@@ -49,7 +49,7 @@ def test_each_mistake_in_a_login_is_named(secured, server, tmp_path):
             secured,
             plait.Login(user, PASSWORD, tmp_path / "else/ca.pem"),
             plait.Unavailable,
-            "issuer certificate",
+            "issuer certificate.*PLAIT_CA",
         ),
         (
             secured,
@@ -257,7 +257,7 @@ def test_plait_user(secured, shell):  # noqa: F811
         shell("user", "list", "--json", env={"PLAIT_USER": name, "PLAIT_PASSWORD": password})
     )
     assert listed["grants"] == [f"read topic:{name}*", f"write topic:{name}*"]
-    assert shell("user", "password", name, "--ask", input=b"typed by hand\r\n") == b""
+    assert shell("user", "password", name, "--ask", input=b"\xef\xbb\xbftyped by hand\r\n") == b""
     secured.connect(name, "typed by hand").close()
     assert password not in secured.output()
 

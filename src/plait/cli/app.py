@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 import plait
+from plait.cli.environment import strays
 from plait.cli.failures import Misuse, describe
 from plait.errors import Error
 
@@ -43,6 +44,10 @@ COMMANDS = {
 
 def main() -> NoReturn:
     logging.basicConfig(format="plait: %(message)s")
+    if sys.argv[1:2] != ["serve"]:  # which is stricter, and has a log of its own
+        for stray in strays():
+            if stray.meant and not stray.meant_for_server:
+                logging.getLogger("plait").warning("%s", stray)
     try:
         status = _app()(print_error=False, exit_on_error=False)
         sys.stdout.flush()

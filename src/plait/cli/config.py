@@ -220,6 +220,8 @@ def load(path: Path) -> Config:
             check_private(path, "the password for etcd")
     except OSError as error:
         raise Invalid(f"cannot read the settings in {describe(error)}") from None
+    except UnicodeError:
+        raise Misuse(f"{path} is not UTF-8") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise Misuse(f"{path}: {str(error).replace(' | null', '').replace('`$.', '`')}") from None
     paths: dict[str, Any] = {

@@ -10,6 +10,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from plait.cli.config import Config, choose
+from plait.cli.environment import strays
 from plait.cli.failures import Misuse
 from plait.cli.logs import log_to_stderr
 from plait.dashboard.service import HttpService
@@ -36,11 +37,14 @@ def serve(
         config: A TOML file of these settings. Flags beat the environment, which beats the file.
     """
     chosen = choose(given, config)
-    data, settings = chosen.data_directory(), chosen.settings()
     log_to_stderr(chosen.log_format or "text", chosen.log_level or "info")
+    for stray in strays():
+        if stray.meant_for_server:  # without it, the server might run with no login, or outside its cluster
+            raise Misuse(str(stray))
+        logger.warning("%s", stray)
     _raise_open_files_limit()
     try:
-        _serve(data, settings, chosen)
+        _serve(chosen.data_directory(), chosen.settings(), chosen)
     except Error as failure:
         if chosen.log_format != "json" or isinstance(failure, Misuse):
             raise

@@ -101,7 +101,7 @@ def _new_password(name: str, ask: bool) -> str:
         if not ask:
             return secrets.token_hex(PASSWORD_BYTES)
         if not sys.stdin.isatty():
-            typed = sys.stdin.readline(2 * MAX_PASSWORD_CHARACTERS).rstrip("\r\n")
+            typed = sys.stdin.readline(2 * MAX_PASSWORD_CHARACTERS).removeprefix("\ufeff").rstrip("\r\n")
         elif (typed := getpass.getpass("New password: ")) != getpass.getpass("Again: "):
             raise Misuse("the two passwords differ")
         check_password(typed)

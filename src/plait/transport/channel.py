@@ -114,6 +114,8 @@ class Channel:
             return Unavailable(message, "replicas")
         answered = any(word in trouble for trouble in self._trouble.values() for word in _SIGNS_OF_LIFE)
         advice = "" if answered else "; is `plait serve` running there?"
+        if "issuer certificate" in self.troubles():
+            advice = "; PLAIT_CA, or the login's `ca`, must name the `ca.pem` that signed its certificate"
         return Unavailable(f"cannot reach Plait at {self.troubles()}{advice}")
 
     async def call(
