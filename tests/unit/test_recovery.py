@@ -24,7 +24,7 @@ def fill(data, **limits):
 
 
 def stored(data):
-    with open_log(data) as log:
+    with open_log(data, upkeep_seconds=1e6) as log:  # so that no merge changes the files meanwhile
         return [record.value for record in log.read()]
 
 
