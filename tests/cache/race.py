@@ -46,10 +46,11 @@ def content(version, size):
 
 
 class Worker:
-    def __init__(self, name, folder, options, bug):
+    def __init__(self, name, folder, options, bug, pace):
         if bug:
             BUGS[bug]()
         self._name = name
+        self._pace = pace
         self._random = random.Random(name)
         self._folder = Path(folder)
         self._fs = fsspec.filesystem("plait", **options)
@@ -68,7 +69,7 @@ class Worker:
                 next_write += self._random.randrange(1, 2 * READS_PER_WRITE)
             else:
                 self._read(folder, path)
-            time.sleep(0.002)
+            time.sleep(0.002 / self._pace)
 
     def _write(self, path, version):
         size = None if self._random.random() < 0.15 else self._random.randrange(2500, 5000)
@@ -113,55 +114,41 @@ class Worker:
         self._history.write(json.dumps({"kind": kind, "at": time.monotonic(), **fields}) + "\n")
 
 
-class Campaign:
-    def __init__(self, stack, folder, moto, workers, seed, bug):
+class Racers:
+    """A worker's process for each of the addresses."""
+
+    def __init__(self, stack, folder, moto, addresses, seed, bug=None, pace=1):
+        self._addresses = addresses
+        self._pace = pace
         self._folder = folder
         self._moto = moto
         self._bug = bug
-        self._random = random.Random(seed)
         self._names = (f"w{seed}-{number}" for number in count())
         self._areas = (f"{folder.name}-{number}" for number in count())
         self._store = fsspec.filesystem("s3", use_listings_cache=False, **moto.options)
         self._store.makedirs(BUCKET, exist_ok=True)
-        self._move_on()
-        self._server = stack.enter_context(Server(folder))
-        self._relays = [stack.enter_context(Relay(self._server.address)) for _ in range(workers)]
+        self.move_on()
         self._workers = {}
         stack.callback(lambda: [self._kill(place) for place in list(self._workers)])
-        for place in range(workers):
+        for place in range(len(addresses)):
             self._start(place)
 
-    def suffer(self, fault):
-        place = self._random.randrange(len(self._workers))
-        self._await_more(self._workers[place][0], b'"cached": true', 1)
-        if fault == "cut":
-            self._relays[place].cut()
-            self._await_reads(place)
-            self._await_writes()
-            self._await_reads(place)
-            self._relays[place].heal()
-        elif fault == "pause":
-            self._workers[place][1].send_signal(signal.SIGSTOP)
-            self._await_writes()
-            self._workers[place][1].send_signal(signal.SIGCONT)
-        elif fault == "kill":
-            with suppress(AssertionError):  # in the midst of a write, if one can be caught
-                wait_until(lambda: self._last_line(place).startswith('{"kind": "begin"'), 2)
-            self._kill(place)
-            self._start(place)
-            self._await_writes()
-            self._move_on()
-        else:
-            self._server.kill()
-            self._server.start()
-        self._await_writes()
+    def send_signal(self, place, number):
+        self._workers[place][1].send_signal(number)
+
+    def replace(self, place):
+        """In the midst of a write, if one can be caught."""
+        with suppress(AssertionError):
+            wait_until(lambda: self._last_line(place).startswith('{"kind": "begin"'), 2)
+        self._kill(place)
+        self._start(place)
 
     def _start(self, place):
         name = next(self._names)
         options = {
             "target_protocol": "s3",
             "target_options": self._moto.options,
-            "server": self._relays[place].address,
+            "server": self._addresses[place],
             "cache_dir": str(self._folder / f"machine-{place // 2}"),
             "block_bytes": 1024,
             "max_bytes": 100_000,
@@ -170,7 +157,7 @@ class Campaign:
         }
         code = "import json, sys, tests.cache.race as race; race.Worker(*json.loads(sys.argv[1])).run()"
         with (self._folder / f"{name}.log").open("w") as output:
-            arguments = json.dumps([name, str(self._folder), options, self._bug])
+            arguments = json.dumps([name, str(self._folder), options, self._bug, self._pace])
             process = subprocess.Popen(
                 [sys.executable, "-c", code, arguments], stderr=output, cwd=Path(__file__).parents[2]
             )
@@ -181,7 +168,7 @@ class Campaign:
         process.kill()
         process.wait()
 
-    def _move_on(self):
+    def move_on(self):
         area = next(self._areas)
         self._store.pipe(f"{BUCKET}/{area}/keep", b"")
         (self._folder / "next").symlink_to(area)
@@ -192,16 +179,19 @@ class Campaign:
             return (self._folder / f"{self._workers[place][0]}.history").read_text().splitlines()[-1]
         return ""
 
-    def _await_writes(self):
-        self._await_more("*", b'"end"', WRITES_PER_FAULT)
+    def await_writes(self, writes=WRITES_PER_FAULT):
+        self._await_more("*", b'"end"', writes)
 
-    def _await_reads(self, place):
+    def await_cached_read(self, place):
+        self._await_more(self._workers[place][0], b'"cached": true', 1)
+
+    def await_reads(self, place):
         self._await_more(self._workers[place][0], b'"read"', READS_WHILE_CUT)
 
     def _await_more(self, workers, kind, more):
         def total():
             self._check_alive()
-            time.sleep(0.05)
+            time.sleep(min(0.05 / self._pace, 1))
             return sum(path.read_bytes().count(kind) for path in self._folder.glob(f"{workers}.history"))
 
         goal = total() + more
@@ -212,11 +202,45 @@ class Campaign:
             assert process.poll() is None, (self._folder / f"{name}.log").read_text()
 
 
+class Campaign:
+    def __init__(self, stack, folder, moto, workers, seed, bug):
+        self._random = random.Random(seed)
+        self._server = stack.enter_context(Server(folder))
+        self._relays = [stack.enter_context(Relay(self._server.address)) for _ in range(workers)]
+        self._racers = Racers(stack, folder, moto, [relay.address for relay in self._relays], seed, bug)
+
+    def suffer(self, fault):
+        racers, place = self._racers, self._random.randrange(len(self._relays))
+        racers.await_cached_read(place)
+        if fault == "cut":
+            self._relays[place].cut()
+            racers.await_reads(place)
+            racers.await_writes()
+            racers.await_reads(place)
+            self._relays[place].heal()
+        elif fault == "pause":
+            racers.send_signal(place, signal.SIGSTOP)
+            racers.await_writes()
+            racers.send_signal(place, signal.SIGCONT)
+        elif fault == "kill":
+            racers.replace(place)
+            racers.await_writes()
+            racers.move_on()
+        else:
+            self._server.kill()
+            self._server.start()
+        racers.await_writes()
+
+
 def run(folder, moto, faults, *, workers=3, seed=0, bug=None):
     with ExitStack() as stack:
         campaign = Campaign(stack, folder, moto, workers, seed, bug)
         for fault in faults:
             campaign.suffer(fault)
+    return check(folder)
+
+
+def check(folder):
     lines = (line for path in folder.glob("*.history") for line in path.read_text().split("\n")[:-1])
     return history.check(map(json.loads, lines))
 

@@ -10,7 +10,8 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -19,7 +20,6 @@ from time import monotonic
 from msgspec import DecodeError, json
 
 import plait
-from plait.wire.messages import FindMachine
 from tests.cluster.nemesis import faults, network
 from tests.cluster.nemesis.cluster import Cluster, Node
 from tests.cluster.nemesis.history import History
@@ -30,11 +30,12 @@ from tests.linearizability.workloads import LEDGER, Workload
 
 ROLES = ("writer", "writer", "writer", "reader")
 SERVERS = 3
+MACHINE = "objects.default"
 PATIENCE_SECONDS = 90
 
 
 class Run:
-    def __init__(self, stage: Stage, folder: Path) -> None:
+    def __init__(self, stage: Stage, folder: Path, pace: float = 1) -> None:
         self._stage = stage
         self._files = [folder / f"{role}{number}.calls" for number, role in enumerate(ROLES)]
         self.workers: list[Node] = []
@@ -43,22 +44,32 @@ class Run:
             file.touch()
             first = number % SERVERS  # so that available objects are written on every server
             servers = ",".join(addresses[first:] + addresses[:first])
-            command = [sys.executable, "-m", worker.__name__, str(file), servers, role]
+            command = [sys.executable, "-m", worker.__name__, str(file), servers, role, str(pace)]
             self.workers.append(Node(file.stem, "", command, folder, stage.history))
+
+    @asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        """The body must leave the cluster whole. Violations go into the history."""
+        stage = self._stage
+        await stage.until("a topic", partial(stage.admin.create_topic, LEDGER, 2))
+        try:
+            await self.require_progress()
+            yield
+            await self.require_progress()
+            await asyncio.gather(*(node.stop() for node in self.workers))
+        finally:
+            for node in self.workers:
+                node.kill()
+        stage.history.failures.extend(await self._judge())
 
     async def do_harm(self, seconds: float) -> None:
         stage = self._stage
-        await stage.until("a topic", partial(stage.admin.create_topic, LEDGER, 2))
-        self._revive_workers()
-        await self._require_progress()
         await self._depose_the_home()
         kinds = [*faults.FAULTS, *[self.kill_a_client, self.pause_a_client] * 2]
-        await faults.torment(stage, seconds, kinds, self._home, self._revive_workers)
+        await faults.torment(stage, seconds, kinds, self._home, self.revive)
         await stage.heal()
-        await self._require_progress()
-        await asyncio.gather(*(node.stop() for node in self.workers))
 
-    async def judge(self) -> list[str]:
+    async def _judge(self) -> list[str]:
         calls, random = self._calls(), self._stage.random
         async with plait.aconnect(self._stage.cluster.addresses, timeout=PATIENCE_SECONDS) as log:
             recorder = Recorder(random, monotonic, lambda call: calls.setdefault(call.id, call))
@@ -68,7 +79,8 @@ class Run:
         counts = Counter((call.model, call.outcome) for call in calls.values())
         print(", ".join(f"{model} {outcome}: {n}" for (model, outcome), n in sorted(counts.items())))
         others = [call for call in calls.values() if call.model == "available"]
-        return [*checks.violations(calls.values()), *available.violations(others, total, members)]
+        found = await asyncio.to_thread(checks.violations, calls.values())
+        return [*found, *available.violations(others, total, members)]
 
     async def kill_a_client(self, stage: Stage, victim: Node) -> None:
         stage.random.choice(self.workers).kill()
@@ -81,15 +93,17 @@ class Run:
         stage = self._stage
         stage.say("deposing the namespace's home")
         await faults.isolate(stage, await stage.until("a home", self._home))
-        await self._require_progress("writer")
+        await self.require_progress("writer")
         await stage.heal()
 
-    async def _require_progress(self, role: str = "") -> None:
-        began = monotonic()
+    async def require_progress(self, role: str = "") -> None:
+        self.revive()
+        began, starts = monotonic(), {file: file.stat().st_size for file in self._files}
 
         async def all_at_work() -> bool:
             for file in self._files:
-                done = [c for c in _read(file).values() if c.model == "register" and c.outcome == "done"]
+                calls = _read(file, starts[file]).values()
+                done = [c for c in calls if c.model == "register" and c.outcome == "done"]
                 new = [call for call in done if call.began > began * 1e9]
                 if "writer" in file.stem:
                     new = [call for call in new if call.action != "read"]
@@ -108,12 +122,9 @@ class Run:
         return states[0]
 
     async def _home(self) -> Node | None:
-        with suppress(plait.Unavailable):
-            found = await self._stage.admin._channel().call(FindMachine("objects.default"))
-            return self._stage.cluster.at(found.server)
-        return None
+        return await self._stage.home_of(MACHINE)
 
-    def _revive_workers(self) -> None:
+    def revive(self) -> None:
         for node in self.workers:
             node.revive()
 
@@ -121,10 +132,13 @@ class Run:
         return {id: call for file in self._files for id, call in _read(file).items()}
 
 
-def _read(file: Path) -> dict[int, Call]:
+def _read(file: Path, start: int = 0) -> dict[int, Call]:
     """The last word on each call."""
     calls = {}
-    for line in file.read_bytes().splitlines():
+    with file.open("rb") as source:
+        source.seek(start)
+        lines = source.read().splitlines()
+    for line in lines:
         with suppress(DecodeError):  # a kill cut it short
             call = json.decode(line, type=Call)
             calls[call.id] = call
@@ -133,7 +147,7 @@ def _read(file: Path) -> dict[int, Call]:
 
 async def run(folder: Path, seed: int, seconds: float, *, stale_reads: bool) -> list[str]:
     history = History()
-    with closing(Cluster(folder, SERVERS, None, history)) as cluster, ExitStack() as stack:
+    with closing(Cluster(folder, SERVERS, None, history)) as cluster:
         for server in cluster.servers if stale_reads else ():
             server._command[server._command.index("-m") + 1] = bugs.__name__
         cluster.heal()
@@ -141,11 +155,9 @@ async def run(folder: Path, seed: int, seconds: float, *, stale_reads: bool) -> 
             stage = Stage(cluster, admin, history, Random(seed), PATIENCE_SECONDS)
             await stage.heal()
             this = Run(stage, folder)
-            for node in this.workers:
-                stack.callback(node.kill)
-            await this.do_harm(seconds)
-            found = await this.judge()
-    return [*found, *history.failures, *history.forks]
+            async with this.working():
+                await this.do_harm(seconds)
+    return [*history.failures, *history.forks]
 
 
 def main() -> int:

@@ -1,6 +1,6 @@
 """A client process, which appends its calls to a file until SIGTERM.
 
-python -m tests.linearizability.worker FILE SERVERS reader|writer
+python -m tests.linearizability.worker FILE SERVERS reader|writer PACE
 """
 
 import asyncio
@@ -23,14 +23,14 @@ LEASE_SECONDS = 1.5
 CALLS_PER_SECOND = 15  # of each task
 
 
-async def work(path: Path, servers: str, *, only_reads: bool) -> None:
+async def work(path: Path, servers: str, pace: float, *, only_reads: bool) -> None:
     random, stop = Random(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
 
     async def keep_trying(actions: list[Action]) -> None:
         while not stop.is_set():
             await workload.attempt(actions)
-            await asyncio.sleep(random.expovariate(CALLS_PER_SECOND))
+            await asyncio.sleep(random.expovariate(CALLS_PER_SECOND * pace))
 
     # Not awaited, since that would fail while every server is down.
     log = plait.aconnect(servers, timeout=random.choice([1, 3]), lease=LEASE_SECONDS)
@@ -48,4 +48,4 @@ async def work(path: Path, servers: str, *, only_reads: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(work(Path(sys.argv[1]), sys.argv[2], only_reads=sys.argv[3] == "reader"))
+    asyncio.run(work(Path(sys.argv[1]), sys.argv[2], float(sys.argv[4]), only_reads=sys.argv[3] == "reader"))

@@ -50,8 +50,8 @@ WORKER_FAULTS = ("kill_worker", "pause_worker", "cut_off_workers", "add_launcher
 
 
 class Campaign:
-    def __init__(self, folder, site, seed):
-        self._rng, self._seed, self._site = random.Random(seed), seed, site
+    def __init__(self, folder, site, seed, pace=1):
+        self._rng, self._seed, self._site, self._pace = random.Random(seed), seed, site, pace
         self._database, self._files = folder / "ids.db", folder / "ids"
         code = JOB.format(database=f"sqlite:///{self._database}", files=str(self._files))
         self._file = job_file(folder, SMALL_LIMITS + code)
@@ -162,13 +162,16 @@ class Campaign:
     def _await_progress(self):
         """Mostly; or else the next fault lands in the middle of the recovery."""
         if self._rng.random() < 0.7:
-            before = await_job(self._log, "all", lambda job: True).written
-            await_job(self._log, "all", lambda job: job.written > before)
+            self.await_output()
+
+    def await_output(self):
+        before = await_job(self._log, "all", lambda job: True).written
+        await_job(self._log, "all", lambda job: job.written > before)
 
     def _write(self):
         """Whatever of this is stored is the input, since the check reads that back."""
         events, count = workload.events(self._seed, 1 << 40), 0
-        while not self._done.wait(0.1) or count < 1000:
+        while not self._done.wait(0.1 / self._pace) or count < 1000:
             with suppress(plait.Unavailable, plait.OutcomeUnknown), self._log.transaction() as tx:
                 for topic, row in islice(events, RECORDS_PER_SECOND // 10 if count else 1000):
                     tx.append(topic, json.dumps(row), key=str(count := count + 1))

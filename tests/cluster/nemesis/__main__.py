@@ -9,15 +9,11 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from tests.cluster.nemesis import campaign, network
 from tests.cluster.nemesis.bugs import BUGS
-from tests.cluster.nemesis.checks import violations
-from tests.cluster.nemesis.history import History
-
-EXAMPLES_OF_A_KIND = 3
+from tests.cluster.nemesis.checks import report
 
 
 def main() -> int:
@@ -45,28 +41,10 @@ def main() -> int:
     )
     folder = Path(tempfile.mkdtemp(prefix="plait-nemesis-", dir=given.scratch))
     print(f"seed {plan.seed}, in {folder}", flush=True)
-    if not _report(asyncio.run(campaign.run(plan, folder))):
+    if not report(asyncio.run(campaign.run(plan, folder))):
         return 1
     shutil.rmtree(folder)
     return 0
-
-
-def _report(history: History) -> bool:
-    """Returns whether the history is sound."""
-    outcomes = Counter(append.outcome for append in history.appends)
-    if outcomes:
-        print(
-            f"appends: {outcomes['acknowledged']} acknowledged, {outcomes['refused']} refused,"
-            f" {outcomes['unknown']} unknown; {sum(read.finished for read in history.reads)} reads,"
-            f" {len(history.tails)} tails, {len(history.final_reads)} final reads"
-        )
-    kinds: Counter[str] = Counter()
-    for kind, example in violations(history):
-        kinds[kind] += 1
-        if kinds[kind] <= EXAMPLES_OF_A_KIND:
-            print(f"VIOLATION {kind}: {example}")
-    print(f"violations: {dict(kinds) or 'none'}")
-    return not kinds
 
 
 if __name__ == "__main__":

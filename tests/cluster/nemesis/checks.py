@@ -3,11 +3,31 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 
-from tests.cluster.nemesis.history import History, Seen
+from tests.cluster.nemesis.history import History, Read, Seen
 
 Violation = tuple[str, str]  # its kind, and an example
+EXAMPLES_OF_A_KIND = 3
+
+
+def report(history: History) -> bool:
+    """Returns whether the history is sound."""
+    outcomes = Counter(append.outcome for append in history.appends)
+    if outcomes:
+        print(
+            f"appends: {outcomes['acknowledged']} acknowledged, {outcomes['refused']} refused,"
+            f" {outcomes['unknown']} unknown; {sum(read.finished for read in history.reads)} reads,"
+            f" {len(history.tails)} tails, {len(history.final_reads)} final reads"
+        )
+    kinds: Counter[str] = Counter()
+    for kind, example in violations(history):
+        kinds[kind] += 1
+        if kinds[kind] <= EXAMPLES_OF_A_KIND:
+            print(f"VIOLATION {kind}: {example}")
+    print(f"violations: {dict(kinds) or 'none'}")
+    return not kinds
 
 
 def violations(history: History) -> Iterator[Violation]:
@@ -16,7 +36,9 @@ def violations(history: History) -> Iterator[Violation]:
     yield from (("fork", text) for text in history.forks)
     if history.judged:
         return
-    yield from _agreement(history)
+    if history.final_reads or not history.topics:
+        history = _without_gaps(history) if history.topics else history
+        yield from _agreement(history)
     if not history.final_reads:
         yield "no progress", "no server gave the whole log at the end"
         return
@@ -25,6 +47,24 @@ def violations(history: History) -> Iterator[Violation]:
     yield from _contents(history, log, stored)
     yield from _key_order(history, stored)
     yield from _real_time(history, log, stored)
+
+
+def _without_gaps(history: History) -> History:
+    """Renumbers positions as if its topics were alone in the log. One that no record has becomes -1."""
+    positions = sorted(record.position for record in history.final_reads[0].records)
+    ranks = {None: None} | {position: rank for rank, position in enumerate(positions)}
+
+    def renumber(read: Read) -> Read:
+        records = [record._replace(position=ranks.get(record.position, -1)) for record in read.records]
+        return replace(read, start=bisect_left(positions, read.start), records=records)
+
+    return replace(
+        history,
+        appends=[replace(append, position=ranks.get(append.position, -1)) for append in history.appends],
+        reads=list(map(renumber, history.reads)),
+        final_reads=list(map(renumber, history.final_reads)),
+        tails=[replace(tail, position=bisect_left(positions, tail.position)) for tail in history.tails],
+    )
 
 
 def _agreement(history: History) -> Iterator[Violation]:

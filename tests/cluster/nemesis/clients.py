@@ -45,6 +45,7 @@ async def write(
     stop: asyncio.Event,
     timeout: float,
     window: int,
+    pace: float,
 ) -> None:
     """Keeps up to `window` records in flight."""
     room = asyncio.Semaphore(window)
@@ -75,13 +76,13 @@ async def write(
             delivery = await log.send(append.topic, value, key=append.key)
             delivery.add_done_callback(partial(settle, append))
             if random.random() < 0.5:  # the others share batches
-                await asyncio.sleep(random.uniform(0, 0.05))
+                await asyncio.sleep(random.uniform(0, 0.05) / pace)
 
 
 async def read(history: History, log: AsyncLog, name: str, start: int) -> Read:
     call = Read(name, start, monotonic(), 0, [], finished=False)
     try:
-        async for record in log.read(start=start):
+        async for record in log.read(*history.topics, start=start):
             call.records.append(_seen(record))
         call.finished = True
     except plait.Unavailable:
@@ -92,12 +93,12 @@ async def read(history: History, log: AsyncLog, name: str, start: int) -> Read:
     return call
 
 
-async def probe(history: History, address: str, random: Random) -> None:
+async def probe(history: History, address: str, random: Random, pace: float) -> None:
     """Asks one server for the tail and for the newest records, wherever that server stands."""
     log, name, known = Through(address, timeout=1), f"the reader through {address}", 0
     try:
         while True:
-            await asyncio.sleep(random.uniform(0, 0.2))
+            await asyncio.sleep(random.uniform(0, 0.2) / pace)
             if random.random() < 0.5:
                 history.reads.append(await read(history, log, name, max(0, known - READ_BACK_RECORDS)))
                 continue
@@ -116,10 +117,10 @@ async def subscribe(history: History, name: str, address: str, reached: dict[str
     reached[name] = 0
     async with plait.aconnect(address, connect_timeout=60) as log:
         try:
-            async for batch in log.subscribe_batches():
+            async for batch in log.subscribe_batches(*history.topics):
                 now, records = monotonic(), list(map(_seen, batch))
                 history.reads.append(Read(name, reached[name], now, now, records, finished=False))
-                reached[name] += len(records)
+                reached[name] = records[-1].position + 1
         except plait.Error as error:
             history.failures.append(f"{name} raised {error!r}")
 

@@ -27,6 +27,16 @@ class Node:
         self._history = history
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    async def has_left(self) -> bool:
+        """Whether it has ended by itself with status 0, as a removed server does."""
+        if self._process and self._process.poll() == 0:
+            self._process = None
+        return not self._process
+
     def revive(self) -> None:
         """Start it, or let it go on if it is paused."""
         self._note_exit()

@@ -31,7 +31,7 @@ class Append:
 
 @dataclass(slots=True)
 class Read:
-    """Of all topics, from `start`. Only a `finished` read claims to have reached the tail."""
+    """Of the history's topics, from `start`. Only a `finished` read claims to have reached the tail."""
 
     reader: str
     start: int
@@ -51,6 +51,7 @@ class Tail:
 
 @dataclass(slots=True)
 class History:
+    topics: tuple[str, ...] = ()  # that its readers read, if others share the log; or else all
     appends: list[Append] = field(default_factory=list)  # each writer's in the order of its calls
     reads: list[Read] = field(default_factory=list)
     tails: list[Tail] = field(default_factory=list)

@@ -18,7 +18,12 @@ MAX_UNACKNOWLEDGED = 2000
 
 
 def produce(
-    history: History, addresses: Sequence[str], random: Random, stopped: Callable[[], bool], patience: float
+    history: History,
+    addresses: Sequence[str],
+    random: Random,
+    stopped: Callable[[], bool],
+    patience: float,
+    pace: float,
 ) -> None:
     def settle(append: Append, error: KafkaError | None, message) -> None:
         append.ended = monotonic()
@@ -39,7 +44,7 @@ def produce(
                 append = Append(WRITER, random.choice(list(TOPICS)), random.choice(KEYS), value, monotonic())
                 history.appends.append(append)
                 producer.produce(append.topic, value, append.key, on_delivery=partial(settle, append))
-            sleep(random.uniform(0, 0.02))
+            sleep(random.uniform(0, 0.02) / pace)
             producer.poll(0)
         if left := producer.flush(patience):
             history.stalls.append(f"Kafka's producer still waits for {left} acknowledgements")

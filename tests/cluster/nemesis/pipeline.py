@@ -3,9 +3,10 @@
 import asyncio
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from threading import Event
@@ -14,7 +15,6 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 import plait
 from plait.wire.groups import COORDINATOR
-from plait.wire.messages import FindMachine
 from tests.cluster.nemesis import faults, worker
 from tests.cluster.nemesis.cluster import Node
 from tests.cluster.nemesis.stage import Stage, Stalled
@@ -55,8 +55,9 @@ def source_of(output: bytes) -> bytes:
 
 
 class Pipeline:
-    def __init__(self, stage: Stage, folder: Path) -> None:
+    def __init__(self, stage: Stage, folder: Path, pace: float = 1) -> None:
         self._stage = stage
+        self._pace = pace
         self._tally = Tally()
         self._servers = ",".join(stage.cluster.addresses)
         self._workers = [
@@ -68,7 +69,23 @@ class Pipeline:
         self._feeding = True
 
     async def run(self, seconds: float, patience: float) -> None:
+        stage = self._stage
+        kinds = [
+            *(self.kill_a_worker, self.pause_a_worker, faults.kill, faults.pause, faults.kill_every_server),
+            *(faults.kill_and_restart, faults.isolate, faults.cut_from_clients),
+        ]
+        async with self.working():
+            stage.patience = patience
+            await self._move_as_planned()
+            await self._strike()
+            await faults.torment(stage, seconds, kinds, self._home, self.revive)
+
+    @asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        """Its violations go into the history, and so does a stall, in the body too."""
         stage, tally, ended = self._stage, self._tally, Event()
+        for topic, partitions in PARTITIONS.items():
+            await stage.until("a topic", partial(stage.admin.create_topic, topic, partitions))
         async with plait.aconnect(self._servers) as log, asyncio.TaskGroup() as tasks:
             feeder = tasks.create_task(self._feed(log))
             readers = [
@@ -77,12 +94,9 @@ class Pipeline:
             ]
             tasks.create_task(asyncio.to_thread(self._watch, ended))
             try:
-                await self._heal()
-                stage.patience = patience
-                await self._move_as_planned()
-                await self._strike()
-                await faults.torment(stage, seconds, self._faults(), self._home, self._revive)
-                await self._heal()
+                await self.heal()
+                yield
+                await self.heal()
                 self._feeding = False
                 await feeder
                 await self._drain(log)
@@ -98,7 +112,6 @@ class Pipeline:
             f"{len(tally.inputs)} inputs, {len(tally.outputs)} outputs, {len(self._errors())} errors met"
         )
         stage.say(f"{len(self._printed(worker.HUNG))} producers hung, and were replaced")
-        stage.history.judged = True
         if tally.inputs:  # or else it stalled before the end
             stage.history.failures += tally.violations()
 
@@ -114,7 +127,7 @@ class Pipeline:
                 self._tally.acknowledged += values
             except (plait.Unavailable, plait.OutcomeUnknown) as error:
                 self._tally.errors.append(repr(error))
-            await asyncio.sleep(FEED_SECONDS)
+            await asyncio.sleep(FEED_SECONDS / self._pace)
 
     def _watch(self, ended: Event) -> None:
         options = {"group.id": "unused", "enable.auto.commit": False, "isolation.level": "read_committed"}
@@ -133,7 +146,7 @@ class Pipeline:
         stage, admin = self._stage, self._stage.admin
 
         async def drain(home: Node) -> None:
-            number = next(s.id for s in (await admin.status()).servers if s.address == home.address)
+            number = await stage.id_of(home)
             await admin.drain_server(number)
             await self._until_moved(home)
             await admin.undrain_server(number)
@@ -152,7 +165,7 @@ class Pipeline:
             before = await self._generations(), self._errors()
             stage.say(f"{move.__name__}, aimed at the coordinator")
             await move(await stage.until("a coordinator", self._home))
-            await self._heal()
+            await self.heal()
             if (after := (await self._generations(), self._errors())) != before:
                 stage.history.failures.append(f"clients noticed {move.__name__}: {before} became {after}")
 
@@ -162,7 +175,7 @@ class Pipeline:
         stage.say("kill, aimed at the coordinator and a worker")
         (await stage.until("a coordinator", self._home)).kill()
         self._workers[0].kill()
-        await self._heal()
+        await self.heal()
         stage.say("pause, aimed at the coordinator and a worker")
         (home := await stage.until("a coordinator", self._home)).pause()
         self._workers[1].pause()
@@ -173,30 +186,24 @@ class Pipeline:
         await self._until_moved(home)
         home.revive()
         await stage.until("the sleeper's session to end", expelled)
-        self._revive()
+        self.revive()
 
-    def _faults(self) -> list[faults.Fault]:
-        async def kill_a_worker(stage: Stage, victim: Node) -> None:
-            stage.random.choice(self._workers).kill()
+    async def kill_a_worker(self, stage: Stage, victim: Node) -> None:
+        stage.random.choice(self._workers).kill()
 
-        async def pause_a_worker(stage: Stage, victim: Node) -> None:
-            """At times until it has lost its partitions, so that it wakes as a zombie."""
-            stage.random.choice(self._workers).pause()
-            await asyncio.sleep(stage.random.choice([0, worker.SESSION_MS / 1000 + 1]))
+    async def pause_a_worker(self, stage: Stage, victim: Node) -> None:
+        """At times until it has lost its partitions, so that it wakes as a zombie."""
+        stage.random.choice(self._workers).pause()
+        await asyncio.sleep(stage.random.choice([0, worker.SESSION_MS / 1000 + 1]))
 
-        return [
-            *(kill_a_worker, pause_a_worker, faults.kill, faults.pause, faults.kill_every_server),
-            *(faults.kill_and_restart, faults.isolate, faults.cut_from_clients),
-        ]
-
-    def _revive(self) -> None:
+    def revive(self) -> None:
         for node in self._workers:
             node.revive()
 
-    async def _heal(self) -> None:
+    async def heal(self) -> None:
         """Until every worker is in the group, and records that are fed from now on come through."""
         stage, tally = self._stage, self._tally
-        self._revive()
+        self.revive()
         await stage.heal()
         fed = len(tally.acknowledged)
 
@@ -233,11 +240,7 @@ class Pipeline:
             stage.history.failures.append("no transaction was aborted, so the run shows nothing")
 
     async def _home(self) -> Node | None:
-        with suppress(plait.Unavailable):
-            return self._stage.cluster.at(
-                (await self._stage.admin._channel().call(FindMachine(COORDINATOR))).server
-            )
-        return None
+        return await self._stage.home_of(COORDINATOR)
 
     async def _until_moved(self, home: Node) -> None:
         async def moved() -> bool:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import plait
 from plait.client.aio import AsyncLog
-from plait.wire.messages import Status
+from plait.wire.messages import FindMachine, Status
 from tests.cluster.nemesis.cluster import Cluster, Node
 from tests.cluster.nemesis.history import History
 
@@ -28,6 +28,7 @@ class Stage:
     history: History
     random: Random
     patience: float
+    draining: int = 0  # how many servers are meant to take no writes
     _began: float = field(default_factory=monotonic)
 
     def say(self, text: str) -> None:
@@ -50,11 +51,20 @@ class Stage:
         async def whole() -> Status:
             status = await self.admin.status()
             working = [server for server in status.servers if server.state == "up" and server.open_shards]
-            assert status.writable and len(working) == len(self.cluster.servers), status
+            assert status.writable and len(working) == len(self.cluster.servers) - self.draining, status
             return status
 
         self.cluster.heal()
         return await self.until("a whole cluster", whole)
+
+    async def home_of(self, machine: str) -> Node | None:
+        with suppress(plait.Unavailable):
+            return self.cluster.at((await self.admin._channel().call(FindMachine(machine))).server)
+        return None
+
+    async def id_of(self, node: Node) -> int:
+        status = await self.until("the status", self.admin.status)
+        return next(server.id for server in status.servers if server.address == node.address)
 
     async def sequencer(self) -> Node | None:
         with suppress(plait.Unavailable):

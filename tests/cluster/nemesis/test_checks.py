@@ -81,8 +81,28 @@ BAD = [
 ]
 
 
+def among_other_topics(history):
+    """Two records of theirs come before each of its own."""
+    history.topics = ("t",)
+    for read in (*history.reads, *history.final_reads):
+        read.start *= 3
+        read.records = [record._replace(position=3 * record.position + 2) for record in read.records]
+    for append in history.appends:
+        append.position = None if append.position is None else 3 * append.position + 2
+    for tail in history.tails:
+        tail.position *= 3
+    return history
+
+
 def test_a_sound_history_passes():
-    assert list(violations(sound())) == []
+    assert list(violations(sound())) == list(violations(among_other_topics(sound()))) == []
+
+
+@pytest.mark.parametrize(("kind", "damage"), BAD[:1] + BAD[2:])  # a long tail may be of the others' records
+def test_a_bad_history_fails_among_other_topics(kind, damage):
+    history = sound()
+    damage(history)
+    assert {found for found, _ in violations(among_other_topics(history))} & {kind, "skipped"}
 
 
 @pytest.mark.parametrize(("kind", "damage"), BAD, ids=[kind for kind, _ in BAD])
