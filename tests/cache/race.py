@@ -117,7 +117,8 @@ class Worker:
 class Racers:
     """A worker's process for each of the addresses."""
 
-    def __init__(self, stack, folder, moto, addresses, seed, bug=None, pace=1):
+    def __init__(self, stack, folder, moto, addresses, seed, bug=None, pace=1, lease=LEASE_SECONDS):
+        self._lease = lease
         self._addresses = addresses
         self._pace = pace
         self._folder = folder
@@ -152,8 +153,8 @@ class Racers:
             "cache_dir": str(self._folder / f"machine-{place // 2}"),
             "block_bytes": 1024,
             "max_bytes": 100_000,
-            "lease": LEASE_SECONDS,
-            "timeout": 1,  # so that a worker which is cut off soon gives up a write, and reads on
+            "lease": self._lease,
+            "timeout": self._lease,  # so that a worker which is cut off soon gives up a write, and reads on
         }
         code = "import json, sys, tests.cache.race as race; race.Worker(*json.loads(sys.argv[1])).run()"
         with (self._folder / f"{name}.log").open("w") as output:

@@ -76,13 +76,20 @@ async def _endure(stage: Stage, harm: Harm, loads: Sequence[Workload], folder: P
                     harm.spared = stage.cluster.servers[:1]
                 await harm.spell()
                 await harm.undergo(next(ordeals))
-                await asyncio.gather(*(load.require_progress() for load in loads))
-                stage.say(f"every workload makes progress; failures so far: {stage.history.failures[:3]}")
+                await asyncio.gather(*(_require_progress(stage, load) for load in loads))
+                stage.say(
+                    f"so far {len(stage.history.failures)} failures and {len(stage.history.stalls)} stalls"
+                )
         finally:
             if not sampling.cancel():
                 sampling.result()
             stage.say(f"{harm.counts.total()} faults in {monotonic() - began:.0f} s: {dict(harm.counts)}")
             stage.history.failures += gauges.violations()
+
+
+async def _require_progress(stage: Stage, load: Workload) -> None:
+    with _noting(stage, load.name):
+        await load.require_progress()
 
 
 async def _delete_everything(stage: Stage) -> None:
@@ -102,6 +109,7 @@ async def _delete_everything(stage: Stage) -> None:
 
     before = await stage.until("the shards", finalized)
     await stage.until("the topics to be deleted", deleted)
+    await stage.until("a new shard", admin.add_shard)  # which is when old ones are forgotten
     after = await stage.until("the shards", finalized)
     stage.say(f"with every topic deleted, {after} of {before} finalized shards are left")
     if after > MAX_SPENT_SHARDS_LISTED + before // 2:

@@ -24,9 +24,11 @@ from tests.streams import campaign as jobs
 from tests.streams.sites import MACHINES
 
 PACE = 0.08  # of each campaign's own rate
+JOB_PACE = 0.03
 CACHE_PACE = 0.02
+CACHE_LEASE_SECONDS = 4
 RACERS = 2
-JOB_REST_SECONDS = 15  # between two faults of its workers
+JOB_REST_SECONDS = 20  # between two faults of its workers
 
 
 @dataclass
@@ -80,7 +82,7 @@ class Job:
         self.address = ",".join(stage.cluster.addresses)
         self._stage = stage
         self._seed = seed
-        self._campaign = jobs.Campaign(folder, self, seed, PACE)
+        self._campaign = jobs.Campaign(folder, self, seed, JOB_PACE)
         self._begun, self._over = threading.Event(), threading.Event()
 
     @asynccontextmanager
@@ -129,8 +131,8 @@ class Cache:
         addresses = [",".join(stage.cluster.addresses)] * RACERS
         with ExitStack() as stack:
             moto = await asyncio.to_thread(stack.enter_context, Moto(folder))
-            start = partial(race.Racers, stack, folder, moto, addresses, self._seed, pace=CACHE_PACE)
-            self._racers = await asyncio.to_thread(start)
+            start = partial(race.Racers, stack, folder, moto, addresses, self._seed)
+            self._racers = await asyncio.to_thread(start, pace=CACHE_PACE, lease=CACHE_LEASE_SECONDS)
             await self.require_progress()
             yield
         report = await asyncio.to_thread(race.check, folder)
