@@ -19,7 +19,7 @@ SAMPLE_SECONDS = 3
 PARTS = 6  # of a run
 GROWTH = 1.1
 # What each may grow by besides. Finalized shards have no bound while their records are kept.
-SLACK = {"memory in MiB": 2, "file handles": 5, "size in KiB": 128, "open shards": 3}
+SLACK = {"memory in MiB": 2, "file handles": 5, "size in KiB": 512, "open shards": 3}
 
 
 class Gauges:
@@ -75,4 +75,4 @@ def has_levelled_off(samples: Sequence[float], slack: float) -> bool:
 def _size(url: str) -> int:
     with closing(HTTPConnection(url.removeprefix("http://"), timeout=1)) as connection:
         connection.request("POST", "/v3/maintenance/status", "{}")
-        return int(json.load(connection.getresponse())["dbSize"])
+        return int(json.load(connection.getresponse())["dbSizeInUse"])

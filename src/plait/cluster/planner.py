@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+import msgspec
+
 from plait.cluster.fitness import Fitness
 from plait.cluster.messages import Health
 from plait.log.state import Server, Shard, State
@@ -13,7 +15,8 @@ STEADY_SECONDS = 0.5
 MAX_STEADY_SECONDS = 16.0
 FLAP_MEMORY_SECONDS = 60.0
 UNSTALL_SECONDS = 15.0
-PRUNE_ADVANCES = 50_000  # every server keeps the box's cuts in memory, and with many shards each is large
+# Every server keeps the box's cuts in its state. A cut is large with many shards, or with hand-overs.
+PRUNE_BYTES = 256 << 10
 
 
 def choose_backups(
@@ -45,6 +48,7 @@ class Planner:
     def __init__(self, state: State, prune_cuts: int) -> None:
         self._state = state
         self._prune_cuts = prune_cuts
+        self._weighed = range(0), 0  # cuts that could be pruned, and their bytes
         self._fitness = Fitness(state)
         self._unfit_at: dict[int, float] = {}  # by incarnation, so that a restart starts clean
         self._falls: dict[int, tuple[float, float]] = {}  # by incarnation: when it last fell, and its wait
@@ -80,11 +84,21 @@ class Planner:
         if up <= health.keys() and len(up) >= min(state.replicas, len(state.members())):
             through = min((health[server].durable_cut for server in up), default=0)
             cuts = through - state.pruned_through
-            if cuts >= self._prune_cuts or (cuts > 1 and cuts * len(state.open_shards) >= PRUNE_ADVANCES):
+            if cuts >= self._prune_cuts or self._prunable_bytes(through) >= PRUNE_BYTES:
                 plan.append(changes.Prune(through))
         if health[state.me].leaving and (heirs := sorted(up & health.keys())):
             plan.append(changes.TakeOver(heirs[0]))
         return plan
+
+    def _prunable_bytes(self, through: int) -> int:
+        """It encodes only the cuts that are new since it was last asked."""
+        state, (known, total) = self._state, self._weighed
+        cuts = range(state.pruned_through + 1, through + 1)
+        if known.start != cuts.start or known.stop > cuts.stop:
+            known, total = range(0), 0
+        total += sum(len(msgspec.msgpack.encode(state.boxed_cuts.get(n))) for n in cuts[len(known) :])
+        self._weighed = cuts, total
+        return total
 
     def _may_return(self, server: Server, health: Health, now: float) -> bool:
         """From here on it must have every cut, so it must already have those that are gone from the box."""
