@@ -75,6 +75,8 @@ async def _endure(stage: Stage, harm: Harm, loads: Sequence[Workload], folder: P
                 if elapsed > seconds * MORTAL_SHARE:
                     harm.spared = stage.cluster.servers[:1]
                 await harm.spell()
+                if monotonic() - began >= seconds:
+                    break
                 await harm.undergo(next(ordeals))
                 await asyncio.gather(*(_require_progress(stage, load) for load in loads))
                 stage.say(

@@ -28,6 +28,7 @@ JOB_PACE = 0.03
 CACHE_PACE = 0.02
 CACHE_LEASE_SECONDS = 4
 RACERS = 2
+JOB_PATIENCE_SECONDS = 600  # a fault of its workers may have to wait out the cluster's
 JOB_REST_SECONDS = 20  # between two faults of its workers
 
 
@@ -82,7 +83,7 @@ class Job:
         self.address = ",".join(stage.cluster.addresses)
         self._stage = stage
         self._seed = seed
-        self._campaign = jobs.Campaign(folder, self, seed, JOB_PACE)
+        self._campaign = jobs.Campaign(folder, self, seed, JOB_PACE, JOB_PATIENCE_SECONDS)
         self._begun, self._over = threading.Event(), threading.Event()
 
     @asynccontextmanager
@@ -99,7 +100,7 @@ class Job:
         self._stage.say(f"job: {job.read} records in, {job.written} out, {dict(self._campaign.faults)}")
 
     async def require_progress(self) -> None:
-        await asyncio.to_thread(self._campaign.await_output)
+        await asyncio.to_thread(self._campaign.await_output, self._stage.patience)
 
     async def cut_off_a_machine(self, stage: Stage, victim: Node) -> None:
         stage.cluster.network.split([stage.random.choice(MACHINES)], hosts(*stage.cluster.servers))

@@ -5,12 +5,14 @@ from unittest.mock import patch
 
 import pytest
 
+from plait.cluster.planner import PRUNE_BYTES
 from plait.cluster.sequencing import Sequencing
 from plait.errors import Conflict, NotNow
 from plait.log.queries import Inspect
 from plait.ordering.box import Box
 from plait.ordering.changes import Join, TakeOver
 from tests.simulation import topics
+from tests.simulation.client import Client
 from tests.simulation.cluster_scenario import after_healing
 from tests.simulation.etcd import EtcdConnection
 from tests.simulation.operations import Operations
@@ -140,3 +142,24 @@ def test_the_only_server_that_is_up_does_not_take_the_last_cuts_with_it(replicas
         assert (await client.append(KEPT)).outcome == "stored"
 
     play(script, replicas=replicas, prune_cuts=4)
+
+
+def test_large_cuts_leave_etcd_long_before_there_are_many():
+    """Each move of a partition puts the state of its producers into a cut."""
+
+    async def script(world, cluster, client):
+        for _ in range(100):
+            writer = Client(world, client.host, timeout=30)
+            await writer.append(KEPT, partition=0)
+            await writer.log.close()
+        largest, sizes = 0, {}
+        while sum(sizes.values()) < 3 * PRUNE_BYTES:
+            await client.log.finalize_shard(cluster.state.topics[KEPT].partitions[0].shard)
+            await client.append(KEPT, partition=0)
+            await asyncio.sleep(0.1)
+            sizes |= {key: len(value) for key, value in world.etcd.data.items()}
+            largest = max(largest, sum(map(len, world.etcd.data.values())))
+        assert len(sizes) < cluster.limits.prune_cuts
+        assert largest < 1.5 * PRUNE_BYTES
+
+    play(script, prune_cuts=10_000)

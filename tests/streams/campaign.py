@@ -50,7 +50,8 @@ WORKER_FAULTS = ("kill_worker", "pause_worker", "cut_off_workers", "add_launcher
 
 
 class Campaign:
-    def __init__(self, folder, site, seed, pace=1):
+    def __init__(self, folder, site, seed, pace=1, patience=PATIENCE_SECONDS):
+        self._patience = patience  # of the script's steps
         self._rng, self._seed, self._site, self._pace = random.Random(seed), seed, site, pace
         self._database, self._files = folder / "ids.db", folder / "ids"
         code = JOB.format(database=f"sqlite:///{self._database}", files=str(self._files))
@@ -77,7 +78,7 @@ class Campaign:
                     self.faults[step] += 1
                     print(f"{time.monotonic() - began:6.1f} s  {step}", flush=True)
                     if step in MODES:
-                        await_job(log, "all", partial(self._switch, step))
+                        await_job(log, "all", partial(self._switch, step), self._patience)
                     else:
                         self._harm(step)
                         self._await_progress()
@@ -145,7 +146,7 @@ class Campaign:
         def leaders(job):
             return [worker.pid for worker in job.workers if worker.primary]
 
-        return self._rng.choice(leaders(await_job(self._log, "all", leaders)))
+        return self._rng.choice(leaders(await_job(self._log, "all", leaders, self._patience)))
 
     def _machine_of(self, pid):
         """The first, for a worker whose launcher is gone."""
@@ -162,11 +163,11 @@ class Campaign:
     def _await_progress(self):
         """Mostly; or else the next fault lands in the middle of the recovery."""
         if self._rng.random() < 0.7:
-            self.await_output()
+            self.await_output(self._patience)
 
-    def await_output(self):
-        before = await_job(self._log, "all", lambda job: True).written
-        await_job(self._log, "all", lambda job: job.written > before)
+    def await_output(self, seconds):
+        before = await_job(self._log, "all", lambda job: True, seconds).written
+        await_job(self._log, "all", lambda job: job.written > before, seconds)
 
     def _write(self):
         """Whatever of this is stored is the input, since the check reads that back."""

@@ -65,7 +65,7 @@ def written(log, topics):
     return defaultdict(list, {topic: rows_of(log, topic) for topic in topics})
 
 
-def await_job(log, name, condition):
+def await_job(log, name, condition, seconds=PATIENCE_SECONDS):
     def check():
         time.sleep(0.1)
         with suppress(plait.NotFound, plait.Unavailable):
@@ -73,7 +73,7 @@ def await_job(log, name, condition):
             assert job.failure is None, job.failure
             return condition(job) and job
 
-    return wait_until(check, PATIENCE_SECONDS)
+    return wait_until(check, seconds)
 
 
 def _environment(address):
