@@ -3,7 +3,7 @@
 import asyncio
 from unittest.mock import patch
 
-from plait.errors import Conflict, OutOfSequence
+from plait.errors import Conflict, NotNow
 from plait.wire.messages import OutgoingBatch
 from tests.batches import batch
 from tests.simulation import etcd, topics
@@ -100,8 +100,10 @@ def test_a_kafka_producers_second_batch_cannot_overtake_a_first_that_died_with_i
         old.down_until = world.now + 10
         old.crash()
         await asyncio.sleep(3)
-        assert isinstance(await produce(1), OutOfSequence)
+        # Out of sequence, librdkafka would take a new epoch, and so double what is in doubt elsewhere.
+        assert isinstance(await produce(1), NotNow)
         assert [(await produce(sequence)).offset for sequence in (0, 1)] == [0, 1]
+        assert isinstance(await produce(3), NotNow)
 
     play(script)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from plait.errors import Conflict, Error, OutOfSequence, StaleProducer, UnknownProducer
+from plait.errors import Conflict, Error, NotNow, OutOfSequence, StaleProducer, UnknownProducer
 from plait.log import producers
 from plait.log.append import Append, Outcome
 from plait.log.state import Partition
-from plait.wire.batch import NO_PRODUCER, BatchHeader
+from plait.wire.batch import NO_PRODUCER, SEQUENCE_MODULUS, BatchHeader
 
 MAX_TURNED_AWAY_PRODUCERS = 100_000
 
@@ -61,8 +61,8 @@ class Intake:
                 del self._newest[writer]
             if append.void:
                 self.turn_away(append.key, append.header)
-            elif self._turned_away:
-                self._turned_away.pop(writer, None)
+            elif (due := self._turned_away.get(writer)) and _place(append.header) >= due:
+                del self._turned_away[writer]
 
     def turn_away(self, key: int, header: BatchHeader) -> None:
         """The batch will come again, and the producer's later ones must not get in ahead of it."""
@@ -103,14 +103,21 @@ class Intake:
                 raise UnknownProducer("the server no longer remembers what this client has sent")
             return True
         elif wary:
-            return not header.sequence
+            if partition.end.producers_known_from:  # it may be one that was forgotten
+                return not header.sequence
+            epoch, sequence = header.producer_epoch, 0
         elif writer in self._turned_away:
             epoch, sequence = self._turned_away[writer]
         else:
             return True  # Kafka's rule: a producer whose state has expired goes on from any sequence
         if header.producer_epoch < epoch:
             raise StaleProducer(f"the producer's epoch is now {epoch}, not {header.producer_epoch}")
-        return header.sequence == (sequence if header.producer_epoch == epoch else 0)
+        gap = (header.sequence - (sequence if header.producer_epoch == epoch else 0)) % SEQUENCE_MODULUS
+        if 0 < gap < SEQUENCE_MODULUS // 2 and since is None and (wary or writer in self._turned_away):
+            # The gap may be of our making. Told that it is out of sequence, a Kafka producer would take a new
+            # epoch, and send under it again what other partitions have stored but not yet acknowledged.
+            raise NotNow("the producer's earlier batches must be sent again first", "replicas")
+        return not gap
 
     def _original(self, partition: Partition, header: BatchHeader) -> Append:
         identity = _identity(header)
@@ -120,6 +127,10 @@ class Intake:
         if original := producers.recall(partition, header):
             return original
         raise OutOfSequence(f"sequence {header.sequence} does not follow the producer's last batch")
+
+
+def _place(header: BatchHeader) -> tuple[int, int]:
+    return header.producer_epoch, header.sequence
 
 
 def _identity(header: BatchHeader) -> tuple[int, int, int, int]:
