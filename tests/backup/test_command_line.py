@@ -46,7 +46,7 @@ def test_a_backup_over_tls_brings_back_the_users_and_their_grants(shell, tmp_pat
         shell.environment["PLAIT_LOGIN"] = str(server.secrets / "client.toml")
         shell("backup", "vault")
     server.data = tmp_path / "restored"
-    shell("restore", "vault", "--data", server.data)
+    assert "since it has users" in shell.run("restore", "vault", "--data", server.data)[1]
     with server, server.connect(user) as log:
         assert [record.value for record in log.read("t")] == [b"secret"]
         with pytest.raises(plait.Denied):

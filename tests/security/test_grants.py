@@ -19,6 +19,14 @@ def environment(secured, user):
     return {"PLAIT_SERVER": secured.address, **login}
 
 
+def test_a_refusal_names_a_grant_that_would_do_and_no_wider_one(secured):
+    with secured.connect(secured.new_user("read topic:other")) as log:
+        with pytest.raises(plait.Denied, match="such as `write object:default/NAME`"):
+            log.counter("c").add(1)
+        with pytest.raises(plait.Denied, match="the grant `write job:totals`"):
+            log.append("job.totals.state", "1")
+
+
 def test_writing_and_reading_are_granted_apart_and_by_prefix(secured, admin):
     stem = unique("orders")
     with (

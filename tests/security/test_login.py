@@ -3,12 +3,13 @@
 import asyncio
 import base64
 import json
+import logging
 import re
 import shutil
 import ssl
 import stat
 from contextlib import ExitStack, closing, suppress
-from http.client import HTTPSConnection
+from http.client import HTTPConnection, HTTPSConnection
 from types import SimpleNamespace
 
 import pytest
@@ -243,6 +244,14 @@ def test_beyond_loopback_both_tls_and_login_are_needed(secured):
     check_exposure(Address("0.0.0.0", 0), Config(**tls, first_user=login).settings().may_be_exposed)
 
 
+@pytest.mark.parametrize("name", ["server.pem", "server.key"])
+def test_a_file_that_was_copied_by_half_is_said_to_be(tmp_path, name):
+    init(tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:100])
+    with pytest.raises(plait.Invalid, match="not in PEM, is cut short"):
+        Config(tls_cert=str(tmp_path / "server.pem"), tls_key=str(tmp_path / "server.key")).settings()
+
+
 def test_plait_user(secured, shell):  # noqa: F811
     shell.environment |= {
         "PLAIT_SERVER": secured.address,
@@ -279,6 +288,28 @@ def test_http_asks_for_the_same_login_and_grants(secured, admin):
     assert [get("/metrics", watcher, source="127.0.0.3"), get("/metrics", watcher)] == [503, 200]
     admin.users.remove(watcher)
     assert get("/metrics", watcher) == 401
+    with closing(HTTPConnection(address)) as plain:
+        plain.request("GET", "/healthz")
+        assert (reply := plain.getresponse()).status == 400 and b"use https://" in reply.read()
+
+
+def test_a_failed_login_is_logged_with_its_user_but_never_an_unknown_name(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("plait.strangers"), "filters", [])  # others may have used its share
+    init(tmp_path)
+    state = SimpleNamespace(head=SimpleNamespace(cut=1), users={})
+    admin = first_user.watch(str(tmp_path / "first-user.json"))
+
+    async def fail():
+        accounts = Accounts(SimpleNamespace(state=state), SystemRuntime(), admin)
+        for name in ("admin", PASSWORD):
+            accounts.count_failure("127.0.0.9", name)
+
+    asyncio.run(fail())
+    assert [(line.user, line.host) for line in caplog.records] == [
+        ("admin", "127.0.0.9"),
+        (None, "127.0.0.9"),
+    ]
+    assert "as admin" in caplog.text and PASSWORD not in caplog.text
 
 
 def test_a_cluster_replicates_over_tls_and_every_server_knows_the_users(tmp_path, monkeypatch):

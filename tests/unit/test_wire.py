@@ -1,6 +1,7 @@
 import struct
 from contextlib import suppress
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,3 +77,21 @@ def test_addresses_round_trip(text):
 def test_a_bad_address_is_refused(text):
     with pytest.raises(plait.Invalid, match="HOST:PORT"):
         Address.parse(text)
+
+
+def test_a_server_that_does_not_know_a_call_is_said_to_be_older():
+    class Known(messages.Call):
+        pass
+
+    class Only(Known):
+        pass
+
+    class Other(Known):
+        pass
+
+    with pytest.raises(plait.Invalid) as refusal:
+        native.decode_call(msgspec.msgpack.encode(messages.Tail()), Known)
+    reply = native.decode_answer(
+        messages.Tail(), msgspec.msgpack.encode(messages.Failure.of(refusal.value)), failed=True
+    )
+    assert "does not know the call Tail; if its release is older" in str(reply)

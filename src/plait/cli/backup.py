@@ -168,7 +168,7 @@ def restore(
     """
     folder = Folder(_open(url))
 
-    async def run(progress: Progress) -> Summary:
+    async def run(progress: Progress) -> tuple[Summary, bool]:
         manifest = await folder.choose(name)
         show = partial(progress.show, "restoring")
         with closing(LocalDisk(data)) as disk:
@@ -179,11 +179,12 @@ def restore(
             for topic in state.visible_topics()
             if topic.pin != Pin()
         ]
-        return summary
+        return summary, bool(state.users)
 
     with Progress() as progress:
-        summary = asyncio.run(run(progress))
-    _report(summary, f"restored {summary}; start it with `plait serve --data {data}`", json)
+        summary, has_users = asyncio.run(run(progress))
+    login = " and, since it has users, the `--config` that `plait init` makes" if has_users else ""
+    _report(summary, f"restored {summary}; start it with `plait serve --data {data}`{login}", json)
 
 
 def _open(url: str, *, create: bool = False) -> Bucket:

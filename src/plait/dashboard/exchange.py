@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 import h11
 
 from plait.dashboard.messages import Handler, Refusal, Request, Response, text
+from plait.runtime.tls_listener import TLS_FIRST_BYTE
 
 MAX_REQUEST_BYTES = 16 << 10
 CLIENT_PATIENCE_SECONDS = 10.0  # for a handshake, for a whole request, and for taking a whole response
@@ -55,7 +56,10 @@ async def converse(
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(MAX_REQUEST_BYTES)
     protocol = asyncio.StreamReaderProtocol(reader)
     with suppress(OSError):  # which a timeout and a failure of TLS are too
-        async with clients_turn():  # from here on the loop owns the socket, and closes it
+        async with clients_turn():
+            if tls and await _peek(accepted) != TLS_FIRST_BYTE:
+                tls, handle = None, _ask_for_https
+            # From here on the loop owns the socket, and closes it.
             transport, _ = await loop.connect_accepted_socket(lambda: protocol, accepted, ssl=tls)
         try:
             writer = asyncio.StreamWriter(transport, protocol, reader, loop)
@@ -65,6 +69,25 @@ async def converse(
                 await writer.wait_closed()
         finally:
             transport.abort()
+
+
+async def _peek(accepted: socket.socket) -> bytes:
+    """The client's first byte, which stays unread. If none comes, the socket is closed."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(accepted.fileno(), readable.set)
+    try:
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(accepted.fileno())
+        return accepted.recv(1, socket.MSG_PEEK)
+    except BaseException:
+        accepted.close()
+        raise
+
+
+async def _ask_for_https(_: Request) -> Response:
+    raise Refusal(HTTPStatus.BAD_REQUEST, "this port takes only TLS; use https:// in its address", _CLOSE)
 
 
 async def _answer_all(

@@ -56,9 +56,9 @@ def _load(cert: str, key: str, ca: str | None, member_host: str | None) -> Conte
             accepting.verify_mode = ssl.CERT_OPTIONAL
             accepting.load_verify_locations(ca)
     except OSError as error:
-        raise Invalid(
-            f"cannot use {cert} and {key} as a certificate and its key: {reason_of(error)}"
-        ) from None
+        is_unparsed = isinstance(error, ssl.SSLError) and not error.reason  # OpenSSL says only "PEM lib"
+        cause = "one is not in PEM, is cut short, or has a passphrase" if is_unparsed else reason_of(error)
+        raise Invalid(f"cannot use {cert} and {key} as a certificate and its key: {cause}") from None
     try:
         certificate = _shake_hands(accepting, dialing, member_host)
     except (ssl.SSLError, ValueError) as error:

@@ -14,7 +14,7 @@ from plait.runtime.tls_stream import TlsStream
 
 HANDSHAKE_SECONDS = 10.0
 MAX_HANDSHAKES = 500  # past this, the oldest gives way
-_TLS_FIRST_BYTE = b"\x16"
+TLS_FIRST_BYTE = b"\x16"
 
 logger = logging.getLogger("plait.strangers")
 
@@ -51,7 +51,7 @@ class _Newcomer(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         protocol: asyncio.Protocol
-        if data.startswith(_TLS_FIRST_BYTE):
+        if data.startswith(TLS_FIRST_BYTE):
             protocol = stream = TlsStream(self._shared.context(), self._accept)
             stream.handshake.add_done_callback(self._shaken)
         else:

@@ -73,7 +73,12 @@ def decode_answer(
 ) -> Reply | Error:
     try:
         if failed:
-            return _failures.decode(body).error()
+            failure, name = _failures.decode(body), type(request).__name__
+            if f"malformed: Invalid value {name!r}" in failure.message:  # `decode_call` met an unknown tag
+                return Invalid(
+                    f"the server does not know the call {name}; if its release is older, upgrade it"
+                )
+            return failure.error()
         return cast(Reply, _reply_decoder(type(request)).decode(body))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Corrupt(f"a reply is malformed: {error}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 from collections.abc import Callable
 
 from plait.errors import Denied, Error, Invalid, NotNow, Unavailable
@@ -15,6 +16,8 @@ from plait.wire import scram
 from plait.wire.users import User, UserEdit, UserInfo, Users, check_user_name
 
 _LONGER_THAN_A_NAME = 101
+
+logger = logging.getLogger("plait.strangers")
 
 
 class Accounts:
@@ -69,6 +72,9 @@ class Accounts:
     def count_failure(self, host: str, name: str) -> None:
         if self._log.state.head.cut or self.find(name):  # or else it has not joined, and knows no users yet
             self._attempts.failed(host, name[:_LONGER_THAN_A_NAME], asyncio.get_running_loop().time())
+            user = name if self.find(name) else None  # any other name may be a password in the wrong field
+            fields = {"event": "login_failed", "user": user, "host": host}
+            logger.warning("a login from %s as %s failed", host, user or "an unknown user", extra=fields)
 
     async def refusal(self, name: str, judged: User | None) -> Error:
         """Clients give up when they are refused, so a server that may be behind only puts them off."""

@@ -55,9 +55,7 @@ class Permit:
     def check(self, needs: Iterable[Need]) -> None:
         for need in () if self.unlimited else needs:
             if not self.may(need):
-                action = "read" if need.action == "see" else need.action
-                lacked = f"{Grant(action, need.kind, need.name)!s:.300}"
-                raise Forbidden(f"user {self.user.name!r} lacks the grant `{lacked}`", need.kind)
+                raise Forbidden(f"user {self.user.name!r} lacks {_lacked(need)}", need.kind)
 
     def check_append(self, topic: str) -> None:
         self.check([Need("write", "topic", topic)])
@@ -90,10 +88,22 @@ class Permit:
             covers = _covers(grant.pattern, name) or (kind == "object" and _covers(grant.pattern, need.name))
             if grant.kind == kind and covers and _allows(grant, action):
                 return True
-        pattern = {"topic": _JOB_TOPIC, "object": _JOB_OBJECT}.get(kind)
-        if job := pattern and pattern.fullmatch(name):
-            return self.may(Need("write" if action == "manage" else action, "job", job[1]))
-        return False
+        return (of_job := _of_job(Need(action, kind, name))) is not None and self.may(of_job)
+
+
+def _of_job(need: Need) -> Need | None:
+    """A grant on a job covers what the job keeps in the log."""
+    pattern = {"topic": _JOB_TOPIC, "object": _JOB_OBJECT}.get(need.kind)
+    job = pattern.fullmatch(need.name) if pattern else None
+    return Need("write" if need.action == "manage" else need.action, "job", job[1]) if job else None
+
+
+def _lacked(need: Need) -> str:
+    """It names no more than would do, since an operator will grant what it says."""
+    action, kind, name = _of_job(need) or need
+    if kind == "object" and name.endswith("/*"):  # the client has yet to say which object it wants
+        return f"a grant in that namespace, such as `write object:{name[:-1]:.300}NAME`"
+    return f"the grant `{Grant('read' if action == 'see' else action, kind, name)!s:.300}`"
 
 
 def _covers(pattern: str, name: str) -> bool:
