@@ -20,7 +20,7 @@ def test_cold_data_outlasts_a_drain_and_then_a_lost_server(tmp_path, s3):  # noq
             number = cluster.id_of(leaving)
             assert cluster.json("server", "drain", number)["state"] == "drained"
             log.remove_server(number)
-        wait_until(lambda: len(folders()) == 2)
+        wait_until(lambda: any(key.endswith("-" + "0" * 16) for key in objects(s3.direct_url)))  # its notice
         assert list(last.data.glob("shard*.cold")) or list(lost.data.glob("shard*.cold"))
         lost.kill()
         assert everything(last) == records

@@ -70,6 +70,8 @@ class Objects:
 class BucketConnection:
     """Implements `Bucket`."""
 
+    site = 0
+
     def __init__(self, objects: Objects, source: str, name: str = "s3://simulated") -> None:
         self._objects = objects
         self._source = source

@@ -6,7 +6,10 @@ import pytest
 
 from plait.errors import Unavailable
 from plait.log.archive import Wanted
+from plait.storage.cold.folder import Folder, first_folder, read_claim
 from tests.simulation import cold, topics
+from tests.simulation.bucket import BucketConnection
+from tests.simulation.disk import SimulatedDisk
 from tests.simulation.operations import Operations
 from tests.simulation.server import Trap
 from tests.simulation.stage import play, play_alone
@@ -183,6 +186,46 @@ def test_the_cold_data_of_a_server_that_leaves_is_copied_and_its_folder_deleted(
         await require_whole(client)
 
     play(script, servers=4, cold_after_ms=0, copy_after_seconds=0.3)
+
+
+def test_parts_from_before_a_start_outlast_the_grace_which_restarts_do_not_put_off():
+    async def script(world, cluster, client):
+        value = (await client.append(topics.TRIMMED)).value
+        await append_and_move(world, client)
+        for server in world.servers:
+            await server.restart()
+        began, held = world.now, set(in_bucket(world, value))
+        await client.remove(topics.TRIMMED)
+        await asyncio.sleep(25)
+        for server in world.servers:
+            await server.restart()
+        await asyncio.sleep(began + 35 - world.now)
+        assert held and held <= world.bucket.data.keys()
+        await eventually(lambda: not in_bucket(world, value), "removed records stay in the bucket", 15)
+
+    play(script, servers=2, cold_after_ms=0, cold_grace_seconds=40)
+
+
+def test_the_folder_of_a_removed_server_is_outbid_and_outlasts_the_grace():
+    async def script(world, cluster, client):
+        await append_and_move(world, client)
+        await eventually(cluster.is_at_full_strength, "a shard stays short")
+        server = next(server for server in world.servers if stubs(server))
+        folder = first_folder(server.log.state.owner)
+        server.crash(power=True)
+        world.retire(server)
+        await asyncio.sleep(1)
+        held = world.bucket.under(folder)
+        await Operations(world, cluster, client).remove(server)
+        await asyncio.sleep(20)
+        assert held.items() < world.bucket.under(folder).items()
+        # In the cluster of which this may be a snapshot, that server is still there, and must leave.
+        claim = read_claim(disk := SimulatedDisk(server.drive))
+        twin = Folder(BucketConnection(world.bucket, "twin"), disk, server.host, 0, claim)
+        assert twin.name == folder and twin._is_contested(await twin.claims())
+        await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
+
+    play(script, cold_after_ms=0, cold_grace_seconds=30)
 
 
 def test_compaction_removes_cold_records_from_every_copy():

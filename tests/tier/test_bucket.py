@@ -115,6 +115,8 @@ def test_a_reason_holds_no_secret(monkeypatch):
     [
         ("", "empty"),
         ("ftp://host/path", "is not s3://BUCKET"),
+        ("s3:/bucket/backups", "should begin with s3://"),
+        ("gs//bucket", "should begin with gs://"),
         ("s3://", "is not s3://BUCKET"),
         ("s3://key:hunter2@bucket", "may not hold credentials"),
         ("s3://bucket?endpoint=http://key:hunter2@127.0.0.1", "may not hold credentials"),

@@ -48,10 +48,12 @@ class Counting:
 
 
 @contextmanager
-def serving(data, bucket, after_ms=0, timeout=30, **limits):
+def serving(data, bucket, after_ms=0, timeout=30, grace=0, **limits):
     """The log, whose `address` is its server's."""
     bucket = open_bucket(str(bucket)) if isinstance(bucket, str | os.PathLike) else bucket
-    small = Limits(**{"upkeep_seconds": 0.02, "journal_growth_bytes": 4096, **limits})
+    small = Limits(
+        **{"upkeep_seconds": 0.02, "journal_growth_bytes": 4096, "cold_grace_seconds": grace, **limits}
+    )
     settings = Settings(
         Address("127.0.0.1", 0), limits=small, bucket=bucket and BucketSettings(bucket, after_ms)
     )
@@ -269,6 +271,40 @@ def test_a_copy_of_a_data_directory_and_its_original_part_ways(tmp_path, monkeyp
         wait_until(lambda: not before.keys() & parts(bucket).keys())
     with serving(copy, bucket) as (log, _):
         assert values_of(log, "other") == other
+
+
+def test_a_snapshot_that_starts_first_leaves_the_original_its_data(tmp_path, monkeypatch):
+    original, snapshot, bucket = tmp_path / "original", tmp_path / "snapshot", tmp_path / "bucket"
+    monkeypatch.setattr(LocalDisk, "identity", lambda disk: 1)
+    with serving(original, bucket) as (log, _):
+        values = fill(log, original)
+    shutil.copytree(original, snapshot)
+    with serving(snapshot, bucket, grace=Limits().cold_grace_seconds) as (log, _):
+        log.delete_topic("t")
+        wait_until(lambda: not log.status().servers[0].cold_bytes)
+        before = parts(bucket)
+        fill(log, snapshot, "own")
+        log.delete_topic("own")
+        wait_until(lambda: parts(bucket).keys() <= before.keys())
+    with serving(original, bucket) as (log, _):
+        assert values_of(log) == values
+        wait_until(lambda: len(list(bucket.glob("cold/*/parts"))) == 2 and not log.status().problems)
+    shutil.rmtree(bucket.joinpath(*next(iter(before)).split("/")[:2]))
+    with serving(original, bucket) as (log, _):
+        assert values_of(log) == values
+
+
+def test_a_new_endpoint_must_have_the_data(tmp_path, s3):
+    with serving(tmp_path, s3.url) as (log, _):
+        values = fill(log, tmp_path)
+    with serving(tmp_path, s3.direct_url) as (log, _):  # another way to the same bucket
+        assert values_of(log) == values
+        fill(log, tmp_path, "other")
+    asyncio.run(open_bucket(s3.url).delete(list(objects(s3.url))))
+    refusal = pytest.raises(plait.Invalid, match="the one at this endpoint does not have it")
+    with refusal, serving(tmp_path, s3.url):
+        pass
+    assert not objects(s3.url)
 
 
 def test_a_directory_as_the_bucket_keeps_records_private_and_no_remains(tmp_path):

@@ -1,4 +1,8 @@
-"""Keeps the bucket in step with the data directory: deletes what no stub names, and notices what is lost."""
+"""Keeps the bucket in step with the data directory: deletes what no stub names, and notices what is lost.
+
+A server cannot tell whether it has started from its own disk or from a snapshot, whose original needs the
+same parts. So those that it finds at its start outlast a grace period, in which the other can fetch them.
+"""
 
 import asyncio
 import logging
@@ -30,6 +34,8 @@ class Collector:
         self._survey_at = 0.0
         self._cleared: set[int] = set()  # removed servers, since the last survey
         self._troubled = False
+        self._inherited: set[int] = set()  # the segments that were in the folder at the start
+        self._grace_ends_at = 0.0
 
     async def run(self) -> None:
         tier = self._tier
@@ -79,6 +85,9 @@ class Collector:
             if number := cold_number(found.key.split("/")[-2]):
                 sizes[number] += found.size
         tier.stored.update(sizes)
+        if not tier.surveyed:
+            self._inherited.update(sizes)
+            self._grace_ends_at = asyncio.get_running_loop().time() + self._local.limits.cold_grace_seconds
         self._cleared.clear()
         expected = []
         for store, segment in before:
@@ -102,12 +111,21 @@ class Collector:
         tier, disk = self._tier, self._local.holdings.main.disk
         # Once it is no longer being written, a segment either has its stub or never will.
         orphans = tier.stored - tier.writing - {segment.cold for _, segment in self._cold()}
-        if orphans:
+        noted, now_ms = tier.folder.spared, self._local.runtime.now_ms()
+        waiting = {number for number, until_ms in noted.items() if until_ms > now_ms}
+        if orphans - waiting:
             orphans -= cold_numbers(await disk.run(disk.names))
-        if orphans:
-            await tier.folder.renew()
+        if not orphans - waiting:
+            return
+        # The end of the grace is noted on the disk, or each restart would put it off.
+        end_ms = now_ms + round(1000 * (self._grace_ends_at - asyncio.get_running_loop().time()))
+        ends = {number: noted.get(number, end_ms) for number in orphans & self._inherited}
+        spared = {number: until_ms for number, until_ms in ends.items() if until_ms > now_ms}
+        due = orphans - spared.keys()
+        self._inherited -= due
+        await tier.folder.renew(spared)
         folder = tier.folder.name
-        for number in sorted(orphans):
+        for number in sorted(due):
             await self._delete(parts_folder(folder, number))
             tier.stored.remove(number)
             tier.pointers.pop(number, None)
@@ -118,8 +136,15 @@ class Collector:
         if self._tier.folder.is_first and state.me in [server.id for server in state.members()]:
             for server in list(state.servers.values()):
                 if server.role == "removed" and server.id not in self._cleared:
-                    await self._delete(first_folder(server.token))
+                    await self._clear(first_folder(server.token))
                     self._cleared.add(server.id)
+
+    async def _clear(self, folder: str) -> None:
+        """If this cluster is a snapshot of another, the folder's server may be alive and well in that."""
+        tier, now_ms = self._tier, self._local.runtime.now_ms()
+        grace_ms = round(1000 * self._local.limits.cold_grace_seconds)
+        if await tier.folder.give_notice(folder, now_ms + grace_ms) <= now_ms:
+            await self._delete(folder)
 
     async def _delete(self, folder: str) -> None:
         bucket, keys = self._tier.bucket, []

@@ -110,7 +110,7 @@ class Holdings:
         pointers = list(filter(None, (tier.pointers.get(s.cold) for _, s in self.cold_segments())))
         problems = [tier.trouble] if tier.trouble else []
         problems += [
-            f"it still needs {tier.bucket}/{folder}, which may belong to a copy of its data directory"
+            f"it still needs {tier.bucket}/{folder}, which a copy of its data directory may delete"
             for folder in sorted({pointer.folder for pointer in pointers} - {tier.folder.name})
         ]
         return q.Inspection(stored, free, damage, sum(pointer.size for pointer in pointers), problems)

@@ -5,6 +5,7 @@ import atexit
 import os
 import re
 import time
+import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -43,6 +44,12 @@ _OPTIONS = {
     "gs": ("credentials",),
     "az": ("endpoint", "credentials"),
 }
+# Beside the option `endpoint`, these choose among the buckets of one name.
+_SITE_VARIABLES = {
+    "s3": ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "gs": (),
+    "az": ("AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
+}
 _SECRET_VARIABLE = re.compile(r"(AWS|GOOGLE|AZURE)_\w*(KEY|KEY_ID|SECRET|TOKEN)")
 _SHORTEST_SECRET = 4
 
@@ -65,6 +72,8 @@ class Listed(NamedTuple):
 
 class Bucket(Protocol):
     """Keys are paths such as `a/b/c`. Any call may raise BucketError. `str` is the URL without options."""
+
+    site: int  # a checksum of the endpoint, which tells buckets of one name apart
 
     async def put(self, key: str, data: Buffer | AsyncIterable[Buffer]) -> None:
         """The object appears whole or not at all, and is durable on return.
@@ -95,6 +104,8 @@ def open_bucket(url: str) -> Bucket:
     if not url:
         raise Invalid("the bucket's URL is empty")
     if "://" not in url:
+        if misspelt := re.match(r"\s*(s3|gs|az|file)(:|//)", url, re.IGNORECASE):
+            raise Invalid(f"the bucket's URL is malformed: it should begin with {misspelt[1].lower()}://")
         return _Directory(Path(url).expanduser())
     try:
         parts = urlsplit(url)
@@ -115,8 +126,10 @@ def open_bucket(url: str) -> Bucket:
     if parts.scheme == "s3" and "endpoint" in options and os.environ.get("AWS_ENDPOINT_URL_S3"):
         raise Invalid(f"AWS_ENDPOINT_URL_S3 would override the endpoint of {name}; give only one of them")
     _require_credentials(name, parts.scheme, options.pop("credentials", None))
+    site = [options.get("endpoint"), *map(os.environ.get, _SITE_VARIABLES[parts.scheme])]
     try:
-        return _Store(name, _connect(name, options, READ_SECONDS), _connect(name, options, WRITE_SECONDS))
+        reader, writer = _connect(name, options, READ_SECONDS), _connect(name, options, WRITE_SECONDS)
+        return _Store(name, reader, writer, zlib.crc32(" ".join(filter(None, site)).encode()))
     except Exception as error:
         raise Invalid(f"the bucket {name} cannot be used: {_reason(error)}") from None
 
@@ -183,7 +196,8 @@ def _let_threads_leave() -> None:
 
 
 class _Store:
-    def __init__(self, name: str, reader: Any, writer: Any) -> None:
+    def __init__(self, name: str, reader: Any, writer: Any, site: int = 0) -> None:
+        self.site = site
         self._name = name
         self._reader = reader
         self._writer = writer  # an upload is silent until it ends, so it needs a longer timeout

@@ -3,6 +3,7 @@
 Two servers never choose one folder, but a data directory may have been copied. So a directory that is not
 where it was gives up its folder, and takes a new one. A copy of the whole disk is found out too: each use
 renews the claim under a higher number, and whoever meets one that it did not make gives up the folder.
+That may be the original, so the collector gives it time to fetch its parts.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from plait.storage.journal import running_out_of_space
 
 CLAIM_NAME = "bucket"
 _CLAIM_KEY = re.compile(r".*/claims/(\d+)-([0-9a-f]{16})")
+_NOTICE = 0  # as a token. The number beside it is a time, which exceeds any count of renewals.
 
 logger = logging.getLogger("plait")
 
@@ -34,6 +36,8 @@ class Claim(msgspec.Struct, frozen=True):
     folder: str
     number: int
     token: int
+    site: int = 0  # the bucket's
+    spared: dict[int, int] = {}  # segments that have no stub, by number, and until when their parts stay
 
 
 def first_folder(owner: int) -> str:
@@ -61,7 +65,7 @@ class Folder:
         self._first = first_folder(owner)
         self._renewing = asyncio.Lock()
         self._claim = claim or Claim("", disk.identity(), self._first, 0, random.getrandbits(64))
-        self._claim = replace(self._claim, bucket=str(bucket))
+        self._claim = replace(self._claim, bucket=str(bucket), site=bucket.site)
         if self._claim.directory != disk.identity():
             self._give_up("this data directory has been copied or moved")
 
@@ -73,14 +77,28 @@ class Folder:
     def is_first(self) -> bool:
         return self.name == self._first
 
-    async def renew(self) -> None:
+    @property
+    def spared(self) -> dict[int, int]:
+        return self._claim.spared
+
+    async def renew(self, spared: dict[int, int] | None = None) -> None:
         """On return, `name` is this server's alone. Raises BucketError or DiskFull."""
         async with self._renewing:
+            if spared is not None:
+                self._claim = replace(self._claim, spared=spared)
             while not await self._renew():
                 self._give_up("a copy of this data directory has used the bucket")
 
-    async def claims(self) -> dict[str, tuple[int, int]]:
-        keys = [found.key async for found in self._bucket.list(f"{self.name}/claims")]
+    async def give_notice(self, folder: str, until_ms: int) -> int:
+        """Outbid any holder of another folder, so that it leaves. Returns from when that may be emptied."""
+        claims = (await self.claims(folder)).values()
+        ends = [number for number, token in claims if token == _NOTICE]
+        if claims and not ends:
+            await self._put(folder, until_ms, _NOTICE)
+        return min([until_ms, *ends]) if claims else 0
+
+    async def claims(self, folder: str | None = None) -> dict[str, tuple[int, int]]:
+        keys = [found.key async for found in self._bucket.list(f"{folder or self.name}/claims")]
         return {key: (int(match[1]), int(match[2], 16)) for key in keys if (match := _CLAIM_KEY.match(key))}
 
     async def _renew(self) -> bool:
@@ -93,12 +111,16 @@ class Folder:
             encoded = msgspec.msgpack.encode(claim)
             await self._disk.run(partial(write_file, self._disk, CLAIM_NAME, Kind.CLAIM, 0, [encoded]))
         self._claim = claim
-        key = f"{self.name}/claims/{claim.number}-{claim.token:016x}"
-        await self._bucket.put(key, encode_file(Kind.CLAIM, 0, [((), b"")]))
+        key = await self._put(self.name, claim.number, claim.token)
         if self._is_contested(seen := await self.claims()):
             return False
         await self._bucket.delete([other for other in seen if other != key])
         return True
+
+    async def _put(self, folder: str, number: int, token: int) -> str:
+        key = f"{folder}/claims/{number}-{token:016x}"
+        await self._bucket.put(key, encode_file(Kind.CLAIM, 0, [((), b"")]))
+        return key
 
     def _is_contested(self, seen: dict[str, tuple[int, int]]) -> bool:
         mine = (self._claim.number, self._claim.token)
@@ -106,7 +128,8 @@ class Folder:
 
     def _give_up(self, reason: str) -> None:
         old, token = self.name, self._random.getrandbits(64)
-        self._claim = Claim(str(self._bucket), self._disk.identity(), f"{self._first}-{token:016x}", 0, token)
+        folder = f"{self._first}-{token:016x}"
+        self._claim = Claim(str(self._bucket), self._disk.identity(), folder, 0, token, self._bucket.site)
         logger.warning(
             "%s, so this server leaves %s/%s as it is, and copies its cold data to %s",
             reason,

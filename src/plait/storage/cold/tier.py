@@ -124,7 +124,8 @@ async def open_tier(
             raise Invalid(f"{disk} has moved old data to {known}, so it needs --bucket with that URL")
         return None
     tier = Tier(settings, runtime, Folder(settings.bucket, disk, runtime, owner, claim), limits)
-    if cold and not (claim and claim.bucket == str(tier.bucket)):
+    if cold and not (claim and (claim.bucket, claim.site) == (str(tier.bucket), tier.bucket.site)):
+        given = "the one at this endpoint" if claim and claim.bucket == str(tier.bucket) else tier.bucket
         reason = "does not have it"
         try:
             if await _has_any(tier, cold[:PROBED_SEGMENTS]):
@@ -132,7 +133,7 @@ async def open_tier(
         except BucketError as error:
             reason = f"may not have it ({error})"
         raise Invalid(
-            f"{disk} has moved old data to {known}, and {tier.bucket} {reason};"
+            f"{disk} has moved old data to {known}, and {given} {reason};"
             " give --bucket the old URL, or copy the objects over first"
         )
     return tier
