@@ -54,7 +54,7 @@ class Container:
     def stop(self):
         [child] = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
         subprocess.run(["kill", child], check=True)
-        assert self.process.wait(30) == 0, f"{self.name} did not stop well"
+        assert (status := self.process.wait(30)) == 0, f"{self.name} stopped with status {status}"
 
     def run(self, *command):
         return subprocess.run(
