@@ -72,7 +72,8 @@ class Harm:
         await self._damage(victim, self._journals(victim)[-1:], "damage_the_journal")
 
     async def damage_an_older_file(self, victim: Node) -> None:
-        """While the server runs, so that a reader or the scrub finds it."""
+        """A start does not read it, but brings on a pass of the scrub, which may else be minutes away."""
+        await victim.stop()
         files = [*sorted(self._disks.data(victim).glob("*.run")), *self._journals(victim)[:-1]]
         await self._damage(victim, files, "damage_an_older_file")
 
@@ -82,10 +83,7 @@ class Harm:
         if not files:
             return
         path = stage.random.choice(files)
-        try:
-            inode, at = path.stat().st_ino, flip_a_bit(path, stage.random)
-        except FileNotFoundError:  # it has just been rewritten
-            return
+        inode, at = path.stat().st_ino, flip_a_bit(path, stage.random)
         stage.say(f"flipped a bit at byte {at} of {path.name}")
         self.counts[kind] += 1
 
