@@ -26,6 +26,7 @@ class Node:
         self._command = command
         self._history = history
         self._process: subprocess.Popen[bytes] | None = None
+        self._output_at_start = 0
 
     @property
     def pid(self) -> int | None:
@@ -45,6 +46,7 @@ class Node:
             return
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("PLAIT_", "ETCD_"))}
         with self.output.open("ab") as output:
+            self._output_at_start = output.tell()
             self._process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.DEVNULL,
@@ -70,7 +72,10 @@ class Node:
             process.terminate()
             process.send_signal(signal.SIGCONT)
             try:
-                if await asyncio.to_thread(process.wait, STOP_SECONDS) == 0:
+                status = await asyncio.to_thread(process.wait, STOP_SECONDS)
+                # A server that has yet to log a line is still importing, and cannot catch the signal.
+                importing = self.address and self.output.stat().st_size == self._output_at_start
+                if status == 0 or (importing and status == -signal.SIGTERM):
                     self._process = None
             except subprocess.TimeoutExpired:
                 self._history.failures.append(f"{self.host} did not stop within {STOP_SECONDS} s of SIGTERM")
