@@ -10,8 +10,9 @@ from plait.cli.mirroring.batches import sign, unpack
 from plait.errors import Error
 from plait.wire import records
 from plait.wire.batch import HEADER_BYTES, read_header, write_header
-from plait.wire.kafka import consumer, schemas, unsupported
+from plait.wire.kafka import consumer, refusals, schemas
 from plait.wire.kafka.apis import SERVED
+from plait.wire.kafka.codes import Code, Refusal
 from tests.clients.test_codecs import damaged
 
 ROUNDS = 25
@@ -55,11 +56,15 @@ def test_a_request_that_is_not_served_gets_a_readable_refusal_or_none():
     for key, version in UNSERVED:
         for _ in range(ROUNDS):
             frame = any_request(key, version, rng)
-            if reply := unsupported.refusal(key, version, 7, memoryview(frame), "no"):
+            if reply := refusals.refusal(
+                key, version, 7, memoryview(frame), Refusal(Code.UNSUPPORTED_VERSION, "no")
+            ):
                 schemas.find(key, version)[1].decode(reply[4:], version=version, header=True)
                 answered += 1
             with suppress(Error):
-                unsupported.refusal(key, version, 7, memoryview(damaged(frame, rng)), "no")
+                refusals.refusal(
+                    key, version, 7, memoryview(damaged(frame, rng)), Refusal(Code.UNSUPPORTED_VERSION, "no")
+                )
     assert answered > len(UNSERVED) * ROUNDS // 2
 
 

@@ -73,7 +73,7 @@ class Table:
 
         async def read(log):
             await log.order.fresh()
-            head, found = log.state.head, []
+            head, found, marks = log.state.head, [], list(log.state.topics[TOPIC].watermarks)
             cursor = Cursor(log.state.cluster_id, 0, head.tail, head.cut)
             while cursor.position < cursor.end:
                 page = await log.ordered.page([TOPIC], cursor)
@@ -81,7 +81,9 @@ class Table:
                 while page.spans:
                     batch, page = next_batch(page)
                     found += zip(batch.keys, batch.values, strict=True)
-            return found
+            await log.order.fresh()
+            # A read that outlasts a tombstone, which here takes no time, is promised nothing.
+            return found if marks == log.state.topics[TOPIC].watermarks else await read(log)
 
         async def attempt():
             await eventually(lambda: self.cluster.is_up(server), "a server stays out")
