@@ -17,6 +17,7 @@ SHOWN_HEADERS = 16
 # One request stops looking after about this much of either, and says how far it came.
 MAX_SCAN_RECORDS = 10_000
 MAX_SCAN_BYTES = 16 << 20
+FOLLOWING_SHARE = 0.25  # of that, for a page that follows the tail, since it asks every second
 MAX_WINDOWS = 40
 WINDOW_SHARE = 0.5  # of all that, the most for one window of a search backwards
 WINDOW_GROWTH = 8
@@ -80,6 +81,8 @@ class _Search:
         self._log = log
         self._topics = [query.topic] if query.topic else []
         self._needle = query.contains.encode()
+        following = query.start and query.end is None and not query.forwards
+        self._price = 1 / FOLLOWING_SHARE if following else 1
         self._spent = 0.0  # the share of what one request may scan
 
     async def forwards(self, start: int, end: int) -> tuple[list[Row], int, int]:
@@ -119,7 +122,9 @@ class _Search:
                     if self._spent >= limit or (first and len(found) == PAGE_RECORDS):
                         return list(map(_row, found)), record.position
                     key, value = record.key or b"", record.value or b""
-                    self._spent += 1 / MAX_SCAN_RECORDS + (len(key) + len(value)) / MAX_SCAN_BYTES
+                    self._spent += self._price * (
+                        1 / MAX_SCAN_RECORDS + (len(key) + len(value)) / MAX_SCAN_BYTES
+                    )
                     if needle in value or needle in key:
                         found.append(record)
         return list(map(_row, found)), end

@@ -3,15 +3,18 @@
 import asyncio
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from random import SystemRandom
+from typing import Any
 
 from plait.runtime.seams import Listener
 from plait.runtime.tls_listener import Handshakes
 from plait.runtime.tls_stream import TlsStream
 
 LISTEN_BACKLOG = 1024
+IDLE_SECONDS, PROBE_SECONDS, PROBES = 30, 10, 6
 REUSED_BUFFER_BYTES = 16 << 20
 
 # Asked for each connection, so that a new certificate needs no restart.
@@ -50,6 +53,8 @@ class SystemRuntime:
         handshakes = Handshakes(accept, self._accepting) if self._accepting else None
         begin = handshakes.begin if handshakes else accept
         server = await loop.create_server(begin, host, port, backlog=LISTEN_BACKLOG)
+        for listening in server.sockets:
+            _probe_when_idle(listening)
         return _Listener(server, server.sockets[0].getsockname()[1], handshakes)
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
@@ -80,6 +85,18 @@ class SystemRuntime:
         connection = socket.create_connection((host, port), timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return self._dialing().wrap_socket(connection, server_hostname=host) if self._dialing else connection
+
+
+def _probe_when_idle(listening: Any) -> None:
+    """A peer whose machine has died, or that left during a partition, never closes its connection."""
+    if sys.platform == "darwin":
+        idle = socket.TCP_KEEPALIVE
+    else:
+        idle = socket.TCP_KEEPIDLE
+    listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    listening.setsockopt(socket.IPPROTO_TCP, idle, IDLE_SECONDS)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, PROBES)
 
 
 class _Listener:
