@@ -3,8 +3,7 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks import clients
@@ -33,7 +32,6 @@ class Side:
     workload: str
     load: Load
     durability: str = ""  # if it is not the server's
-    beside: Callable[[], AbstractContextManager[object]] = nullcontext  # goes on during each timed run
 
     @property
     def reads(self) -> bool:
@@ -106,9 +104,7 @@ class _Trial:
 
     def run(self) -> Sample:
         self._rig.settle()
-        server = self._rig.server(self.side.server)
-        with self.side.beside():
-            return measure(server.usage, self._client, self.side.workload, self._load)
+        return measure(self._rig.server(self.side.server).usage, self._client, self.side.workload, self._load)
 
     def finish(self) -> None:
         pass
