@@ -113,10 +113,10 @@ def is_field_name(name: str) -> bool:
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
     if isinstance(dtype, pl.Datetime):  # one without a zone is in UTC
         values = [time and time.replace(tzinfo=time.tzinfo or UTC) for time in values]
-        times = pl.Series(name, values, pl.Datetime("us", "UTC"))
+        times = pl.Series(values, dtype=pl.Datetime("us", "UTC"))  # a name could be taken for a pattern
         if not times.to_physical().is_between(FIRST_TIME, LAST_TIME).all():
             raise ValueError(f"{name} is not a time in the years 1 to 9999")
-        return times.cast(dtype)
+        return times.cast(dtype).alias(name)
     return pl.Series(name, values, dtype)
 
 

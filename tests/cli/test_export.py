@@ -81,6 +81,16 @@ def test_decoded_parquet_loses_no_record_and_no_field(cli):
     assert (frame.schema["id"], frame.schema["price"]) == (pl.Int64, pl.Float64)
 
 
+def test_a_fields_name_means_nothing_to_polars(cli, log):
+    fields = {"": 1, "column_0": 2, "^a$": 3, "^.*$": 4, "*": 5, "^at$": "2026-03-01T12:00:00Z"}
+    log.append_many("names", [json.dumps(fields), None])
+    cli.run("export", "names", "--decode", "-o", "out.parquet")
+    row = pq.read_table(cli.folder / "out.parquet").to_pylist()[0]
+    assert {name: row[name] for name in fields} == fields
+    row = log.read_frame("names", schema={"": pl.Int8, "^at$": pl.Datetime("ms", "UTC")}).row(0, named=True)
+    assert (row[""], row["^at$"]) == (1, datetime(2026, 3, 1, 12, tzinfo=UTC))
+
+
 def test_json_lines_are_those_of_read_or_else_flat(cli):
     assert cli("export", "awkward") == cli("read", "awkward", "--json")
     out, said = cli.run("export", "awkward", "--decode")

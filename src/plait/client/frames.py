@@ -29,6 +29,8 @@ def decoded_frame(batch: Batch, decoder: Decoder, *, keep_misfits: bool) -> pl.D
     """Every record gets a row. The fields of a tombstone or a misfit are null."""
     values = batch.values
     columns, refused = decoder.decode(values)
+    # Polars would take a name such as "^a$" for a pattern, and in a list of columns replace an empty one.
+    fields = {column_name(column.name): column.alias("") for column in columns}
     tombstones, misfits = _repeated(False, batch, pl.Boolean), _repeated(None, batch, pl.Binary)
     if refused:
         wrong = sorted(index for index in refused if values[index] is not None)
@@ -39,13 +41,13 @@ def decoded_frame(batch: Batch, decoder: Decoder, *, keep_misfits: bool) -> pl.D
             )
         is_refused = tombstones.clone().scatter(list(refused), True)
         rows = ((~is_refused).cum_sum().cast(pl.Int64) - 1).set(is_refused, None)
-        columns = [column.gather(rows) for column in columns]
+        fields = {name: column.gather(rows) for name, column in fields.items()}
         stored = pl.Series(values, dtype=pl.Binary)
         tombstones, misfits = stored.is_null(), stored.zip_with(is_refused, misfits)
     own = [*_record_columns(batch, "_"), tombstones.alias("_tombstone")]
     if keep_misfits:
         own.append(misfits.alias(MISFIT))
-    return pl.DataFrame([*(column.alias(column_name(column.name)) for column in columns), *own])
+    return pl.DataFrame(fields | {column.name: column for column in own})
 
 
 def decoder_for(schema: Mapping[str, Any]) -> Decoder:
