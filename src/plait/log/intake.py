@@ -1,6 +1,6 @@
 """Judges batches as they arrive, against the ordered state and the batches still on their way to it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
@@ -12,6 +12,8 @@ from plait.log.state import Partition
 from plait.wire.batch import NO_PRODUCER, SEQUENCE_MODULUS, BatchHeader
 
 MAX_TURNED_AWAY_PRODUCERS = 100_000
+# Producers retry in order, so one that sends a batch more often than this has no earlier one to send.
+RETRIES_BEFORE_A_GAP_IS_REAL = 5
 
 
 class Offer(Struct, gc=False):
@@ -34,6 +36,7 @@ class Intake:
         self._newest: dict[tuple[int, int], BatchHeader] = {}  # unordered, by partition key and producer
         # The epoch and sequence with which an otherwise unknown producer must begin again.
         self._turned_away: dict[tuple[int, int], tuple[int, int]] = {}
+        self._offers: Counter[tuple[int, ...]] = Counter()  # of each batch whose producer may be forgotten
 
     def unordered_records(self) -> int:
         return sum(append.header.count for queue in self._unordered.values() for append in queue)
@@ -103,7 +106,7 @@ class Intake:
                 raise UnknownProducer("the server no longer remembers what this client has sent")
             return True
         elif wary:
-            if partition.end.producers_known_from:  # it may be one that was forgotten
+            if partition.end.producers_known_from and self._insists(partition, header):  # it was forgotten
                 return not header.sequence
             epoch, sequence = header.producer_epoch, 0
         elif writer in self._turned_away:
@@ -118,6 +121,12 @@ class Intake:
             # epoch, and send under it again what other partitions have stored but not yet acknowledged.
             raise NotNow("the producer's earlier batches must be sent again first", "replicas")
         return not gap
+
+    def _insists(self, partition: Partition, header: BatchHeader) -> bool:
+        if len(self._offers) >= MAX_TURNED_AWAY_PRODUCERS:
+            self._offers.clear()
+        self._offers[batch := (partition.key, *_identity(header))] += 1
+        return self._offers[batch] > RETRIES_BEFORE_A_GAP_IS_REAL
 
     def _original(self, partition: Partition, header: BatchHeader) -> Append:
         identity = _identity(header)
