@@ -16,7 +16,8 @@ def holders(shard):
 
 def damage(server, pattern, text):
     """Alter a record in place, as a failing disk would. Returns whether there was such a file."""
-    for path in server.data.glob(pattern):
+    # The newest first: a roll may have left a dead copy behind, which is dropped and not mended.
+    for path in sorted(server.data.glob(pattern), reverse=True):
         try:
             with path.open("r+b") as file:
                 if (at := file.read().find(text)) >= 0:

@@ -109,8 +109,9 @@ def test_a_guess_counts_though_its_sender_hangs_up(secured):
     asyncio.run(main())
 
 
-def test_a_stranger_may_not_send_much(secured):
-    with Line(secured.address, secured.ca) as line:
+def test_a_stranger_may_not_send_much(tmp_path):
+    # Not the shared server, whose log of strangers other tests may have filled.
+    with Secured(tmp_path) as secured, Line(secured.address, secured.ca) as line:
         line.socket.sendall((1 << 20).to_bytes(4) + bytes(MAX_STRANGER_BYTES))
         assert line.read_frame() is None
     assert "bytes without logging in" in secured.output()
