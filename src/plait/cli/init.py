@@ -14,6 +14,7 @@ from plait.cli import certificates
 from plait.cli.failures import Misuse
 from plait.cli.options import Flag, misuse_if_invalid
 from plait.cli.output import say
+from plait.client import users
 from plait.errors import Conflict, Invalid
 from plait.runtime.secret_files import write_whole
 from plait.server.access import first_user
@@ -23,7 +24,6 @@ from plait.wire.users import check_user_name
 CA, CA_KEY, CERT, KEY = "ca.pem", "ca.key", "server.pem", "server.key"
 FIRST_USER, SERVER_SETTINGS, CLIENT_LOGIN = "first-user.json", "plait.toml", "client.toml"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
-PASSWORD_BYTES = 24
 
 _SETTINGS = f'tls_cert = "{CERT}"\ntls_key = "{KEY}"\ntls_ca = "{CA}"\nfirst_user = "{FIRST_USER}"\n'
 
@@ -101,7 +101,7 @@ def _write_certificate(folder: Path, certificate: x509.Certificate) -> None:
 
 
 def _write_first_user(folder: Path, user: str) -> None:
-    password = secrets.token_hex(PASSWORD_BYTES)
+    password = users.new_password()
     write_whole(folder / CLIENT_LOGIN, f'user = "{user}"\npassword = "{password}"\nca = "{CA}"\n'.encode())
     write_whole(folder / FIRST_USER, first_user.encode(user, verifiers_of(password, secrets.token_bytes)))
 

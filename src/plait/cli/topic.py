@@ -20,7 +20,7 @@ from plait.cli.units import (
     show_limit,
     show_size,
 )
-from plait.client.aio import Unchanged
+from plait.client.admin.topics import Unchanged
 from plait.wire.topics import MAX_TOPIC_PARTITIONS
 
 app = App(name="topic")

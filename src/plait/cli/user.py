@@ -1,7 +1,6 @@
 """`plait user`."""
 
 import getpass
-import secrets
 import sys
 from typing import Annotated
 
@@ -10,10 +9,8 @@ from cyclopts import App, Parameter
 from plait.cli.failures import Misuse
 from plait.cli.options import Json, Server, connect, misuse_if_invalid
 from plait.cli.output import print_json, print_table, say
-from plait.client.users import MAX_PASSWORD_CHARACTERS, check_password
+from plait.client.users import MAX_PASSWORD_CHARACTERS, check_password, new_password
 from plait.wire.users import check_user_name, parse_grants
-
-PASSWORD_BYTES = 24
 
 Ask = Annotated[
     bool,
@@ -37,7 +34,7 @@ def list_users(*, server: Server = None, json: Json = False) -> None:
 @app.command(sort_key=1)
 def add(name: str, /, *, ask: Ask = False, server: Server = None) -> None:
     """Add a user who may do nothing yet, and print its password."""
-    password = _new_password(name, ask)
+    password = _chosen_password(name, ask)
     with connect(server) as log:
         log.users.add(name, password)
     say(f"added user {name}; `plait user grant` lets it do things")
@@ -73,7 +70,7 @@ def revoke(name: str, actions: str, resource: str, /, *more: str, server: Server
 @app.command(sort_key=4)
 def password(name: str, /, *, ask: Ask = False, server: Server = None) -> None:
     """Give a user a new password, and print it. Clients that have the old one are refused from now on."""
-    password = _new_password(name, ask)
+    password = _chosen_password(name, ask)
     with connect(server) as log:
         log.users.set_password(name, password)
     say(f"user {name} has a new password")
@@ -95,11 +92,11 @@ def _checked(actions: str, *resources: str) -> tuple[str, ...]:
     return resources
 
 
-def _new_password(name: str, ask: bool) -> str:
+def _chosen_password(name: str, ask: bool) -> str:
     with misuse_if_invalid():
         check_user_name(name)
         if not ask:
-            return secrets.token_hex(PASSWORD_BYTES)
+            return new_password()
         if not sys.stdin.isatty():
             typed = sys.stdin.readline(2 * MAX_PASSWORD_CHARACTERS).removeprefix("\ufeff").rstrip("\r\n")
         elif (typed := getpass.getpass("New password: ")) != getpass.getpass("Again: "):

@@ -2,19 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
-from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 
+from plait.client.admin import cluster as cluster_admin
+from plait.client.admin import groups as group_admin
+from plait.client.admin import topics as topic_admin
 from plait.client.available.ids import AsyncIds
 from plait.client.available.objects import AsyncAvailable
 from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.group_reading import AsyncGroupReader, GroupReading
-from plait.client.login import LoginLike, as_login
-from plait.client.machines import Machine
+from plait.client.login import LoginLike
 from plait.client.objects.claim import Held
 from plait.client.objects.handle import Fence, Spaces
 from plait.client.objects.namespace import DEFAULT_NAMESPACE, AsyncNamespace
@@ -28,30 +29,18 @@ from plait.client.session import (
     Options,
     Session,
     clients,
-    parse_servers,
 )
 from plait.client.transaction import Appends, AsyncTransaction, Commit
 from plait.client.users import AsyncUsers
-from plait.client.values import Data, HeadersLike, as_natural, as_place, as_topic
+from plait.client.values import Data, HeadersLike, as_natural
 from plait.errors import (
-    Conflict,
     Error,
-    Invalid,
-    NotFound,
-    OutcomeUnknown,
-    Rejected,
     Trimmed,
-    Unavailable,
-    WrongType,
 )
 from plait.runtime.system import keep_freed_memory
 from plait.transport.channel import Channel, Closed
-from plait.wire import groups as g
 from plait.wire import messages as m
 from plait.wire import objects as o
-from plait.wire.counts import Counts, GetCounts
-from plait.wire.kafka.codes import Code
-from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
 
 if TYPE_CHECKING:
     import polars as pl
@@ -61,11 +50,8 @@ INTERRUPTED_FLUSH_SECONDS = 2.0
 
 logger = logging.getLogger("plait")
 
+P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class Unchanged(Enum):
-    UNCHANGED = "unchanged"
 
 
 def aconnect(
@@ -79,19 +65,17 @@ def aconnect(
 ) -> "AsyncLog":
     """`connect` for asyncio. Use it with `async with`, or await it and close it yourself."""
     keep_freed_memory()
-    addresses, login = parse_servers(servers), as_login(login)
-    return AsyncLog(
-        Options(
-            login.runtime(),
-            addresses,
-            timeout,
-            connect_timeout,
-            placement,
-            lease=lease,
-            may_block=True,
-            credentials=login.credentials(),
-        )
-    )
+    return AsyncLog(Options.of_program(servers, login, timeout, connect_timeout, placement, lease))
+
+
+def _on_session(
+    function: Callable[Concatenate[Session, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["AsyncLog", P], Coroutine[Any, Any, T]]:
+    @wraps(function)
+    async def call(self: "AsyncLog", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await function(self._live(), *args, **kwargs)
+
+    return call
 
 
 class AsyncLog(AsyncNamespace):
@@ -291,105 +275,6 @@ class AsyncLog(AsyncNamespace):
         """The next position to be given."""
         return await self._channel().call(m.Tail())
 
-    # Topics
-
-    async def create_topic(
-        self,
-        name: str,
-        partitions: int = 1,
-        *,
-        retention: timedelta | None = None,
-        retention_bytes: int | None = None,
-        compact: bool | Compaction = False,
-        pin: Pin | None = None,
-        exist_ok: bool = True,
-    ) -> m.TopicInfo:
-        """Make a topic. By default it keeps its records for ever; `retention_bytes` is for each partition.
-
-        With `compact`, a record is removed some time after a later one has its key.
-        In a cluster, `pin` keeps its partitions' primaries on some servers, or in one zone.
-        If there is one of that name, it raises Conflict, unless `exist_ok` and it is set up just so.
-        """
-        check_topic_name(name)
-        compaction = Compaction() if compact is True else _as_compaction(compact) or None
-        policy = Retention(_as_ms(retention), _as_bytes(retention_bytes), compaction)
-        request = m.CreateTopic(
-            name, self._token(), as_natural("partitions", partitions), policy, pin or Pin()
-        )
-        try:
-            return await self._channel().call(request, changes=True)
-        except Conflict:
-            if exist_ok:
-                topic = await self.describe_topic(name)
-                if (len(topic.partitions), topic.retention, topic.pin) == (partitions, policy, request.pin):
-                    return topic
-            raise
-
-    async def topics(self) -> list[m.TopicInfo]:
-        return (await self._channel().call(m.DescribeTopics(None))).topics
-
-    async def describe_topic(self, name: str) -> m.TopicInfo:
-        check_topic_name(name)
-        return (await self._channel().call(m.DescribeTopics(name))).topics[0]
-
-    async def configure_topic(
-        self,
-        name: str,
-        *,
-        retention: timedelta | Unchanged | None = Unchanged.UNCHANGED,
-        retention_bytes: int | Unchanged | None = Unchanged.UNCHANGED,
-        compact: bool | Compaction | None = None,
-        partitions: int | None = None,
-        pin: Pin | None = None,
-    ) -> m.TopicInfo:
-        """Set what is given. None lifts a limit of retention, and `Pin()` lifts a pin.
-
-        `partitions` can only grow. Records stay where they are, and most keys get another partition.
-        """
-        compaction = compact if compact is None or compact is True else _as_compaction(compact)
-        count = None if partitions is None else as_natural("partitions", partitions)
-        limits: dict[Literal["ms", "bytes"], int | None] = {}
-        if not isinstance(retention, Unchanged):
-            limits["ms"] = _as_ms(retention)
-        if not isinstance(retention_bytes, Unchanged):
-            limits["bytes"] = _as_bytes(retention_bytes)
-        call, sent = self._channel().call, False
-        while True:
-            try:
-                layout = (await call(m.DescribeTopics(name))).layout
-                request = m.ConfigureTopic(name, limits, layout, pin, compaction, count)
-                topic = await call(request, changes=True)
-                self._live().outbox.producer.topic_has(name, len(topic.partitions))
-                return topic
-            except Conflict:  # with someone else, or with an earlier copy of this very request
-                sent = True
-            except Unavailable as error:
-                if sent:
-                    raise OutcomeUnknown(
-                        f"the change was sent, and may or may not be made: {error}"
-                    ) from None
-                raise
-
-    async def trim(self, topic: str, *, before: int) -> None:
-        """Remove the topic's records below a position, for good. The space comes back soon after."""
-        await self._channel().call(m.Trim(topic, as_natural("before", before)), changes=True)
-
-    async def hold(self, topic: str, name: str, position: int | None) -> None:
-        """Keep the topic's records from a position on, until this is called with another, or with None.
-
-        Retention and compaction wait for it, and a trim or a deletion raises Denied. `status` lists holds.
-        """
-        if not (isinstance(name, str) and 0 < len(name) <= m.MAX_HOLD_NAME_CHARACTERS and name.isprintable()):
-            raise Invalid(f"a hold's name has 1 to {m.MAX_HOLD_NAME_CHARACTERS} printable characters")
-        start = None if position is None else as_natural("position", position)
-        await self._channel().call(m.Hold(as_topic(topic), name, start), changes=True)
-
-    async def delete_topic(self, name: str) -> None:
-        """Remove the topic and all its records, for good."""
-        topic = await self.describe_topic(name)
-        with suppress(NotFound):  # by an earlier attempt of this call, or by someone else
-            await self._channel().call(m.DeleteTopic(topic.id), changes=True)
-
     # Objects: those of the namespace "default" are this client's own
 
     def namespace(self, name: str) -> AsyncNamespace:
@@ -399,76 +284,30 @@ class AsyncLog(AsyncNamespace):
         machines = (name.partition(".") for name in await self._channel().call(m.ListMachines()))
         return [name for kind, _, name in machines if kind == o.OBJECTS]
 
-    # Consumer groups
+    # Administration
 
-    async def groups(self) -> list[g.GroupInfo]:
-        return await self._coordinator().ask(g.DescribeGroups(None))
+    create_topic = _on_session(topic_admin.create_topic)
+    topics = _on_session(topic_admin.topics)
+    describe_topic = _on_session(topic_admin.describe_topic)
+    configure_topic = _on_session(topic_admin.configure_topic)
+    trim = _on_session(topic_admin.trim)
+    hold = _on_session(topic_admin.hold)
+    delete_topic = _on_session(topic_admin.delete_topic)
 
-    async def describe_group(self, name: str) -> g.GroupInfo:
-        """Its members, and for each partition its offset and lag."""
-        with _missing_as_not_found():
-            return (await self._coordinator().ask(g.DescribeGroups(name)))[0]
+    groups = _on_session(group_admin.groups)
+    describe_group = _on_session(group_admin.describe_group)
+    reset_group = _on_session(group_admin.reset_group)
+    delete_group = _on_session(group_admin.delete_group)
 
-    async def reset_group(
-        self, name: str, *topics: str, to: int | datetime | Literal["earliest", "latest"]
-    ) -> None:
-        """Have a group go on from a position or a time. It raises Conflict if the group has members.
-
-        No topics means all that it has read.
-        """
-        place = (
-            (0 if to == "earliest" else None, None)
-            if to == "earliest" or to == "latest"
-            else as_place("to", to)
-        )
-        with _missing_as_not_found():
-            await self._coordinator().command(g.ResetGroup(name, list(topics), *place))
-
-    async def delete_group(self, name: str) -> None:
-        """Forget its offsets. It raises Conflict if the group has members."""
-        with _missing_as_not_found():
-            await self._coordinator().command(g.DeleteGroup(name))
-
-    # Shards and health
-
-    async def shards(self) -> list[m.ShardInfo]:
-        return await self._channel().call(m.ListShards())
-
-    async def add_shard(self) -> m.ShardInfo:
-        """Open a shard, and move its share of the partitions to it. Nothing is copied."""
-        return await self._channel().call(m.AddShard(self._token()), changes=True)
-
-    async def finalize_shard(self, shard: int) -> m.ShardInfo:
-        """Close a shard for good, and move its partitions to the others. Its records stay readable."""
-        return await self._channel().call(m.FinalizeShard(as_natural("shard", shard)), changes=True)
-
-    async def status(self, server: str | None = None) -> m.Status:
-        """As the server at an address sees it, or else any."""
-        return await self._channel_to(server).call(m.GetStatus())
-
-    async def counts(self, server: str | None = None) -> Counts:
-        """What the server at an address, or else any, has counted since it started."""
-        return await self._channel_to(server).call(GetCounts())
-
-    # A cluster's servers, which `status` lists
-
-    async def drain_server(self, server: int) -> None:
-        """Stop writing to a server, and copy its shards elsewhere. `status` shows when it is drained."""
-        await self._set_role(server, "draining")
-
-    async def undrain_server(self, server: int) -> None:
-        await self._set_role(server, "active")
-
-    async def remove_server(self, server: int) -> None:
-        """Take a drained or dead server out for good. It is refused if records would be lost."""
-        await self._set_role(server, "removed")
-
-    async def recover(self, *, without: Iterable[int] = ()) -> bool:
-        """Rebuild a lost or rolled-back etcd from the servers, and return whether it had to.
-
-        Every server that was up must answer, but for those named in `without`.
-        """
-        return await self._channel().call(m.Recover([as_natural("server", s) for s in without]))
+    shards = _on_session(cluster_admin.shards)
+    add_shard = _on_session(cluster_admin.add_shard)
+    finalize_shard = _on_session(cluster_admin.finalize_shard)
+    status = _on_session(cluster_admin.status)
+    counts = _on_session(cluster_admin.counts)
+    drain_server = _on_session(cluster_admin.drain_server)
+    undrain_server = _on_session(cluster_admin.undrain_server)
+    remove_server = _on_session(cluster_admin.remove_server)
+    recover = _on_session(cluster_admin.recover)
 
     # Opening and closing
 
@@ -551,20 +390,8 @@ class AsyncLog(AsyncNamespace):
         check = o.Commit([], [o.Check(spaces.fence(fence) or 0)])
         return appends, lambda: spaces.get().commit(check, appends)
 
-    def _coordinator(self) -> Machine:
-        return self._live().machine(g.COORDINATOR)
-
     def _channel(self) -> Channel:
         return self._live().servers.any
-
-    def _channel_to(self, server: str | None) -> Channel:
-        return self._live().servers.channel(server) if server else self._channel()
-
-    async def _set_role(self, server: int, role: Literal["active", "draining", "removed"]) -> None:
-        await self._channel().call(m.SetServerRole(as_natural("server", server), role), changes=True)
-
-    def _token(self) -> int:
-        return self._options.runtime.random.getrandbits(63)
 
     def _leave_to_parent(self) -> object:
         session, self._session = self._session, None
@@ -577,33 +404,3 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 def _reader(reading: Reading[T]) -> AsyncReader[T]:
     return AsyncGroupReader(reading) if isinstance(reading, GroupReading) else AsyncReader(reading)
-
-
-@contextmanager
-def _missing_as_not_found() -> Iterator[None]:
-    try:
-        yield
-    except Rejected as error:
-        if error.code == Code.GROUP_ID_NOT_FOUND:
-            raise NotFound(str(error)) from None
-        raise
-
-
-def _as_ms(duration: timedelta | None) -> int | None:
-    if duration is None:
-        return None
-    if not isinstance(duration, timedelta):
-        raise WrongType(f"retention is a datetime.timedelta, not {type(duration).__name__}")
-    return duration // timedelta(milliseconds=1)
-
-
-def _as_compaction(compact: Literal[False] | Compaction) -> Literal[False] | Compaction:
-    if isinstance(compact, Compaction):
-        check_compaction(compact)
-    elif compact is not False:
-        raise WrongType(f"compact is a bool or a plait.Compaction, not {type(compact).__name__}")
-    return compact
-
-
-def _as_bytes(size: int | None) -> int | None:
-    return None if size is None else as_natural("retention_bytes", size)

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import wraps
 from os import PathLike
 from pathlib import Path
@@ -18,7 +19,7 @@ from plait.client.bulk import Bulk
 from plait.client.delivery import Delivery, Position
 from plait.client.engine import Engine, Work
 from plait.client.group_reading import GroupReader, GroupReading
-from plait.client.login import LoginLike, as_login
+from plait.client.login import LoginLike
 from plait.client.objects.handle import Fence
 from plait.client.objects.namespace import Namespace
 from plait.client.reading import Reader, Reading, Start, as_batches, as_frames, as_records, one_frame
@@ -30,7 +31,6 @@ from plait.client.session import (
     DEFAULT_TIMEOUT_SECONDS,
     Options,
     clients,
-    parse_servers,
 )
 from plait.client.transaction import Transaction
 from plait.client.users import Users
@@ -63,20 +63,8 @@ def connect(
     holds passes on after `lease` seconds. `login` is a `Login` or the path of a file with one; by default
     it comes from the environment.
     """
-    login = as_login(login)
-    return Log(
-        Options(
-            login.runtime(),
-            parse_servers(servers),
-            timeout,
-            connect_timeout,
-            placement,
-            threaded=True,
-            may_block=True,
-            lease=lease,
-            credentials=login.credentials(),
-        )
-    )
+    options = Options.of_program(servers, login, timeout, connect_timeout, placement, lease)
+    return Log(replace(options, threaded=True))
 
 
 def open(

@@ -4,8 +4,9 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
+from plait.client.login import LoginLike, as_login
 from plait.client.machines import Machine
 from plait.client.outbox import Outbox
 from plait.client.route import Placement
@@ -51,6 +52,29 @@ class Options:
         if not MIN_LEASE_MS <= self.lease * 1000 <= MAX_LEASE_MS:
             raise Invalid(f"a lease lasts from {MIN_LEASE_MS / 1000} to {MAX_LEASE_MS // 1000} seconds")
 
+    @classmethod
+    def of_program(
+        cls,
+        servers: str | Sequence[str] | None,
+        login: LoginLike,
+        timeout: float,
+        connect_timeout: float,
+        placement: Placement | None,
+        lease: float,
+    ) -> Self:
+        """For a user's program on a real network. The environment fills in the servers and the login."""
+        addresses, login = parse_servers(servers), as_login(login)
+        return cls(
+            login.runtime(),
+            addresses,
+            timeout,
+            connect_timeout,
+            placement,
+            lease=lease,
+            may_block=True,
+            credentials=login.credentials(),
+        )
+
 
 class Session:
     """Make it on the loop that will run it."""
@@ -73,6 +97,10 @@ class Session:
 
     def machine(self, name: str) -> Machine:
         return self.part(_new_machine, name)
+
+    def new_token(self) -> int:
+        """By which a server knows a change that is sent again."""
+        return self.random.getrandbits(63)
 
 
 def _new_machine(session: Session, name: str) -> Machine:

@@ -1,5 +1,6 @@
 """Managing a server's users."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -10,8 +11,13 @@ from plait.wire import scram
 from plait.wire.users import EditUser, Grant, ListUsers, UserEdit, UserInfo, check_user_name, parse_grants
 
 MIN_PASSWORD_CHARACTERS, MAX_PASSWORD_CHARACTERS = 8, 256
+NEW_PASSWORD_BYTES = 24
 
 Grants = tuple[Grant, ...]
+
+
+def new_password() -> str:
+    return secrets.token_hex(NEW_PASSWORD_BYTES)
 
 
 def check_password(password: str) -> None:
@@ -71,7 +77,7 @@ class AsyncUsers:
             if new and found:
                 raise Conflict(f"user {name!r} already exists")
             grants = change(found.grants if found else ())
-            edit = UserEdit(name, verifiers, grants, listed.version, session.random.getrandbits(63))
+            edit = UserEdit(name, verifiers, grants, listed.version, session.new_token())
             with suppress(Conflict):
                 return await session.servers.any.call(EditUser(edit), changes=True)
 

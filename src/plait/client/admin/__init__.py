@@ -1,0 +1,1 @@
+"""Administration. Each function here is a method of both clients, which supply the session."""
