@@ -16,6 +16,10 @@ class Unavailable(Error):
         super().__init__(message)
         self.layer = layer
 
+    @property
+    def another_server_may_help(self) -> bool:
+        return self.layer != "bucket"  # which is no nearer to any of them
+
 
 class NotNow(Unavailable):
     """A cluster could not apply the call at this moment. Clients try again until their timeout."""

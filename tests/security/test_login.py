@@ -59,7 +59,7 @@ def test_each_mistake_in_a_login_is_named(secured, server, tmp_path):
             "none as the certificate auth",
         ),
         (secured, plait.Login(user), plait.Invalid, "both a user and a password"),
-        (server, plait.Login(user, PASSWORD, ca), plait.Unavailable, "may have no certificate"),
+        (server, plait.Login(user, PASSWORD, ca), plait.Unavailable, r"may have no certificate\)$"),
         (server, plait.Login(user, PASSWORD, tls=False), Denied, "has no login"),
     ]:
         with pytest.raises(error, match=words):

@@ -12,6 +12,11 @@ T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 
+class HungUpOnTls(OSError):
+    def __init__(self) -> None:
+        super().__init__("it hung up on TLS, so it may have no certificate")
+
+
 def is_out_of_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

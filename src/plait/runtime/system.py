@@ -9,7 +9,7 @@ from collections.abc import Callable
 from random import SystemRandom
 from typing import Any
 
-from plait.runtime.seams import Listener
+from plait.runtime.seams import HungUpOnTls, Listener
 from plait.runtime.tls_listener import Handshakes
 from plait.runtime.tls_stream import TlsStream
 
@@ -72,7 +72,7 @@ class SystemRuntime:
                 stream.abort()
                 raise
             if isinstance(failure, ConnectionResetError):
-                raise OSError("it hung up on TLS, so it may have no certificate")
+                raise HungUpOnTls
             if failure:
                 raise failure
 

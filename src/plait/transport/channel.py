@@ -7,9 +7,10 @@ from copy import copy
 from typing import Any, TypeVar, cast
 
 from plait.errors import Denied, Error, Invalid, NotNow, OutcomeUnknown, Unavailable
-from plait.runtime.seams import Runtime, reason_of
+from plait.runtime.seams import Runtime
 from plait.transport.link import Link
 from plait.transport.login import Credentials
+from plait.transport.trouble import Cause, Trouble, advice_on
 from plait.wire.address import Address
 from plait.wire.messages import Call, Ping, Pong, Reply
 
@@ -20,7 +21,6 @@ PATIENCE_WITH_A_CHOICE_SECONDS = 0.5  # when there is another server to turn to
 HEAD_START_SECONDS = 0.2
 MAX_OPEN_CALLS = 500
 _LOST = object()
-_SIGNS_OF_LIFE = ("certificate", "login", "password")
 
 T = TypeVar("T")
 # Looks at who has answered, and returns why it will not do, if it will not.
@@ -63,7 +63,7 @@ class Channel:
         self._on_link: dict[Callable[[], object], None] = {}
         self._turns = asyncio.Semaphore(MAX_OPEN_CALLS)
         self._connecting = False
-        self._trouble: dict[Address, str] = {}  # the addresses, in the order in which to try them
+        self._trouble: dict[Address, Trouble] = {}  # the addresses, in the order in which to try them
         self.link: Link | None = None
         self.unreachable = False
         self.denied: Denied | None = None  # why it is unreachable, if waiting will not help
@@ -72,7 +72,7 @@ class Channel:
 
     def learn(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
-            self._trouble.setdefault(address, "it does not answer")
+            self._trouble.setdefault(address, Trouble())
 
     def addresses(self) -> list[Address]:
         return list(self._trouble)
@@ -104,7 +104,7 @@ class Channel:
             link.drop(reason)
 
     def troubles(self) -> str:
-        return "; ".join(f"{address} ({trouble})" for address, trouble in self._trouble.items())
+        return "; ".join(f"{address} ({trouble.words})" for address, trouble in self._trouble.items())
 
     def unavailable(self) -> Unavailable:
         if isinstance(self._unlocated, Unavailable):
@@ -112,11 +112,7 @@ class Channel:
         if self.link:
             message = f"{self.link.address} is slow, and did not answer in time; `plait status` may say why"
             return Unavailable(message, "replicas")
-        answered = any(word in trouble for trouble in self._trouble.values() for word in _SIGNS_OF_LIFE)
-        advice = "" if answered else "; is `plait serve` running there?"
-        if "issuer certificate" in self.troubles():
-            advice = "; PLAIT_CA, or the login's `ca`, must name the `ca.pem` that signed its certificate"
-        return Unavailable(f"cannot reach Plait at {self.troubles()}{advice}")
+        return Unavailable(f"cannot reach Plait at {self.troubles()}{advice_on(self._trouble.values())}")
 
     async def call(
         self,
@@ -150,8 +146,7 @@ class Channel:
                         doubts.append(reply)
                     if isinstance(reply, NotNow | OutcomeUnknown):
                         cause = reply
-                        # The bucket is no nearer to another server, and other calls share the link.
-                        if not (isinstance(reply, NotNow) and reply.layer == "bucket"):
+                        if isinstance(reply, OutcomeUnknown) or reply.another_server_may_help:
                             self.turn_away(link, str(reply))
                     elif reply is not _LOST:
                         break
@@ -237,7 +232,7 @@ class Channel:
                 self._unlocated = error
                 self._note_refusal(error)
                 return None
-            self._trouble = {address: self._trouble.get(address, "it does not answer")}
+            self._trouble = {address: self._trouble.get(address, Trouble())}
         untried = list(self._trouble)
         attempts: list[asyncio.Task[Link | None]] = []
         first = None
@@ -264,7 +259,7 @@ class Channel:
             async with asyncio.timeout(4 * self._patience_seconds()):
                 await self._runtime.connect(address.host, address.port, link)
         except (OSError, UnicodeError) as error:
-            self._note(address, reason_of(error))
+            self._note(address, Trouble.of(error))
             return None
         try:
             reply = await self._introduce(link)
@@ -275,7 +270,7 @@ class Channel:
         if objection := self._greet(reply) if isinstance(reply, Pong) else str(reply):
             link.drop(objection)
         if link.lost:
-            self._note(address, link.lost)
+            self._note(address, Trouble(link.lost, Cause.SILENCE if reply is _LOST else Cause.OBJECTION))
             return None
         return link
 
@@ -302,13 +297,13 @@ class Channel:
         most = PATIENCE_WITH_A_CHOICE_SECONDS if self._has_a_choice() else MAX_PATIENCE_SECONDS
         return min(self.timeout / 8, most)
 
-    def _note(self, address: Address, trouble: str) -> None:
+    def _note(self, address: Address, trouble: Trouble) -> None:
         del self._trouble[address]  # so that the others are tried first
         self._trouble[address] = trouble
 
     def _forget_link(self) -> None:
         assert self.link
-        self._note(self.link.address, self.link.lost or "")
+        self._note(self.link.address, Trouble(self.link.lost or ""))
         self.link = None
 
     def _tell_waiters(self) -> None:
