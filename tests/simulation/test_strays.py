@@ -37,6 +37,19 @@ def test_a_batch_that_is_refused_once_it_is_written_leaves_the_disk(restarts):
     play_alone(script)
 
 
+def test_retention_does_not_take_the_offsets_of_a_refused_batch_for_old_records():
+    async def script(world, server, client):
+        late = raw.altered(raw.batch(b"too late", producer=1, epoch=0, sequence=0), attributes=TRANSACTIONAL)
+        with pytest.raises(Refused):
+            await KafkaClient(world, client.host).produce((topics.AGED, 0), late, "x")
+        partition = server.log.state.topics[topics.AGED].partitions[0]
+        await asyncio.sleep(topics.AGE_SECONDS * 0.9)
+        assert (partition.start_offset, partition.end.offset) == (0, 1)  # a consumer at 0 is not reset
+        await eventually(lambda: partition.start_offset == 1, "the offset is kept for ever", 10)
+
+    play_alone(script)
+
+
 @pytest.mark.parametrize("removal", ["trim", "deletion"])
 def test_the_copy_that_a_roll_leaves_behind_goes_with_its_record(removal, monkeypatch):
     async def script(world, cluster, client):

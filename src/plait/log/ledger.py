@@ -162,6 +162,7 @@ def _record(state: State, partition: Partition, append: Append, time_ms: int, in
         raise Corrupt(f"position {append.position} has offset {append.offset}, but {end.offset} is next")
     if not append.offset:
         end.first_position = append.position
+    end.appended_ms = time_ms  # even if it is refused, or retention would take its offsets for old ones
     if header.attributes & TRANSACTIONAL and not transactions.enlist(
         state, partition, header, append.position
     ):
@@ -193,6 +194,5 @@ def _record(state: State, partition: Partition, append: Append, time_ms: int, in
     end.offset += header.count
     end.bytes += size
     end.position = append.position + header.count
-    end.appended_ms = time_ms
     if header.producer != NO_PRODUCER:
         producers.remember(end, append, time_ms)
