@@ -57,7 +57,7 @@ def keeping_producers(limits: Limits) -> Limits:
 def shrink_cluster_constants(random: Random, stack: ExitStack, *, forgetful: bool) -> None:
     shrink_constants(random, stack, CLUSTER_CONSTANTS)
     if forgetful:  # it makes hand-overs forget producers, whose retries then fail
-        shrink_constants(random, stack, {"plait.cluster.proposals.HAND_OVER_WEIGHT": [1, 3]})
+        shrink_constants(random, stack, {"plait.log.producers.HAND_OVER_WEIGHT": [1, 3]})
     stack.enter_context(patch("plait.cluster.tree.FAN_IN", random.choice([2, 2, 16])))
     if random.random() < 0.8:  # heartbeats are much of a run's cost
         for module in ("settings", "peers", "member"):

@@ -13,8 +13,6 @@ from plait.ordering.cut import Cut, Proposal
 from plait.runtime.seams import Runtime
 
 RESEND_SECONDS = 0.5
-# A hand-over must fit one request to etcd. A partition with more producers forgets its oldest.
-HAND_OVER_WEIGHT = 2000  # partitions and producers together
 
 
 class Proposals:
@@ -65,8 +63,8 @@ class Proposals:
         for key, partition in state.moving.items():
             if (key, partition.epoch) not in self._handed and has_ended(partition):
                 self._handed.add((key, partition.epoch))
-                end = producers.with_latest(state, partition.end, HAND_OVER_WEIGHT)
-                if handed and weight + len(end.producers) > HAND_OVER_WEIGHT:
+                end = producers.to_hand_over(state, partition.end)
+                if handed and weight + len(end.producers) > producers.HAND_OVER_WEIGHT:
                     self.add(HandOver(handed))
                     handed, weight = [], 0
                 handed.append(Handed(key, partition.epoch, end))

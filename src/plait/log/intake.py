@@ -1,6 +1,6 @@
 """Judges batches as they arrive, against the ordered state and the batches still on their way to it."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
@@ -28,15 +28,22 @@ class Offer(Struct, gc=False):
     wary: bool = False
 
 
+class _Due(Struct, gc=False):
+    """The sequences of the first and last batch that a producer has been asked to send again."""
+
+    epoch: int
+    first: int
+    last: int
+    tries: int = 0  # how often in a row the first has been refused for a gap
+
+
 class Intake:
     """What `admit` returns may be told only once the partition's earlier batches are ordered."""
 
     def __init__(self) -> None:
         self._unordered: dict[int, deque[Append]] = {}  # by partition key, oldest first
         self._newest: dict[tuple[int, int], BatchHeader] = {}  # unordered, by partition key and producer
-        # The epoch and sequence with which an otherwise unknown producer must begin again.
-        self._turned_away: dict[tuple[int, int], tuple[int, int]] = {}
-        self._offers: Counter[tuple[int, ...]] = Counter()  # of each batch whose producer may be forgotten
+        self._turned_away: dict[tuple[int, int], _Due] = {}  # likewise
 
     def unordered_records(self) -> int:
         return sum(append.header.count for queue in self._unordered.values() for append in queue)
@@ -64,19 +71,25 @@ class Intake:
                 del self._newest[writer]
             if append.void:
                 self.turn_away(append.key, append.header)
-            elif (due := self._turned_away.get(writer)) and _place(append.header) >= due:
+            elif (due := self._turned_away.get(writer)) and _place(append.header) >= (due.epoch, due.last):
                 del self._turned_away[writer]
 
     def turn_away(self, key: int, header: BatchHeader) -> None:
         """The batch will come again, and the producer's later ones must not get in ahead of it."""
-        if header.producer == NO_PRODUCER:
-            return
-        writer, turned_away = (key, header.producer), self._turned_away
-        epoch, sequence = turned_away.get(writer, (-1, 0))
-        if header.producer_epoch > epoch or (header.producer_epoch == epoch and header.sequence < sequence):
-            turned_away[writer] = (header.producer_epoch, header.sequence)
-        if len(turned_away) > MAX_TURNED_AWAY_PRODUCERS:
-            self._turned_away = dict(list(turned_away.items())[MAX_TURNED_AWAY_PRODUCERS // 2 :])
+        if header.producer != NO_PRODUCER:
+            self._ask_again(key, header).tries = 0
+
+    def _ask_again(self, key: int, header: BatchHeader) -> _Due:
+        if len(self._turned_away) >= MAX_TURNED_AWAY_PRODUCERS:
+            self._turned_away = dict(list(self._turned_away.items())[MAX_TURNED_AWAY_PRODUCERS // 2 :])
+        epoch, sequence = _place(header)
+        due = self._turned_away.get((key, header.producer))
+        if due is None or due.epoch < epoch:
+            due = self._turned_away[key, header.producer] = _Due(epoch, sequence, sequence)
+        if due.epoch == epoch:
+            due.first, due.last = min(due.first, sequence), max(due.last, sequence)
+            due.tries += sequence == due.first
+        return due
 
     def _admit(self, offer: Offer, store: Callable[[Append], object]) -> Append:
         partition, header = offer.partition, offer.header
@@ -106,11 +119,14 @@ class Intake:
                 raise UnknownProducer("the server no longer remembers what this client has sent")
             return True
         elif wary:
-            if partition.end.producers_known_from and self._insists(partition, header):  # it was forgotten
-                return not header.sequence
+            due = self._turned_away.get(writer)
+            if due and due.tries >= RETRIES_BEFORE_A_GAP_IS_REAL and _place(header) == (due.epoch, due.first):
+                # It has been idle for long, or wrote to a deleted topic of this name; unless the hand-over
+                # had no room for it, and then the batch may be a repeat.
+                return len(partition.end.producers) < producers.HAND_OVER_WEIGHT or not header.sequence
             epoch, sequence = header.producer_epoch, 0
-        elif writer in self._turned_away:
-            epoch, sequence = self._turned_away[writer]
+        elif due := self._turned_away.get(writer):
+            epoch, sequence = due.epoch, due.first
         else:
             return True  # Kafka's rule: a producer whose state has expired goes on from any sequence
         if header.producer_epoch < epoch:
@@ -119,14 +135,9 @@ class Intake:
         if 0 < gap < SEQUENCE_MODULUS // 2 and since is None and (wary or writer in self._turned_away):
             # The gap may be of our making. Told that it is out of sequence, a Kafka producer would take a new
             # epoch, and send under it again what other partitions have stored but not yet acknowledged.
+            self._ask_again(partition.key, header)
             raise NotNow("the producer's earlier batches must be sent again first", "replicas")
         return not gap
-
-    def _insists(self, partition: Partition, header: BatchHeader) -> bool:
-        if len(self._offers) >= MAX_TURNED_AWAY_PRODUCERS:
-            self._offers.clear()
-        self._offers[batch := (partition.key, *_identity(header))] += 1
-        return self._offers[batch] > RETRIES_BEFORE_A_GAP_IS_REAL
 
     def _original(self, partition: Partition, header: BatchHeader) -> Append:
         identity = _identity(header)

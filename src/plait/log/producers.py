@@ -13,6 +13,8 @@ from plait.storage.limits import Limits
 from plait.wire.batch import SEQUENCE_MODULUS, BatchHeader
 
 REMEMBERED_BATCHES = 5  # as many as a producer may have in flight to one partition
+# A hand-over must fit one request to etcd. A partition with more producers forgets its oldest.
+HAND_OVER_WEIGHT = 2000  # partitions and producers together
 _RECEIPT = struct.Struct("<iiqqi")  # sequence, count, offset, position, shard
 _KEPT_BYTES = (REMEMBERED_BATCHES - 1) * _RECEIPT.size
 
@@ -55,12 +57,12 @@ def forget_idle(state: State, limits: Limits) -> None:
         _forget(end, [producer for producer, known in end.producers.items() if known.last_ms <= cutoff_ms])
 
 
-def with_latest(state: State, end: Progress, count: int) -> Progress:
-    """A copy that remembers at most `count` producers."""
+def to_hand_over(state: State, end: Progress) -> Progress:
+    """A copy that remembers only the latest producers."""
     copy = replace(end, producers=dict(end.producers))
     transactions.forget_decided(state, copy)
-    if len(copy.producers) > count:
-        _forget(copy, sorted(copy.producers, key=lambda producer: copy.producers[producer].last_ms)[:-count])
+    oldest_first = sorted(copy.producers, key=lambda producer: copy.producers[producer].last_ms)
+    _forget(copy, oldest_first[:-HAND_OVER_WEIGHT])
     return copy
 
 
