@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from plait.errors import Unavailable
+from plait.runtime.page_cache import BULK_BYTES, BulkWrite, PageCache
 from plait.runtime.seams import Buffer, File, T
 from plait.runtime.workers import Workers
 
@@ -49,8 +50,13 @@ def sync_path(path: Path) -> None:
 
 
 class LocalFile:
-    def __init__(self, descriptor: int, closed: Callable[["LocalFile"], None]) -> None:
+    def __init__(
+        self, name: str, descriptor: int, cache: PageCache, closed: Callable[["LocalFile"], None]
+    ) -> None:
+        self._name = name
         self._descriptor = descriptor
+        self._cache = cache
+        self._unsynced: BulkWrite | None = None
         self._closed = closed
 
     def read(self, at: int, size: int) -> bytes:
@@ -60,7 +66,10 @@ class LocalFile:
         if len(pieces) > MAX_PIECES_PER_WRITE:
             pieces = [b"".join(pieces)]
         size = sum(map(len, pieces))
+        began = time.thread_time() if size >= BULK_BYTES else None
         written = os.pwritev(self._descriptor, pieces, at)
+        if began is not None:
+            self._unsynced = BulkWrite(self._name, at + size, size, time.thread_time() - began)
         while written < size:  # the next attempt raises the reason for a short write
             written += os.pwrite(self._descriptor, b"".join(pieces)[written:], at + written)
 
@@ -80,7 +89,10 @@ class LocalFile:
         return os.fstat(self._descriptor).st_size
 
     def sync(self) -> None:
+        write, self._unsynced, began = self._unsynced, None, time.perf_counter()
         _sync(self._descriptor)
+        if write:
+            self._cache.synced(write, time.perf_counter() - began)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -103,6 +115,7 @@ class LocalDisk:
         self._threads = Workers(DISK_THREADS, "plait-disk")
         self._brief_job_seconds = 0.0  # a moving average
         self._files: set[LocalFile] = set()
+        self._cache = PageCache(self._release_pages)
         self._listing = threading.Lock()
         self._spares: list[int] = []
         self._restock()
@@ -172,9 +185,18 @@ class LocalDisk:
 
     def _open(self, name: str, flags: int) -> File:
         descriptor = self._with_descriptor(lambda: os.open(name, flags, 0o600, dir_fd=self._directory))
-        file = LocalFile(descriptor, self._forget)
+        file = LocalFile(name, descriptor, self._cache, self._forget)
         self._files.add(file)
         return file
+
+    def _release_pages(self, name: str, end: int) -> None:
+        if sys.platform != "darwin":
+            with suppress(OSError):  # it is only advice, and the file may be gone
+                descriptor = os.open(name, os.O_RDONLY, dir_fd=self._directory)
+                try:
+                    os.posix_fadvise(descriptor, 0, end, os.POSIX_FADV_DONTNEED)
+                finally:
+                    os.close(descriptor)
 
     def _forget(self, file: LocalFile) -> None:
         self._files.remove(file)
