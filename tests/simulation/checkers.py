@@ -43,9 +43,12 @@ class Facts:
         for a, b in pairwise(self.ordered):
             require(a.position != b.position, "two records have one position", a[2:], b[2:])
         self.possible: dict[str, list[Write]] = defaultdict(list)  # by topic
+        self.written: dict[str, list[Write]] = defaultdict(list)  # with the aborted, which take room too
         for write in self.writes.values():
             if write.outcome != "refused":
                 self.possible[write.topic].append(write)
+            if write.outcome != "refused" or write.transaction is not None:
+                self.written[write.topic].append(write)
 
     def position(self, write: Write) -> int | None:
         record = self.records.get(write.value)
@@ -59,7 +62,7 @@ class Facts:
         if write.topic == topics.CAPPED:
             later = (
                 len(other.value) + MAX_RECORD_OVERHEAD_BYTES
-                for other in self.possible[write.topic]
+                for other in self.written[write.topic]
                 if other.began < at and (self.position(other) is None or self.position(other) > position)
             )
             return any(size >= topics.CAP_BYTES for size in accumulate(later))
@@ -191,7 +194,7 @@ def check_trimmed_has_cause(facts: Facts, scan: Scan) -> None:
         ahead = (
             write
             for topic in scan.topics or topics.ALL
-            for write in facts.possible[topic]
+            for write in facts.written[topic]
             if write.began < scan.ended
             and ((position := facts.position(write)) is None or cursor <= position < scan.below)
         )
