@@ -3,15 +3,29 @@
 import json
 import os
 import runpy
+import signal
 import statistics
+import time
 from contextlib import closing
 
 import distributed
+import psutil
 import pytest
 
 from plait import streams
+from plait.streams.launching import STOP_SECONDS
+from tests.servers import wait_until
 from tests.streams.campaign import Campaign
-from tests.streams.running import ROOT, Launched, append, await_job, job_file, plait_command, rows_of
+from tests.streams.running import (
+    PATIENCE_SECONDS,
+    ROOT,
+    Launched,
+    append,
+    await_job,
+    job_file,
+    plait_command,
+    rows_of,
+)
 from tests.streams.sites import OneServer
 
 
@@ -53,6 +67,40 @@ def test_mistakes_and_failures_are_reported_with_the_users_own_lines(log, server
     done = plait_command(server.address, "run", file, "--workers", 2)
     assert done.returncode == 1 and done.stderr.count("ZeroDivisionError") == 1, done.stderr
     assert f"position {position}" in done.stderr and 'job.py", line 5' in done.stderr
+
+
+def test_sigterm_during_the_start_is_neither_lost_nor_a_failure(server, tmp_path):
+    code = """
+        import signal
+        class Finalized:  # Python drops what a finalizer raises
+            def __del__(self):
+                signal.raise_signal(signal.SIGTERM)
+        Finalized()
+        raise RuntimeError("it went on")
+    """
+    done = plait_command(server.address, "run", job_file(tmp_path, code))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_sigterm_ends_a_starting_worker_and_however_often_it_comes_the_launcher(log, server, tmp_path):
+    file = job_file(tmp_path, 'job = Job("j")\njob.source("in", schema={"n": pl.Int64}).sink("out")')
+    append(log, "in", [{"n": 1}])
+    with Launched(server.address, file) as launched:
+        wait_until(children := psutil.Process(launched.process.pid).children, PATIENCE_SECONDS)
+        [worker] = children()
+        worker.send_signal(signal.SIGINT)
+        worker.terminate()
+        await_job(log, "j", lambda job: job.written == 1 and worker.pid not in [w.pid for w in job.workers])
+        wait_until(lambda: "starting another" in launched.output())
+        assert "exited with status 0" in launched.output()
+
+        workers, deadline = children(), time.monotonic() + 3 * STOP_SECONDS
+        server.kill()
+        while launched.process.poll() is None and time.monotonic() < deadline:
+            launched.process.terminate()
+            time.sleep(0.002)
+        assert launched.process.returncode == 0 and "Traceback" not in launched.output(), launched.output()
+        assert not any(worker.is_running() for worker in workers)
 
 
 @pytest.mark.parametrize(("name", "topic"), [("trades", "correlations"), ("sessions", "visits")])

@@ -1,7 +1,10 @@
 """`plait run`."""
 
+import atexit
+import os
 import signal
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +34,9 @@ def run(
         until_end: Read to the present tail, close all windows, and exit. The job is then finished.
         dask: The scheduler of a Dask cluster, on which the workers are to run.
     """
+    # No handler raises: Python drops an exception in a finalizer, and a library may turn it into another.
+    signal.signal(signal.SIGTERM, _exit_at_once)
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Python drops its handlers as it ends
     check_range("--workers", workers, 1, MAX_WORKERS)
     with needing_extra():
         from plait.streams import admin, launching, loading
@@ -39,7 +45,6 @@ def run(
         job = loading.load(path, code)
     if dask is not None:
         from plait.streams.on_dask import starter
-    signal.signal(signal.SIGTERM, _stop)
     starting = nullcontext(launching.Process) if dask is None else starter(dask)
     with connect(server) as log, starting as start:
         board = admin.register(job, log, until_end=until_end)
@@ -49,10 +54,23 @@ def run(
                 raise plait.Conflict(again)
             return say(again)
         say(f"job {job.name} is running")
-        launching.Launcher(board, path, code, workers, start).run()
-        say(f"job {job.name} has finished: {summary(admin.describe(log, job.name))}")
+        with _noting_sigterm() as should_stop:
+            launching.Launcher(board, path, code, workers, start).run(should_stop)
+        if not should_stop():
+            say(f"job {job.name} has finished: {summary(admin.describe(log, job.name))}")
     return None
 
 
-def _stop(*_: object) -> None:
-    raise SystemExit(0)
+def _exit_at_once(*_: object) -> None:
+    """Without workers there is nothing to wind up."""
+    os._exit(0)
+
+
+@contextmanager
+def _noting_sigterm() -> Iterator[Callable[[], bool]]:
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    try:
+        yield lambda: bool(signals)
+    finally:
+        signal.signal(signal.SIGTERM, _exit_at_once)

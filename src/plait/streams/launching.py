@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,6 +28,7 @@ TICK_SECONDS = 0.1
 STOP_SECONDS = 5.0
 MAX_SPARE_DELAY_SECONDS = 5.0
 MAX_CRASHES = 3  # in a row, with no commit between them
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 logger = logging.getLogger("plait")
 
@@ -56,7 +58,11 @@ class Process:
 
     def __init__(self, launch: Launch) -> None:
         command = [sys.executable, "-m", "plait.streams.process"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # they wait until it has its handlers
+        try:
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         assert self._process.stdin
         self._input, data = self._process.stdin, msgpack.encode(launch)
         with suppress(BrokenPipeError), open(self._input.fileno(), "wb", closefd=False) as pipe:
@@ -96,22 +102,34 @@ class Launcher:
         # The job's commits at the last one, and how many there have been since a commit.
         self._crashes = (0, 0)
         self._staffed, self._spare_at = 0, 0.0
+        self._ending = False
 
-    def run(self) -> None:
-        """Until the job has finished. It raises JobFailed if it fails."""
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        """Until the job has finished, or it is told to stop. It raises JobFailed if the job fails."""
+        # On a thread, so that a stop need not wait for a server that is out of reach.
+        supervising = (pool := ThreadPoolExecutor(1)).submit(self._supervise)
         try:
-            while True:
-                with suppress(plait.Unavailable, plait.OutcomeUnknown):
-                    self._reap()
-                    if _is_over(self._board, view := self._board.refresh()):
-                        return
-                    self._staff(view)
-                time.sleep(TICK_SECONDS)
+            while not should_stop():
+                if wait([supervising], TICK_SECONDS).done:
+                    return supervising.result()
         finally:
-            for child in self._children.values():
+            self._ending = True
+            pool.shutdown(wait=False)
+            children = list(self._children.values())
+            for child in children:
+                child.leaving = True
                 child.handle.stop()
-            for child in self._children.values():
+            for child in children:
                 child.handle.close()
+
+    def _supervise(self) -> None:
+        while not self._ending:
+            with suppress(plait.Unavailable, plait.OutcomeUnknown):
+                self._reap()
+                if _is_over(self._board, view := self._board.refresh()) or self._ending:
+                    return
+                self._staff(view)
+            time.sleep(TICK_SECONDS)
 
     def _reap(self) -> None:
         for name, child in list(self._children.items()):

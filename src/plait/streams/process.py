@@ -1,5 +1,6 @@
 """A worker's process, as `plait run` starts it. Its input has its orders, and ends when it should."""
 
+import atexit
 import logging
 import os
 import signal
@@ -7,14 +8,17 @@ import sys
 import threading
 import time
 
-from plait.streams.launching import STOP_SECONDS, work
+import plait
+from plait.streams.launching import STOP_SECONDS, STOP_SIGNALS, work
 
 
 def main() -> None:
     logging.basicConfig(format="plait: %(message)s")
     orders = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the job's code must not read it
-    data = orders.read(int.from_bytes(orders.read(8)))
+    data = orders.read(size := int.from_bytes(orders.read(8)))
+    if not 0 < size == len(data):  # the launcher has ended already
+        return
     stopping = []
 
     def watch() -> None:
@@ -25,8 +29,14 @@ def main() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher gets it too, and decides
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Python drops its handlers as it ends
     threading.Thread(target=watch, daemon=True).start()
-    work(data, lambda: bool(stopping))
+    try:
+        work(data, lambda: bool(stopping))
+    except plait.Error:
+        if not stopping:  # or else it is of an epoch that was cut short
+            raise
     sys.stdout.flush()
 
 
