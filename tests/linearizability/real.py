@@ -5,10 +5,7 @@ It needs root and Go. The seed fixes the faults, but not the timing. A failed ru
 
 import argparse
 import asyncio
-import shutil
-import signal
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
@@ -20,7 +17,7 @@ from time import monotonic
 from msgspec import DecodeError, json
 
 import plait
-from tests.cluster.nemesis import faults, network
+from tests.cluster.nemesis import command, faults
 from tests.cluster.nemesis.cluster import Cluster, Node
 from tests.cluster.nemesis.history import History
 from tests.cluster.nemesis.stage import Stage
@@ -160,30 +157,19 @@ async def run(folder: Path, seed: int, seconds: float, *, stale_reads: bool) -> 
     return [*history.failures, *history.forks]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.linearizability.real", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="of random faults (default %(default)s)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--stale-reads", action="store_true", help="plant that bug; the run should then fail")
-    parser.add_argument("--scratch", type=Path, help="where to make the run's folder")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if not given.isolated:
-        if obstacle := network.obstacle():
-            parser.error(obstacle)
-        porcupine.fetch()
-        network.isolate()
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # process 1 would ignore it
-    folder = Path(tempfile.mkdtemp(prefix="plait-objects-", dir=given.scratch))
-    print(f"seed {given.seed}, in {folder}", flush=True)
+def passes(given: argparse.Namespace, folder: Path) -> bool:
     found = asyncio.run(run(folder, given.seed, given.seconds, stale_reads=given.stale_reads))
     for violation in found[:20]:
         print(f"VIOLATION {violation}")
     print(f"violations: {len(found) or 'none'}")
-    if not found:
-        shutil.rmtree(folder)
-    return bool(found)
+    return not found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tests.linearizability.real", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=120, help="of random faults (default %(default)s)")
+    parser.add_argument("--stale-reads", action="store_true", help="plant that bug; the run should then fail")
+    return command.main(parser, "objects", passes, porcupine.fetch)
 
 
 if __name__ == "__main__":
