@@ -209,6 +209,15 @@ def test_a_member_that_beats_but_never_joins_again_is_left_behind(member):
     assert other.joined().leader == other.id
 
 
+def test_a_commit_stands_for_a_heartbeat(member):
+    busy = member(session_ms=1000)
+    busy.join()
+    busy.sync()
+    for offset in range(20):
+        assert busy.commit(offset) == Code.NONE
+        time.sleep(0.1)
+
+
 def test_a_leader_that_never_assigns_is_left_behind(member):
     leader = member(rebalance_ms=500)
     leader.join()

@@ -105,8 +105,8 @@ def test_a_transaction_outlasts_a_crash_and_commits_its_offsets_with_it(server, 
 class Writer:
     """A transactional producer that does just what a test says."""
 
-    def __init__(self, raw, timeout_ms=60_000):
-        self._raw, self._timeout_ms = raw, timeout_ms
+    def __init__(self, raw, timeout_ms=60_000, name="x"):
+        self._raw, self._timeout_ms, self._name = raw, timeout_ms, name
         self.producer = self.epoch = -1
         assert self.init() == Code.NONE
 
@@ -139,7 +139,7 @@ class Writer:
         return self._raw.call(protocol.EndTxnRequest(version=3, committed=commit, **self._who())).error_code
 
     def _who(self):
-        return {"transactional_id": "x", "producer_id": self.producer, "producer_epoch": self.epoch}
+        return {"transactional_id": self._name, "producer_id": self.producer, "producer_epoch": self.epoch}
 
 
 def committed(raw, offset=0):
@@ -275,6 +275,21 @@ def test_offsets_in_an_open_transaction_are_unstable(raw):
     assert (fetch(True), fetch(False)) == ((Code.UNSTABLE_OFFSET_COMMIT, -1), (0, -1))
     writer.end(True)
     assert fetch(True) == (0, 6)
+
+
+def test_a_group_keeps_the_offset_that_was_sent_last_whichever_is_decided_last(raw, server, log):
+    def offset():
+        return log.describe_group("g").offsets[0].offset
+
+    first, second = Writer(raw), Writer(raw, name="y")
+    for commit, expected in [(True, 20), (False, 10)]:
+        assert first.begin() == second.begin() == first.stage(10) == second.stage(20) == Code.NONE
+        assert second.end(commit) == first.end(True) == Code.NONE
+        assert offset() == expected
+    assert first.begin() == first.stage(30) == Code.NONE
+    log.reset_group("g", "t", to="earliest")
+    assert first.end(True) == Code.NONE
+    assert offset() == 0
 
 
 def test_bad_arguments_are_refused(raw):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from plait.errors import Rejected
 from plait.machines.coordinator import commands as c
 from plait.machines.coordinator.group import Group, Member, TopicOffsets
+from plait.machines.coordinator.staged import Staged
 from plait.machines.coordinator.writers import Writers, WriterState
 from plait.machines.machine import Step
 from plait.wire.groups import NO_GENERATION, DeleteGroup, Join, Leave, Sync, Who
@@ -40,7 +41,7 @@ class Coordinator:
     def __init__(self) -> None:
         self.groups: dict[str, Group] = {}
         self.writers = Writers()
-        self.staged: dict[TransactionId, list[c.SetOffsets]] = {}
+        self.staged = Staged()
         self.touched: dict[str, None] = {}  # the groups that have had a turn, for the service to take
 
     def group(self, name: str, missing: Code = Code.GROUP_ID_NOT_FOUND) -> Group:
@@ -63,13 +64,14 @@ class Coordinator:
         match command:
             case c.SetOffsets():
                 self._check_may_commit(command.who, staged=False)
+                self.staged.overtake(command)
                 self._set_offsets(command, step)
             case c.StageOffsets():
                 self.writers.check(command.writer)
                 self._check_may_commit(command.offsets.who, staged=True)
                 if not step.transaction:
                     raise Rejected("the producer has no transaction open", Code.INVALID_TXN_STATE)
-                self.staged.setdefault(step.transaction, []).append(command.offsets)
+                self.staged.add(step.transaction, command.offsets)
             case c.Decide():
                 self._decide(command, step)
             case c.InitWriter():
@@ -88,7 +90,7 @@ class Coordinator:
         return None
 
     def abandon(self, transaction: TransactionId, step: Step) -> None:
-        self.staged.pop(transaction, None)
+        self.staged.end(transaction, commit=False)
         self.writers.fence(transaction)
 
     def snapshot(self) -> list[bytes]:
@@ -106,7 +108,7 @@ class Coordinator:
         elif found.writer:
             self.writers.add(found.writer)
         elif found.staged:
-            self.staged.setdefault(found.staged[0], []).append(found.staged[1])
+            self.staged.add(*found.staged)
 
     def _parts(self) -> Iterator[_Part]:
         for name, group in self.groups.items():
@@ -117,8 +119,7 @@ class Coordinator:
                 while some := dict(islice(items, OFFSETS_PER_PART)):
                     yield _Part(offsets=(name, topic, TopicOffsets(offsets.id, some)))
         yield from (_Part(writer=writer) for writer in self.writers.all.values())
-        for transaction, staged in self.staged.items():
-            yield from (_Part(staged=(transaction, offsets)) for offsets in staged)
+        yield from (_Part(staged=entry) for entry in self.staged)
 
     def _decide(self, command: c.Decide, step: Step) -> None:
         writer = self.writers.check(command.writer)
@@ -126,9 +127,8 @@ class Coordinator:
         if step.transaction:
             step.decide(commit=command.commit)
             writer.committed = command.commit
-            for offsets in self.staged.pop(step.transaction, ()):
-                if command.commit:
-                    self._set_offsets(offsets, step)
+            for offsets in self.staged.end(step.transaction, commit=command.commit):
+                self._set_offsets(offsets, step)
         elif writer.committed not in (None, command.commit):  # such as an abort after a commit in doubt
             raise Rejected("the transaction has already ended the other way", Code.INVALID_TXN_STATE)
 

@@ -124,19 +124,14 @@ class CoordinatorService(Service):
             await self.transactions.stage(*writer, c.SetOffsets(call.who, offsets))
         elif offsets:
             await self.host.submit(c.SetOffsets(call.who, offsets), once)
+            if call.who.member:  # as in Kafka, it stands for a heartbeat
+                self._timers.hear(call.who)
         return refused
 
     async def positions(self, name: str) -> g.Positions:
         await self.host.fresh()
         group = self.machine.groups.get(name)
-        undecided = [
-            (topic, index)
-            for staged in self.machine.staged.values()
-            for command in staged
-            if command.who.group == name
-            for topic, offsets in command.offsets.items()
-            for index in offsets.partitions
-        ]
+        undecided = self.machine.staged.undecided(name)
         return g.Positions(reports.offsets_of(self._log, group) if group else {}, undecided)
 
     async def present(self, who: g.Who) -> tuple[Group, Member]:
