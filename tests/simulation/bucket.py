@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from random import Random
 
 from plait.runtime.bucket import BucketError, Listed, MissingObject
@@ -80,8 +80,8 @@ class BucketConnection:
     def __str__(self) -> str:
         return self._name
 
-    async def put(self, key: str, data: Buffer | AsyncIterable[Buffer]) -> None:
-        whole = b"".join([piece async for piece in data]) if isinstance(data, AsyncIterable) else bytes(data)
+    async def put(self, key: str, data: Buffer) -> None:
+        whole = bytes(data)
         await self._call("write", lambda: self._objects.data.update({key: whole}))
 
     async def put_if_absent(self, key: str, data: Buffer) -> bool:

@@ -66,21 +66,16 @@ def test_a_long_listing_is_whole_while_it_is_being_deleted(bucket):
     asyncio.run(main())
 
 
-def test_a_stream_is_stored_whole_or_not_at_all(bucket):
-    async def pieces(fail):
-        for number in range(9):
-            yield bytes([number]) * (1 << 20)
-        if fail:
-            raise KeyError("the source failed")
+@pytest.mark.parametrize("method", ["put", "put_if_absent"])
+def test_a_file_is_private_and_gets_its_name_only_once_it_is_synced(tmp_path, monkeypatch, method):
+    def sync(path):
+        synced.append((path.is_file() and path.read_bytes(), (tmp_path / "key").exists()))
 
-    async def main():
-        with pytest.raises(KeyError, match="the source failed"):
-            await bucket.put("half", pieces(True))
-        await bucket.put("whole", pieces(False))
-        assert await listing(bucket) == [("whole", 9 << 20)]
-        assert await bucket.get("whole", (8 << 20) - 1, 2) == b"\7\10"
-
-    asyncio.run(main())
+    synced = []
+    monkeypatch.setattr(buckets, "sync_path", sync)
+    asyncio.run(getattr(open_bucket(str(tmp_path)), method)("key", b"data"))
+    assert synced == [(b"data", False), (False, True)]
+    assert [(path.name, path.stat().st_mode & 0o777) for path in tmp_path.iterdir()] == [("key", 0o600)]
 
 
 def test_failures_name_the_bucket_and_the_cause(s3, monkeypatch):

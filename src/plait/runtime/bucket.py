@@ -4,9 +4,10 @@ import asyncio
 import atexit
 import os
 import re
+import secrets
 import time
 import zlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from glob import escape
@@ -24,8 +25,6 @@ READ_SECONDS = 10  # of silence
 WRITE_SECONDS = 120  # for one request
 RETRIES = 2
 RETRY_SECONDS = 3  # no retry begins later than this
-PART_BYTES = 8 << 20
-PARTS_IN_FLIGHT = 2
 EXIT_SECONDS = 0.1
 
 # Without one of these sets of variables obstore asks the cloud's metadata address, whatever else is set.
@@ -75,11 +74,8 @@ class Bucket(Protocol):
 
     site: int  # a checksum of the endpoint, which tells buckets of one name apart
 
-    async def put(self, key: str, data: Buffer | AsyncIterable[Buffer]) -> None:
-        """The object appears whole or not at all, and is durable on return.
-
-        A stream goes up in parts, which S3 keeps unseen, and charges for, if the process dies midway.
-        """
+    async def put(self, key: str, data: Buffer) -> None:
+        """The object appears whole or not at all, and is durable on return."""
 
     async def put_if_absent(self, key: str, data: Buffer) -> bool:
         """False if the key was taken, which a lost answer to this very call can bring about."""
@@ -207,45 +203,18 @@ class _Store:
     def __str__(self) -> str:
         return self._name
 
-    async def put(self, key: str, data: Buffer | AsyncIterable[Buffer]) -> None:
-        if not isinstance(data, AsyncIterable):
-            with self._explaining("write", key):
-                await self._prepare(key)
-                await self._writer.put_async(key, bytes(data), use_multipart=False)
-                await self._sync(key)
-            return
-        failures: list[Exception] = []
-
-        async def pieces() -> AsyncIterator[bytes]:
-            try:
-                async for piece in data:
-                    yield bytes(piece)
-            except Exception as error:
-                failures.append(error)
-                raise
-
-        try:
-            with self._explaining("write", key):
-                await self._prepare(key)
-                await self._writer.put_async(
-                    key, pieces(), chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT
-                )
-                await self._sync(key)
-        except BucketError:
-            if failures:  # the source's own error is not the bucket's
-                raise failures[0] from None
-            raise
+    async def put(self, key: str, data: Buffer) -> None:
+        with self._explaining("write", key):
+            await self._writer.put_async(key, bytes(data), use_multipart=False)
 
     async def put_if_absent(self, key: str, data: Buffer) -> bool:
         from obstore.exceptions import AlreadyExistsError
 
         with self._explaining("write", key):
-            await self._prepare(key)
             try:
                 await self._writer.put_async(key, bytes(data), mode="create", use_multipart=False)
             except AlreadyExistsError:
                 return False
-            await self._sync(key)
         return True
 
     async def get(self, key: str, at: int = 0, size: int | None = None) -> bytes:
@@ -278,12 +247,6 @@ class _Store:
     async def tidy(self, folder: str) -> None:
         pass
 
-    async def _prepare(self, key: str) -> None:
-        pass
-
-    async def _sync(self, key: str) -> None:
-        pass
-
     @contextmanager
     def _explaining(self, verb: str, key: str) -> Iterator[None]:
         try:
@@ -307,13 +270,38 @@ class _Directory(_Store):
         store = LocalStore(self._path, automatic_cleanup=False)
         super().__init__(str(self._path), store, store)
 
+    async def put(self, key: str, data: Buffer) -> None:
+        with self._explaining("write", key):
+            await asyncio.to_thread(self._write, key, bytes(data), os.replace)
+
+    async def put_if_absent(self, key: str, data: Buffer) -> bool:
+        with self._explaining("write", key):
+            return await asyncio.to_thread(self._write, key, bytes(data), os.link)
+
+    def _write(self, key: str, data: bytes, name: Callable[[Path, Path], None]) -> bool:
+        """Not by obstore, which names a file before it is synced, and lets every user read it."""
+        path = self._path / key
+        draft = Path(f"{path}#{secrets.randbits(63)}")  # obstore does not list such a name
+        make_directory(path.parent)
+        try:
+            draft.touch(0o600, exist_ok=False)
+            draft.write_bytes(data)
+            sync_path(draft)
+            name(draft, path)
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        for folder in Path(key).parents:
+            sync_path(self._path / folder)
+        return True
+
     async def delete(self, keys: Sequence[str]) -> None:
         await super().delete(keys)
         with self._explaining("clean up", ""):
             await asyncio.to_thread(self._remove_unfinished, keys)
 
     def _remove_unfinished(self, keys: Sequence[str]) -> None:
-        """obstore writes to `KEY#N` first, and never lists those."""
         for key in keys:
             for path in self._path.glob(f"{escape(key)}#[0-9]*"):
                 path.unlink(missing_ok=True)
@@ -329,12 +317,3 @@ class _Directory(_Store):
                     Path(directory, name).unlink(missing_ok=True)
             with suppress(OSError):  # it is not empty
                 Path(directory).rmdir()
-
-    async def _prepare(self, key: str) -> None:
-        """obstore lets every user read its files, so their folders must be private."""
-        await asyncio.to_thread(make_directory, (self._path / key).parent)
-
-    async def _sync(self, key: str) -> None:
-        """obstore does not sync."""
-        for part in (Path(key), *Path(key).parents):
-            await asyncio.to_thread(sync_path, self._path / part)
