@@ -9,10 +9,12 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
+import fsspec
 import pytest
 from botocore.exceptions import ClientError, NoCredentialsError
 from s3fs.errors import translate_boto_error
 
+import plait
 from plait.cache import FileChanged, blocks, cache
 from plait.cache.blocks import Blocks
 from plait.cache.names import names_of
@@ -236,3 +238,28 @@ def test_a_lock_that_stays_busy_is_waited_for_once(tmp_path, monkeypatch):
         assert time.monotonic() - began < 9
     kept.put(b"v", 0, memoryview(b"1"))
     assert kept.get(b"v", 0, 1) == b"1"
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "options"),
+    [("d", "e", {"maxdepth": 1}), ("d", "d/new/", {}), ("d/*", "d/new/", {})],
+)
+def test_a_move_that_would_lose_files_is_refused(s3, source, target, options):
+    fs, files = s3.cache(), [f"{s3.root}/d/a", f"{s3.root}/d/deep/b"]
+    fs.pipe(dict.fromkeys(files, b"kept"))
+    with pytest.raises(plait.Invalid, match="would delete"):
+        fs.mv(f"{s3.root}/{source}", f"{s3.root}/{target}", recursive=True, **options)
+    fs.mv(files[0], f"s3://{files[0]}")
+    assert s3.store.find(s3.root) == files
+    fs.mv(f"{s3.root}/d/a*", f"{s3.root}/d/done/", recursive=True)
+    assert s3.store.find(s3.root) == [files[1], f"{s3.root}/d/done/a"]
+
+
+def test_arguments_may_be_given_in_fsspecs_order(world, tmp_path):
+    fs, path = world.cache(), f"{world.root}/file"
+    (tmp_path / "new").write_bytes(b"put")
+    fs.pipe_file(path, b"piped", "create")
+    with pytest.raises(FileExistsError):
+        fs.pipe_file(path, b"again", "create")
+    fs.put_file(str(tmp_path / "new"), path, fsspec.Callback())
+    assert fs.cat(path) == b"put"

@@ -1,6 +1,7 @@
 """The fsspec filesystem `plait::`."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
@@ -13,12 +14,12 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.chained import ChainedFileSystem
-from fsspec.utils import isfilelike, stringify_path
+from fsspec.utils import glob_translate, isfilelike, stringify_path
 
 import plait
 from plait.cache.cache import Cache, shared_cache
 from plait.cache.files import ReadFile, WriteFile
-from plait.cache.names import LOCAL, Naming, filesystem_class, without_plait
+from plait.cache.names import LOCAL, Naming, ancestors, filesystem_class, without_plait
 from plait.cache.settings import Settings
 from plait.cache.stats import Stats
 from plait.cache.store import Info
@@ -193,7 +194,9 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
 
     # Changes
 
-    def pipe_file(self, path: Any, value: bytes, **kwargs: Any) -> Any:
+    def pipe_file(self, path: Any, value: bytes, mode: str = "overwrite", **kwargs: Any) -> Any:
+        if mode != "overwrite":  # not every store knows of it
+            kwargs["mode"] = mode
         if self._intrans:
             return super().pipe_file(path, value, **kwargs)
         return self._change("pipe_file", path, value, **kwargs)
@@ -233,10 +236,14 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
     ) -> Any:
         with self.changing(*self._reach(path1), *self._reach(path2)) as store:
             source, target = _urls(path1), _urls(path2)
-            if store.async_impl and type(store).mv is AbstractFileSystem.mv and source != target:
-                self._copy_each(self._copies(source, target, recursive, maxdepth), on_error="raise")
-                return store.rm(source, recursive=recursive)
-            return store.mv(source, target, recursive=recursive, maxdepth=maxdepth, **kwargs)
+            if type(store).mv is not AbstractFileSystem.mv:
+                return store.mv(source, target, recursive=recursive, maxdepth=maxdepth, **kwargs)
+            if self._strip(source) == self._strip(target):
+                return None
+            steps = self._copies(source, target, recursive, maxdepth)
+            self._check_move(source, [to for _, to in steps], recursive, maxdepth)
+            self._copy_each(steps, on_error="raise")
+            return store.rm(source, recursive=recursive)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
         with self.changing(path2) as store:
@@ -255,9 +262,9 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         with self.changing(*(target for _, target in steps)):
             self._copy_each(steps, recursive=recursive, on_error=on_error, **kwargs)
 
-    def put_file(self, lpath: Any, rpath: Any, **kwargs: Any) -> Any:
+    def put_file(self, lpath: Any, rpath: Any, callback: Any = DEFAULT_CALLBACK, **kwargs: Any) -> Any:
         with self.changing(rpath) as store:
-            return store.put_file(lpath, _url(rpath), **kwargs)
+            return store.put_file(lpath, _url(rpath), callback=callback, **kwargs)
 
     def put(
         self,
@@ -325,6 +332,18 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         plan = _Plan(self.fs)
         AbstractFileSystem.copy(plan, source, target, recursive, maxdepth)
         return plan.steps
+
+    def _check_move(self, source: Any, targets: list[str], recursive: bool, maxdepth: int | None) -> None:
+        """fsspec's move is a copy, and then a removal of all that the source matches by then."""
+        if recursive and maxdepth is not None:
+            raise plait.Invalid("a move with maxdepth would delete the deeper files, and not copy them")
+        patterns = self._strip([source] if isinstance(source, str) else source)
+        plain = {path.rstrip("/") for path in patterns}
+        globs = [re.compile(glob_translate(path)) for path in plain if has_magic(path)]
+        for target in self._strip(targets):
+            for path in (target, *(ancestors(target) if recursive else ())):
+                if path in plain or any(glob.match(path) for glob in globs):
+                    raise plait.Invalid(f"the move would delete {target}, since its source covers that too")
 
     def _copy_each(self, steps: list[tuple[Any, ...]], **kwargs: Any) -> None:
         """In one call of the store's, a refusal would hide that another copy may still land."""
