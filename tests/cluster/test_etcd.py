@@ -108,6 +108,16 @@ def url_of(held):
     return f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
+def test_endpoints_of_different_clusters_are_refused_until_one_is_gone(shared, tmp_path):
+    async def scenario(store):
+        await fails_with("belong to different etcd clusters", lambda: everything(store))
+        other.close()
+        await read(store)
+
+    with local_etcd(tmp_path) as other:
+        play(scenario, shared.urls + other.urls)
+
+
 class TestEtcd(KeyValuesContract):
     pass
 

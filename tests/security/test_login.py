@@ -233,6 +233,18 @@ def test_no_command_takes_a_secret_that_everyone_can_read(shell):  # noqa: F811
         assert "chmod o-r" in shell.fails(*command, status=2 if command[0] == "serve" else 1)
 
 
+def test_beyond_loopback_etcd_needs_tls():
+    """Making the settings connects to nothing."""
+    for far in ("etcd.invalid:2379", "127.0.0.1:1,http://127.0.0.1.invalid:2379"):
+        with pytest.raises(
+            plait.Invalid, match=r"refusing to reach etcd at http://.*invalid:2379 without TLS"
+        ):
+            Config(etcd=far).settings()
+        assert Config(etcd=far, insecure=True).settings().cluster
+    for safe in ("https://etcd.invalid:2379", "localhost:1,127.0.0.2:1,[::1]:1"):
+        assert Config(etcd=safe).settings().cluster
+
+
 def test_beyond_loopback_both_tls_and_login_are_needed(secured):
     tls = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_ca": "ca.pem"}
     tls, login = (

@@ -186,6 +186,11 @@ class Config:
         etcd = EtcdSettings(
             [self.etcd], self.etcd_ca, self.etcd_cert, self.etcd_key, self.etcd_user, self._etcd_password()
         )
+        if not self.insecure and (url := etcd.exposed()):
+            raise Misuse(
+                f"refusing to reach etcd at {url} without TLS: anyone on the way could control the cluster,"
+                " and read its users' password hashes; use https://, or pass --insecure"
+            )
         from plait.runtime import icmp
         from plait.runtime.etcd import Etcd  # it loads grpc, which a single server does without
 

@@ -70,6 +70,7 @@ class _Member:
         self.health = _Health.SILENT
         self.trouble = ""
         self.leads_term = 0
+        self.cluster = 0  # the id of its etcd, if that has a leader
         self._credentials = credentials
         self._dial()
 
@@ -91,7 +92,7 @@ class _Member:
         try:
             status = await self.calls["Status"](_pb.StatusRequest(), timeout=CALL_SECONDS, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            self.health, self.trouble = _Health.SILENT, _reason(error)
+            self.health, self.trouble, self.cluster = _Health.SILENT, _reason(error), 0
             if "no leader" in self.trouble:
                 self.health = _Health.LEADERLESS
             elif self.trouble.startswith(("etcdserver:", "auth:")):
@@ -106,6 +107,7 @@ class _Member:
                 await old.close(SLOW_CALL_SECONDS)
         else:
             self.health, self.trouble = _Health.SERVING, ""
+            self.cluster = status.header.cluster_id if status.leader else 0
             self.leads_term = status.raftTerm if status.leader == status.header.member_id else 0
 
 
@@ -172,6 +174,7 @@ class Etcd:
             raise Unavailable("the connection to etcd is closed", "consensus")
         if not self._members:
             self._members = [_Member(url, self._credentials) for url in self._settings.endpoints]
+        self._check_one_cluster()
         member, metadata = self._members[0], self._metadata
         slow = self._slow_request is not None and self._slow_request == request
         if slow:
@@ -199,6 +202,17 @@ class Etcd:
             if len(self._members) > 1:
                 self._probe_all()
         return reply
+
+    def _check_one_cluster(self) -> None:
+        """A swap is atomic only within one. The id may change with time, as when etcd is made anew."""
+        clusters = {member.cluster: member.url for member in self._members if member.cluster}
+        if len(clusters) > 1:
+            self._probe_all()
+            raise Unavailable(
+                f"{' and '.join(sorted(clusters.values()))} belong to different etcd clusters;"
+                " give the nodes of just one",
+                "consensus",
+            )
 
     async def _share_login(self) -> None:
         """All waiting calls share one login, since each costs etcd a bcrypt hash."""

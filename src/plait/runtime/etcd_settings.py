@@ -9,6 +9,7 @@ from pathlib import Path
 from plait.errors import Invalid, WrongType
 
 _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:.]+\]):(\d{1,5})/?", re.ASCII | re.IGNORECASE)
+_LOOPBACK = re.compile(r"http://(localhost|127(\.\d+){3}|\[::1\]):", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class EtcdSettings:
     @property
     def tls(self) -> bool:
         return self.endpoints[0].startswith("https://")
+
+    def exposed(self) -> str | None:
+        """An endpoint that is reached over a network without TLS, if there is one."""
+        return None if self.tls else next((url for url in self.endpoints if not _LOOPBACK.match(url)), None)
 
 
 def _parse(endpoint: str) -> tuple[str, str]:
