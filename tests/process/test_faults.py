@@ -167,6 +167,15 @@ def test_records_sent_before_exit_are_flushed(server, log):
     assert log.tail() == 5000
 
 
+def test_records_that_a_child_of_multiprocessing_has_sent_are_flushed(log):
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: [log.send("t", "x") for _ in range(5000)]
+    )
+    child.start()
+    child.join(60)
+    assert (child.exitcode, log.tail()) == (0, 5000)
+
+
 def test_a_server_in_the_process_outlives_the_main_thread(tmp_path):
     script = """
         import plait, sys, threading

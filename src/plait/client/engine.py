@@ -5,9 +5,11 @@ import atexit
 import inspect
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import uvloop
@@ -72,6 +74,7 @@ class Engine:
         self._thread.start()
         self._started.block()
         _running[self] = None
+        _flush_when_child_ends(os.getpid())
 
     def run(self, work: Work[T]) -> T:
         """Wait for the work to be done on the loop. Ctrl-C cancels it."""
@@ -91,6 +94,10 @@ class Engine:
     def check_thread(self) -> None:
         if threading.get_ident() == self.inbox.home.thread:
             raise RuntimeError("a callback cannot make a blocking call: it would wait for its own thread")
+
+    def flush(self) -> None:
+        with suppress(Closed):
+            self.run(self._log.flush)
 
     def begin_closing(self) -> None:
         """Safe anywhere, even in the garbage collector."""
@@ -158,6 +165,21 @@ def _close_all() -> None:
             engine.close()
         except Exception as failure:
             logger.error("a client that was left open failed as it closed: %s", failure)
+
+
+@cache
+def _flush_when_child_ends(pid: int) -> None:
+    """A child of multiprocessing may skip atexit. Its other threads may go on, so nothing is closed."""
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _flush_all, exitpriority=-1)
+
+
+def _flush_all() -> None:
+    for engine in list(_running):
+        try:
+            engine.flush()
+        except Exception as failure:
+            logger.error("a client that was left open failed as it flushed: %s", failure)
 
 
 os.register_at_fork(after_in_child=_running.clear)
