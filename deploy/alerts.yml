@@ -11,11 +11,11 @@ groups:
           summary: No server of {{ $labels.job }} accepts appends. `plait status` says why.
 
       - alert: PlaitNoServerAnswers
-        expr: max by (job) (up{job=~"plait.*"}) == 0
+        expr: max by (job) (up{job=~"plait.*"}) == 0 or absent(up{job=~"plait.*"})
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: No server of {{ $labels.job }} can be scraped.
+          summary: No server of {{ or $labels.job "Plait" }} can be scraped.
 
       - alert: PlaitServerDown
         expr: min by (job, server) (plait_server_up) == 0

@@ -41,6 +41,7 @@ HEALTHY = {
 FAULTS = [
     ("up{", steady(1), []),
     ("up{", steady(0), ["NoServerAnswers", "MetricsIncomplete"]),
+    ("up{", "1 stale", ["NoServerAnswers"]),  # service discovery has dropped every server
     ("plait_ready", steady(0), ["AppendsStopped"]),
     ("plait_server_up", steady(0), ["ServerDown"]),
     ("plait_problems", steady(1), ["NeedsCare"]),
