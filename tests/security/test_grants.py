@@ -3,15 +3,17 @@
 import asyncio
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 import plait
+from plait.cli.mirror import mirror
 from plait.wire.kafka.codes import Code
 from tests.clients.raw import FOR_EVER_MS, fetch_request
 from tests.security.secured import PASSWORD, Line, unique
-from tests.servers import PLAIT
+from tests.servers import PLAIT, wait_until
 
 
 def environment(secured, user):
@@ -122,6 +124,18 @@ def test_the_cache_works_with_a_grant_on_its_namespace(secured, tmp_path, monkey
     fs.close()
 
 
+def test_a_mirror_logs_in_and_works_with_its_grants(secured, admin, plait_log, monkeypatch):
+    plait_log.append(topic := unique("copied"), "from afar")
+    user = secured.new_user(f"write topic:{topic}", "read,write topic:plait-mirror")
+    for name, value in environment(secured, user).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(plait.Denied, match="transaction:plait-mirror-"):
+        mirror(plait_log.address, topic, once=True)
+    admin.users.grant(user, "write", "transaction:plait-mirror-*")
+    mirror(plait_log.address, topic, once=True)
+    assert [record.value for record in admin.read(topic)] == [b"from afar"]
+
+
 def test_a_read_that_waits_does_not_outlast_its_grant(secured, admin):
     topic = unique("feed")
     admin.append(topic, "before")
@@ -148,6 +162,31 @@ def test_a_read_that_waits_does_not_outlast_its_grant(secured, admin):
             thread.join(30)
         assert kafka.receive().responses[0].partitions[0].error_code == Code.TOPIC_AUTHORIZATION_FAILED
     assert list(map(type, seen)) == [plait.Denied] * 2
+
+
+def test_a_lock_does_not_outlast_its_grant(secured, admin):
+    name = unique("lock")
+    user = secured.new_user(f"write object:{name}", "write object:other")
+    with secured.connect(user, lease=2) as log:
+        with log.lock(name).hold() as held:
+            admin.users.revoke(user, "write", f"object:{name}")
+            assert held.lost.wait(10)
+        with admin.lock(name).hold(timeout=10), log.lock("other").hold(timeout=10):
+            pass
+
+
+def test_a_worker_that_waits_gets_no_item_once_its_grant_is_gone(secured, admin):
+    name = unique("queue")
+    user = secured.new_user(f"write object:{name}", "write object:other")
+    with secured.connect(user, lease=600) as log, ThreadPoolExecutor() as pool:  # so that it renews nothing
+        taking = pool.submit(lambda: log.queue(name).take(timeout=20).__enter__())
+        wait_until(lambda: any(found.name == name and found.waiters for found in admin.objects()))
+        admin.users.revoke(user, "write", f"object:{name}")
+        admin.queue(name).put("secret")
+        with pytest.raises(plait.Denied):
+            taking.result()
+    with admin.queue(name).take(timeout=10) as item:
+        assert item == "secret"
 
 
 @pytest.mark.parametrize("change", ["remove", "set_password"])

@@ -20,8 +20,10 @@ from plait.cli.options import CONNECT_TIMEOUT_SECONDS, Flag, Json, Server
 from plait.cli.output import print_json, say
 from plait.cli.progress import Progress
 from plait.cli.units import counted
+from plait.client.login import as_login
 from plait.client.session import parse_servers
 from plait.runtime.secret_files import check_private, read_password
+from plait.wire.scram import SHA_256
 from plait.wire.topics import check_topic_name
 
 PASSWORD_VARIABLE = "PLAIT_MIRROR_PASSWORD"
@@ -78,7 +80,7 @@ def mirror(
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # the mirror words each failure itself
     task = Task(list(dict.fromkeys(topics)), not once, skip_removed)
     done = asyncio.run(
-        _run(task, Brokers("the source", seeds, login), Brokers("Plait", servers, Login()), server)
+        _run(task, Brokers("the source", seeds, login), Brokers("Plait", servers, _own_login()), server)
     )
     if json:
         print_json({"topics": done.topics, "records": done.records})
@@ -104,6 +106,13 @@ async def _run(task: Task, source: Brokers, target: Brokers, server: str | None)
                 with suppress(asyncio.CancelledError):
                     await running
     return mirror
+
+
+def _own_login() -> Login:
+    """The mirror writes to Plait as a Kafka client."""
+    login = as_login(None)
+    contexts = login.tls_contexts()
+    return Login(contexts() if contexts else None, SHA_256, login.user, login.password)
 
 
 def _tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSLContext:

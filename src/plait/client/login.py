@@ -11,7 +11,7 @@ import msgspec
 
 from plait.errors import Invalid, WrongType
 from plait.runtime.secret_files import Reloaded, read_password, read_secret
-from plait.runtime.system import SystemRuntime
+from plait.runtime.system import Contexts, SystemRuntime
 from plait.runtime.tls import client_context
 from plait.transport.login import Credentials
 from plait.wire.users import check_user_name
@@ -40,10 +40,13 @@ class Login:
         return Credentials(self.user, self.password)
 
     def runtime(self) -> SystemRuntime:
+        return SystemRuntime(self.tls_contexts())
+
+    def tls_contexts(self) -> Contexts | None:
         if not (bool(self.user or self.ca) if self.tls is None else self.tls):
-            return SystemRuntime()
+            return None
         ca = os.fspath(self.ca) if self.ca else None
-        return SystemRuntime(Reloaded([ca], partial(client_context, ca)))
+        return Reloaded([ca], partial(client_context, ca))
 
 
 LoginLike = Login | str | PathLike[str] | None

@@ -141,14 +141,15 @@ class NativeFront:
         call = native.decode_call(request.call, service.CALLS)
         if request.once and request.once.since > self._state.head.tail:
             await self._check_reached(request.once.since)
-        if (permit := connection.permit()).unlimited and not isinstance(call, o.Watch):
+        waits_for_data = isinstance(call, o.Watch | o.Listen)
+        if (permit := connection.permit()).unlimited and not waits_for_data:
             return await service.answer(call, request.once)
         if isinstance(call, o.Submit) and call.transaction:
             await self._log.order.reach(call.transaction.cut)
         access.check_machine_call(permit, self._state, request.name, call)
         answer = await access.answer(permit, request.name, service, call, request.once)
-        if isinstance(call, o.Watch):  # it has waited
-            access.check_machine_call(connection.permit(), self._state, request.name, call)
+        if waits_for_data:
+            access.check_after_waiting(connection.permit(), request.name, service, call, answer)
         return answer
 
     async def _send_page(

@@ -7,7 +7,8 @@ from typing import Self
 
 from plait.cli.mirroring.batches import Batch, sign
 from plait.cli.mirroring.brokers import Brokers, Place, by_topic, name_of
-from plait.errors import Error, Invalid, Unavailable
+from plait.cli.mirroring.marks import TOPIC
+from plait.errors import Denied, Error, Invalid, Unavailable
 from plait.wire.address import Address
 from plait.wire.batch import SEQUENCE_MODULUS
 from plait.wire.kafka.apis import Api
@@ -21,6 +22,7 @@ REQUEST_EXPANDED_BYTES = 16 << 20
 _TRANSACTIONAL_ID = 1  # a type of key
 _ALL_COPIES = -1
 _BAD_BATCH = (Code.MESSAGE_TOO_LARGE, Code.INVALID_RECORD, Code.CORRUPT_MESSAGE)
+_FORBIDDEN = (Code.TOPIC_AUTHORIZATION_FAILED, Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED)
 
 Entry = tuple[Place, Batch]
 
@@ -131,5 +133,8 @@ def _requests(entries: list[Entry]) -> Iterator[list[Entry]]:
 
 
 def _check(code: int, message: str | None = None) -> None:
+    if code in _FORBIDDEN:
+        grants = f"`write` on each topic, on `topic:{TOPIC}` and on `transaction:{TOPIC}-*`"
+        raise Denied(f"Plait refuses the mirror ({message or name_of(code)}); it needs {grants}")
     if code:
         raise Unavailable(f"Plait did not take a transaction: {message or name_of(code)}")

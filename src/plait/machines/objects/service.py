@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -90,6 +90,11 @@ class ObjectService(Service):
                 names = [call.name] if call.name else heapq.nsmallest(OBJECTS_PER_PAGE, later)
                 return [space.describe(space.objects[name]) for name in names]
         raise Invalid(f"this server does not serve {type(call).__name__}")
+
+    def claimed(self, lease: int, numbers: Iterable[int] | None = None) -> set[str]:
+        """The objects that a lease holds or waits for: by these claims, or else by any."""
+        claims = found.claims if (found := self._space.leases.all.get(lease)) else {}
+        return {claims[number].name for number in (claims if numbers is None else numbers)}
 
     async def keep_time(self) -> None:
         leases = self._space.leases.all

@@ -1,6 +1,6 @@
 """What each of Plait's own calls needs. One that is not listed is for administrators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from plait.available import messages as a
 from plait.errors import Denied
 from plait.log import transactions
 from plait.log.state import State
+from plait.machines.objects.service import ObjectService
 from plait.machines.service import Service
 from plait.server.access.permit import TO_ADMINISTER, TO_WATCH, Need, Permit
 from plait.wire import groups as g
@@ -31,6 +32,13 @@ def check_machine_call(permit: Permit, state: State, machine: str, call: m.Call[
     if isinstance(call, o.Submit) and call.transaction:
         _check_owner(permit, state, call.transaction)
     permit.check(_of_group_call(call) if machine == g.COORDINATOR else _of_object_call(permit, machine, call))
+
+
+def check_after_waiting(permit: Permit, machine: str, service: Service, call: Any, found: Any) -> None:
+    """A grant may have been revoked before there was anything to tell."""
+    permit.check(_of_object_call(permit, machine, call))
+    if isinstance(call, o.Listen):
+        permit.check(_of_claims(machine, service, call.lease, (grant.number for grant in found)))
 
 
 def refusals_of(permit: Permit, operations: list[a.Operation]) -> dict[int, m.Failure]:
@@ -65,6 +73,8 @@ async def answer(permit: Permit, machine: str, service: Service, call: Any, once
     if isinstance(call, g.ResetGroup) and not call.topics:  # all that the group has read
         read: Any = await service.answer(g.GetOffsets(call.name), None)
         permit.check(Need("read", "topic", name) for name in read.offsets)
+    elif isinstance(call, o.Renew):  # so a lease ends with the grant for anything that it holds or waits for
+        permit.check(_of_claims(machine, service, call.lease))
     found: Any = await service.answer(call, once)
     if isinstance(call, g.DescribeGroups) and not permit.unlimited:
         return [group for group in found if permit.may_see("group", group.name)]
@@ -176,6 +186,14 @@ def _of_object_call(permit: Permit, machine: str, call: object) -> Iterator[Need
             yield TO_ADMINISTER
     for part in parts:
         yield from _of_object_call(permit, machine, part)
+
+
+def _of_claims(
+    machine: str, service: Service, lease: int, numbers: Iterable[int] | None = None
+) -> Iterator[Need]:
+    assert isinstance(service, ObjectService)
+    for name in sorted(service.claimed(lease, numbers)):
+        yield Need("write", "object", f"{_namespace(machine)}/{name}")
 
 
 def _within(permit: Permit, action: u.Action, machine: str) -> Iterator[Need]:
