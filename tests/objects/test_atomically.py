@@ -3,10 +3,12 @@
 import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 import plait
+from plait.client.objects.space import Space
 from plait.errors import NotNow
 from plait.machines.judge import Judge
 
@@ -143,3 +145,38 @@ def test_a_forgotten_await_commits_nothing(plait_log):
 
     asyncio.run(main())
     assert plait_log.objects() == []
+
+
+def test_it_commits_only_if_keys_are_as_it_expects_and_reads_none_of_them(plait_log, other, monkeypatch):
+    def move(old, new):
+        def work(tx):
+            tx.map("m").expect({"k": old, "absent": None})
+            tx.map("m").put("k", new)
+            tx.append("t", new)
+
+        plait_log.atomically(work)
+
+    other.map("m").put("k", "a")
+    with monkeypatch.context() as patch:
+        patch.delattr(Space, "read")
+        move("a", "b")
+        for wrong in ("a", None):
+            with pytest.raises(plait.Conflict, match="expected"):
+                move(wrong, "c")
+        with pytest.raises(plait.Conflict, match="expected"):
+            plait_log.atomically(lambda tx: tx.map("m").expect({"k": "a"}))
+    assert (other.map("m").get("k"), [record.value for record in other.read("t")]) == ("b", [b"b"])
+
+
+@pytest.mark.parametrize("changed", ["read", "expected"])
+def test_it_is_run_again_for_what_it_read_but_not_for_what_it_expected(plait_log, other, changed):
+    runs = []
+
+    def work(tx):
+        tx.map("m").expect({"expected": None})
+        runs.append(tx.map("m").get("read"))
+        other.map("m").put(changed, 1)
+
+    with pytest.raises(plait.Conflict) if changed == "expected" else nullcontext():
+        plait_log.atomically(work)
+    assert runs == {"read": [None, 1], "expected": [None]}[changed]

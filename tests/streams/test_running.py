@@ -16,13 +16,15 @@ from pathlib import Path
 import polars as pl
 import psycopg
 import pytest
+from msgspec.structs import replace
 
 import plait
 from plait import streams
+from plait.client.objects.atomic import Draft
 from plait.jobs.modes import PRIMARY
 from plait.jobs.stored import Measures
 from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, worker
-from plait.streams.board import Board
+from plait.streams.board import Board, new_id
 from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
@@ -194,6 +196,23 @@ def test_of_two_replicas_that_race_only_one_is_heard(log):
             append(log, "in", events([ts]))
             settled(log, ts)
     assert calls[1] == 2 and [row["ts"] for row in rows_of(log, "out")] == [1, 2]
+
+
+def test_a_board_reads_only_anothers_commit_and_loses_to_it_unread_too(log, monkeypatch):
+    log.create_topic("in")
+    mine, theirs = (admin.register(copying(), log, until_end=False) for _ in range(2))
+    reads, read = [], Draft.read
+    monkeypatch.setattr(Draft, "read", lambda *given: reads.append(1) or read(*given))
+
+    def commit(board, value):
+        [old] = board.view.commits.values()
+        new = replace(old, id=new_id(), number=old.number + 1)
+        return board.commit([(old, new)], lambda tx: tx.append("out", value)), len(reads)
+
+    assert [commit(mine, "1"), commit(mine, "2")] == [(True, 1), (True, 1)]
+    assert [commit(theirs, "0"), commit(theirs, "3")] == [(False, 2), (True, 3)]
+    assert [commit(mine, "0"), commit(mine, "4")] == [(False, 3), (True, 4)]
+    assert rows_of(log, "out") == [1, 2, 3, 4]
 
 
 def test_retention_spares_what_a_job_has_yet_to_read(log):

@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -32,6 +33,9 @@ class Board:
         self._space = log.namespace(NAMESPACE_PREFIX + name)
         self._map = self._space.map(MAP, type=Entry)
         self._lock = threading.Lock()
+        self._own: dict[
+            Task, int
+        ] = {}  # by chain, the id of this board's last commit, unless it has lost since
 
     @property
     def state_topic(self) -> str:
@@ -71,19 +75,28 @@ class Board:
 
     def commit(self, chains: list[tuple[Commit, Commit]], append: Callable[[plait.Atomic], None]) -> bool:
         """Extend each chain by a commit, and append, if every one still ends where it did."""
+        olds = {_key(old.task): old for old, _ in chains}
+        # Another's commit is read first: it may have a successor already, or an earlier release's fields.
+        ids = [old.id for old in olds.values()]
+        are_own = ids == [self._own.pop(old.task, None) for old in olds.values()]
 
         def extend(tx: plait.Atomic) -> bool:
             entries = tx.map(MAP, type=Entry)
-            ends = entries.get_many(_key(old.task) for old, _ in chains)
-            if [end.id for end in ends.values()] != [old.id for old, _ in chains]:
+            if are_own:
+                entries.expect(olds)
+            elif [end.id for end in entries.get_many(olds).values()] != ids:
                 return False
             entries.put_many({_key(new.task): new for _, new in chains})
             append(tx)
             return True
 
-        if not self._space.atomically(extend):
+        committed = False
+        with suppress(plait.Conflict):
+            committed = self._space.atomically(extend)
+        if not committed:
             self.refresh()
             return False
+        self._own.update((new.task, new.id) for _, new in chains)
         with self._lock:
             view = self.view
             commits = _latest(view.commits, (new for _, new in chains))

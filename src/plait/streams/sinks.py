@@ -45,7 +45,7 @@ class TopicSink:
             keys = None if self.key is None else _keys(self.key, some, out)
             out.records.append((self.topic, values, keys))
             out.counts["written"] += len(values)
-            return Frame([some[POSITION]])
+            return some
 
         for some in frame.iter_slices(ENCODED_AT_ONCE):
             out.attempt(f"sink({self.topic})", encode, some)

@@ -118,7 +118,11 @@ def widened(schema: pl.Schema, frame: Frame) -> Frame:
 
 
 def selection(condition: pl.Expr) -> Work:
-    return lambda frame: frame.filter(visible(frame).select(condition).to_series())
+    def select(frame: Frame) -> Frame:
+        kept = visible(frame).select(condition).to_series()
+        return frame if len(kept) and kept.all(ignore_nulls=False) else frame.filter(kept)
+
+    return select
 
 
 def in_batches(function: Work, schema: pl.Schema | None, *, same_rows: bool) -> Work:

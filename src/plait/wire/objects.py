@@ -1,8 +1,9 @@
 """The calls of consistent objects. Keys and values are opaque bytes. The writes are also a stored format."""
 
+from hashlib import blake2b
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from plait.wire.messages import Call, Failure, Natural, Reply, TransactionId
 
@@ -68,6 +69,10 @@ class Leader(_Op):
 Read = Get | Scan | Size | Remaining | Leader
 # A read, and the fingerprint of what it gave.
 Condition = tuple[Read, bytes]
+
+
+def fingerprint(result: object) -> bytes:
+    return blake2b(msgpack.encode(result), digest_size=16).digest()
 
 
 class ReadIf(_Op):

@@ -2,8 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import cache, partial, wraps
 from itertools import takewhile
 from typing import Any, TypeVar, cast
 
@@ -47,6 +47,7 @@ class Draft:
         self.space = space
         self.appends = Appends(space.session)
         self.conditions: list[o.Condition] = []
+        self.expected: list[o.Condition] = []  # which the function has given, and not read
         self.writes: list[o.Put | o.Enqueue | o.Check] = []
         self.calls: list[Any] = []  # the coroutines that an async function has made
         self._read_bytes = 0
@@ -100,6 +101,10 @@ class Draft:
             setattr(handle, name, partial(noted, getattr(handle, name)))
         return handle
 
+    def expect(self, op: o.Get, values: list[bytes | None]) -> None:
+        self._check_open()
+        self.expected.append((op, o.fingerprint(values)))
+
     def add_write(self, op: o.Put | o.Enqueue | o.Check) -> None:
         self._check_open()
         self.writes.append(op)
@@ -143,6 +148,39 @@ class _Drafted(Spaces):
         raise Invalid("a transaction cannot wait or watch")
 
 
+class AsyncAtomicMap(AsyncMap[Any]):
+    """A map, as a transaction sees it."""
+
+    spaces: _Drafted
+
+    async def expect(self, items: Mapping[Any, Any]) -> None:
+        """Unless the keys have these values, or for None are absent, the transaction raises Conflict.
+
+        That is checked as it commits and before its own writes, which spares it a read.
+        """
+        for key, value in items.items():
+            read = o.Get(self.name, self.KIND, [self._keys.encode(key)])
+            self.spaces.port().expect(read, [None if value is None else self._values.encode(value)])
+
+
+def _unwaiting(method: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """A call that only adds to the draft needs no trip to the client's thread."""
+
+    @wraps(method)
+    def call(self: Face[Any], /, *args: Any, **kwargs: Any) -> None:
+        for _ in method(self._handle, *args, **kwargs).__await__():
+            raise AssertionError(f"{method.__name__} has waited")
+
+    return call
+
+
+class AtomicMap(Map[Any]):
+    __doc__ = AsyncAtomicMap.__doc__
+    expect = _unwaiting(AsyncAtomicMap.expect)
+    put = _unwaiting(AsyncAtomicMap.put)
+    put_many = _unwaiting(AsyncAtomicMap.put_many)
+
+
 class AsyncOutlet:
     """A queue, as a transaction sees it. If it is full, the transaction raises Conflict."""
 
@@ -177,8 +215,8 @@ class AsyncAtomic(Appending):
     def set(self, name: str, *, type: Any = Any) -> AsyncSet[Any]:
         return self._draft.watched(AsyncSet(self._spaces, name, type))
 
-    def map(self, name: str, *, type: Any = Any, key_type: Any = Any) -> AsyncMap[Any]:
-        return self._draft.watched(AsyncMap(self._spaces, name, type, key_type, 0))
+    def map(self, name: str, *, type: Any = Any, key_type: Any = Any) -> AsyncAtomicMap:
+        return self._draft.watched(AsyncAtomicMap(self._spaces, name, type, key_type, 0))
 
     def queue(self, name: str, *, type: Any = Any) -> AsyncOutlet:
         return self._draft.watched(AsyncOutlet(AsyncQueue(self._spaces, name, type, None, None), self._draft))
@@ -201,8 +239,8 @@ class Atomic(Appending):
     def set(self, name: str, *, type: Any = Any) -> Set[Any]:
         return Set(self._atomic.set(name, type=type), self._run)
 
-    def map(self, name: str, *, type: Any = Any, key_type: Any = Any) -> Map[Any]:
-        return Map(self._atomic.map(name, type=type, key_type=key_type), self._run)
+    def map(self, name: str, *, type: Any = Any, key_type: Any = Any) -> AtomicMap:
+        return AtomicMap(self._atomic.map(name, type=type, key_type=key_type), self._run)
 
     def queue(self, name: str, *, type: Any = Any) -> Outlet:
         return Outlet(self._atomic.queue(name, type=type), self._run)
@@ -257,10 +295,19 @@ class Runs:
                 raise Invalid(
                     f"the transaction did not await its call of {call.__name__}(), so nothing was changed"
                 )
-        if draft.stale or not (draft.writes or draft.appends or self._fence is not None):
+        if draft.stale or not (draft.writes or draft.appends or draft.expected or self._fence is not None):
             return not draft.stale  # its last read saw all the others still hold
         writes: Sequence[o.Check] = [] if self._fence is None else [o.Check(self._fence)]
-        return await draft.space.commit(o.Commit(draft.conditions, [*writes, *draft.writes]), draft.appends)
+        commit = o.Commit([*draft.expected, *draft.conditions], [*writes, *draft.writes])
+        if await draft.space.commit(commit, draft.appends):
+            return True
+        if draft.expected and not (
+            draft.conditions and await draft.space.read(o.ReadIf(draft.expected, None))
+        ):
+            raise Conflict(
+                "a key did not have the value that the transaction expected, so nothing was changed"
+            )
+        return False
 
     async def end(self) -> None:
         if self._draft:

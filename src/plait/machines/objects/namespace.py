@@ -1,10 +1,7 @@
 """The objects of one namespace by name, and what reads make of them."""
 
 from collections import OrderedDict
-from hashlib import blake2b
 from typing import Any, Final, assert_never
-
-from msgspec import msgpack
 
 from plait.errors import Conflict, TooLarge, WrongType
 from plait.machines.objects.claims import Leases, Permits, Queue
@@ -104,13 +101,13 @@ class Namespace:
                 if not self.holds(op.conditions):
                     return None
                 result = self.read(op.read) if op.read else None
-                return result, _fingerprint(result)
+                return result, o.fingerprint(result)
             case _:
                 assert_never(op)
 
     def holds(self, conditions: list[o.Condition]) -> bool:
         """Reads are compared by what they give, so a change that was undone again does no harm."""
-        return all(_fingerprint(self.read(read)) == seen for read, seen in conditions)
+        return all(o.fingerprint(self.read(read)) == seen for read, seen in conditions)
 
     def describe(self, found: Object) -> o.ObjectInfo:
         if isinstance(found, Table | Latch):
@@ -132,7 +129,3 @@ def _values(table: Table | None, keys: list[bytes]) -> list[bytes | None]:
         if value and (room := room - len(value)) <= 0:
             break
     return values
-
-
-def _fingerprint(result: object) -> bytes:
-    return blake2b(msgpack.encode(result), digest_size=16).digest()
