@@ -1,6 +1,8 @@
 """`plait serve`."""
 
+import ctypes
 import logging
+import platform
 import resource
 import socket
 from contextlib import suppress
@@ -22,6 +24,7 @@ from plait.wire.address import Address
 
 # The second is the most that macOS grants, whatever its hard limit says.
 WANTED_OPEN_FILES = (1 << 20, 10_240)
+_M_ARENA_MAX = -8  # in glibc's malloc.h
 
 logger = logging.getLogger("plait")
 
@@ -43,6 +46,7 @@ def serve(
             raise Misuse(str(stray))
         logger.warning("%s", stray)
     _raise_open_files_limit()
+    _share_one_heap()
     try:
         _serve(chosen.data_directory(), chosen.settings(), chosen)
     except Error as failure:
@@ -87,6 +91,12 @@ def _open_http(chosen: Config, settings: Settings) -> HttpService | None:
             raise
         logger.info("no dashboard or metrics until --http names a free port (%s)", error)
         return None
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, and each would come to keep what the largest job took."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _raise_open_files_limit() -> None:

@@ -80,7 +80,7 @@ class Copies:
         annexes = self._holdings.annexes
         for number in sorted(annexes.keys() - self._holding.all() if annexes else ()):
             store = annexes.pop(number)
-            await store.outlast_readers()
+            await store.retire(store.segments)
             await store.disk.run(Annex(self._holdings.main.disk, number).wipe)
 
     async def mend(self, store: Store, annexed: int | None) -> None:

@@ -31,5 +31,9 @@ class IndexCache:
             self._evict()
         return part
 
+    def forget(self, key: object) -> None:
+        if (part := self._parts.pop(key, None)) is not None:
+            self._bytes -= part.memory_bytes + _SLOT_BYTES
+
     def _evict(self) -> None:
-        self._bytes -= self._parts.popitem(last=False)[1].memory_bytes + _SLOT_BYTES
+        self.forget(next(iter(self._parts)))

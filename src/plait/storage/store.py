@@ -104,15 +104,19 @@ class Store:
         self.segments = (*self.segments[:first], run, *self.segments[first + len(old) :])
         for segment in old:
             self.damage.pop(segment, None)
-        await self.outlast_readers()
+        await self.retire(old)
         names = [name for segment in old for name in (segment.name, segment.index_name)]
         await self.disk.run(lambda: self.remove_files(names))
 
-    async def outlast_readers(self) -> None:
+    async def retire(self, segments: Sequence[Segment]) -> None:
+        """Outlast the views that may have these, which no new one can, and free their indexes."""
         readers = set(self._views)
         while readers & self._views:
             self._view_closed.clear()
             await self._view_closed.wait()
+        for segment in segments:
+            for kind in (Directory, ClosedIndex):
+                self.cache.forget((self, segment, kind))
 
     def stored_bytes(self) -> int:
         """Blocks."""
