@@ -14,9 +14,9 @@ from plait.wire.kafka.codes import Code
 from plait.wire.kafka.reader import MAX_REQUEST_ITEMS
 from tests.clients.raw import RawClient, encode, fetch_request, framed, metadata_request
 from tests.clients.samples import sample_request, set_scene
+from tests.fuzz.mutations import damaged
 
 CALLS = [(api, version) for api, versions in SERVED.items() for version in versions]
-EXTREMES = [b"\xff" * 4, b"\x7f\xff\xff\xff", b"\x80\0\0\0", b"\xff\xfe", b"\xff\xff", b"\0", b"\xff" * 8]
 
 
 def decode(api, version, frame):
@@ -25,16 +25,6 @@ def decode(api, version, frame):
     if api is Api.Fetch:
         return fetch.decode_request(version, memoryview(frame))
     return schemas.decode_request(api, version, memoryview(frame))
-
-
-def damaged(frame, rng):
-    """Its key, version and correlation id stay."""
-    data = bytearray(frame)
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(8, len(data) + 1)
-        patch = rng.choice(EXTREMES) if rng.random() < 0.5 else rng.randbytes(rng.randint(0, 4))
-        data[at : at + (len(patch) if rng.random() < 0.8 else rng.randint(0, 4))] = patch
-    return bytes(data)
 
 
 def as_kafka_python_writes(reply):
@@ -114,7 +104,7 @@ def test_a_damaged_request_is_decoded_or_refused_with_one_of_plaits_errors():
         frame = encode(sample_request(api.name, version))
         for _ in range(300):
             with suppress(Error):
-                decode(api, version, damaged(frame, rng))
+                decode(api, version, damaged(frame, rng, keep=8))
 
 
 def test_the_server_answers_every_odd_request_that_it_can_decode(server, log):
@@ -126,7 +116,7 @@ def test_the_server_answers_every_odd_request_that_it_can_decode(server, log):
         with RawClient(server.address) as client:
             scene = set_scene(client, log, api.name, f"{api.name}-{version}")
             frame = encode(sample_request(api.name, version, scene))
-            for odd in [damaged(frame, rng) for _ in range(40)]:
+            for odd in [damaged(frame, rng, keep=8) for _ in range(40)]:
                 with suppress(Error):
                     request = decode(api, version, odd)
                     waits = api is Api.Fetch and request.max_wait_ms > 0

@@ -117,6 +117,6 @@ class SqsFeed:
             # S3 encodes the key as a form does. Both readings are given for EventBridge, which may not.
             urls = [f"s3://{bucket}/{unquote_plus(key)}" for bucket, key in keys]
             return urls + [f"s3://{bucket}/{key}" for bucket, key in keys if "detail" in event]
-        except (msgspec.DecodeError, AttributeError, KeyError, TypeError):
+        except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
             logger.warning("a message is not an S3 event, so all of %s is invalidated", self._url)
             return [self._url]

@@ -24,6 +24,7 @@ from plait.client.session import parse_servers
 from plait.errors import Corrupt, NotFound
 from plait.runtime.bucket import Bucket, MissingObject, open_bucket
 from plait.runtime.disk import LocalDisk
+from plait.runtime.paths import expanded
 from plait.runtime.system import SystemRuntime
 from plait.storage.limits import Limits
 from plait.wire.topics import Pin
@@ -189,7 +190,7 @@ def restore(
 
 def _open(url: str, *, create: bool = False) -> Bucket:
     os.umask(0o077)  # a backup holds every record, and the users' verifiers
-    if url and "://" not in url and not (create or Path(url).expanduser().is_dir()):
+    if url and "://" not in url and not (create or expanded(url).is_dir()):
         raise NotFound(f"there is no folder {url}")
     with misuse_if_invalid():
         return open_bucket(url)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Annotated, NoReturn
 
 from cyclopts import Parameter
@@ -18,6 +17,7 @@ from plait.cli.local_server import LocalServer
 from plait.cli.options import check_range
 from plait.cli.output import print_table, say
 from plait.runtime.local_etcd import LocalEtcd
+from plait.runtime.paths import expanded
 
 ZONES = ("a", "b", "c")  # a server in each
 PORT_STEP = 2  # the port after a server's is for its HTTP
@@ -41,7 +41,7 @@ def cluster(*, data: Annotated[str | None, Parameter(metavar="DIR")] = None, por
         signal.signal(number, _interrupt)
     with suppress(KeyboardInterrupt), ExitStack() as resources:
         place = data or resources.enter_context(tempfile.TemporaryDirectory(prefix="plait-cluster-"))
-        folder = Path(place).expanduser().absolute()
+        folder = expanded(place).absolute()
         etcd = resources.enter_context(LocalEtcd(folder / "etcd"))
         ports = {zone: port and port + PORT_STEP * n for n, zone in enumerate(ZONES)}
         servers = [

@@ -20,6 +20,7 @@ from plait.cluster.settings import ClusterSettings
 from plait.errors import Invalid
 from plait.runtime.bucket import open_bucket
 from plait.runtime.etcd_settings import EtcdSettings
+from plait.runtime.paths import expanded
 from plait.runtime.secret_files import Reloaded, check_private, read_password
 from plait.runtime.tls import Contexts, server_contexts
 from plait.server.access import first_user
@@ -116,7 +117,7 @@ class Config:
     def data_directory(self) -> Path:
         if self.data == "":  # more likely an unset shell variable than a wish to use this directory
             raise Misuse("data: the directory's name is empty")
-        return Path(self.data or DEFAULT_DATA).expanduser()
+        return expanded(self.data or DEFAULT_DATA)
 
     def http_address(self) -> Address | None:
         return None if self.http == "off" else _address("http", self.http) or Address.parse(DEFAULT_HTTP)
@@ -227,13 +228,13 @@ def load(path: Path) -> Config:
         raise Invalid(f"cannot read the settings in {describe(error)}") from None
     except UnicodeError:
         raise Misuse(f"{path} is not UTF-8") from None
-    except (ValueError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError) as error:
         raise Misuse(f"{path}: {str(error).replace(' | null', '').replace('`$.', '`')}") from None
     paths: dict[str, Any] = {
-        name: str(path.parent / Path(table[name]).expanduser()) for name in _PATHS if table.get(name)
+        name: str(path.parent / expanded(table[name])) for name in _PATHS if table.get(name)
     }
     if config.bucket and "://" not in config.bucket:
-        paths["bucket"] = str(path.parent / Path(config.bucket).expanduser())
+        paths["bucket"] = str(path.parent / expanded(config.bucket))
     return replace(config, **paths)
 
 

@@ -16,6 +16,7 @@ from plait.cli.options import Flag, misuse_if_invalid
 from plait.cli.output import say
 from plait.client import users
 from plait.errors import Conflict, Invalid
+from plait.runtime.paths import expanded
 from plait.runtime.secret_files import write_whole
 from plait.server.access import first_user
 from plait.wire.scram import verifiers_of
@@ -48,7 +49,7 @@ def init(
         renew: Replace the servers' certificate with a new one, for the same hosts and any that are given.
         new_password: Give the first user a new password.
     """
-    folder = folder.expanduser()
+    folder = expanded(folder)
     hosts = [certificates.parse_host(name) for names in host or () for name in names.split(",")]
     if not (renew or new_password):
         _create(folder, hosts, "admin" if user is None else user)

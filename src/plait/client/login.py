@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from plait.errors import Invalid, WrongType
+from plait.runtime.paths import expanded
 from plait.runtime.secret_files import Reloaded, read_password, read_secret
 from plait.runtime.system import Contexts, SystemRuntime
 from plait.runtime.tls import client_context
@@ -65,16 +66,16 @@ def as_login(login: LoginLike) -> Login:
         return login
     if not isinstance(login, str | PathLike | None):
         raise WrongType(f"login is a plait.Login or the path of a file, not {type(login).__name__}")
-    return _from_environment() if login is None else _from_file(Path(login).expanduser())
+    return _from_environment() if login is None else _from_file(expanded(login))
 
 
 def _from_file(path: Path) -> Login:
     text = read_secret(path, "the login")
     try:
         found = msgspec.convert(tomllib.loads(text), _File)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError) as error:
         raise Invalid(f"{path} is not a login, which has user, password, ca and tls: {error}") from None
-    ca = found.ca and (path.parent / Path(found.ca).expanduser()).absolute()
+    ca = found.ca and (path.parent / expanded(found.ca)).absolute()
     return Login(found.user, found.password, ca, found.tls)
 
 
@@ -84,7 +85,7 @@ def _from_environment() -> Login:
     def given(name: str) -> str | None:
         return os.environ.get(f"PLAIT_{name}") or None
 
-    login = _from_file(Path(path).expanduser()) if (path := given("LOGIN")) else Login()
+    login = _from_file(expanded(path)) if (path := given("LOGIN")) else Login()
     if (user := given("USER")) not in (None, login.user):
         login = replace(login, user=user, password=None)
     if (tls := given("TLS")) and tls.lower() not in _SWITCH:

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from plait.errors import Invalid, NotFound, NotNow
 from plait.runtime.disk import make_directory, sync_path
+from plait.runtime.paths import expanded
 from plait.runtime.seams import Buffer
 
 CONNECT_SECONDS = 3
@@ -102,7 +103,7 @@ def open_bucket(url: str) -> Bucket:
     if "://" not in url:
         if misspelt := re.match(r"\s*(s3|gs|az|file)(:|//)", url, re.IGNORECASE):
             raise Invalid(f"the bucket's URL is malformed: it should begin with {misspelt[1].lower()}://")
-        return _Directory(Path(url).expanduser())
+        return _Directory(expanded(url))
     try:
         parts = urlsplit(url)
     except ValueError:

@@ -37,7 +37,7 @@ def _load(path: str) -> User:
         found = msgspec.json.decode(text, type=_File)
         if found.verifiers.keys() != HASHES.keys():
             raise msgspec.DecodeError("a mechanism is missing")
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise Invalid(f"{path} is not a first user as `plait init` makes one: {error}") from None
     check_user_name(found.name)
     return User(found.name, found.verifiers, (ADMIN,))

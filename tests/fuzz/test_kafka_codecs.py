@@ -1,4 +1,4 @@
-"""Damaged input for the parsers that `test_codecs.py` does not reach."""
+"""Damaged input for the parsers that `tests/clients/test_codecs.py` does not reach."""
 
 import random
 from contextlib import suppress
@@ -13,9 +13,9 @@ from plait.wire.batch import HEADER_BYTES, read_header, write_header
 from plait.wire.kafka import consumer, refusals, schemas
 from plait.wire.kafka.apis import SERVED
 from plait.wire.kafka.codes import Code, Refusal
-from tests.clients.test_codecs import damaged
+from tests.fuzz.mutations import damaged, rounds
 
-ROUNDS = 25
+ROUNDS = rounds(25)
 UNSERVED = [
     (key, version)
     for key in range(100)
@@ -63,7 +63,11 @@ def test_a_request_that_is_not_served_gets_a_readable_refusal_or_none():
                 answered += 1
             with suppress(Error):
                 refusals.refusal(
-                    key, version, 7, memoryview(damaged(frame, rng)), Refusal(Code.UNSUPPORTED_VERSION, "no")
+                    key,
+                    version,
+                    7,
+                    memoryview(damaged(frame, rng, keep=8)),
+                    Refusal(Code.UNSUPPORTED_VERSION, "no"),
                 )
     assert answered > len(UNSERVED) * ROUNDS // 2
 
@@ -73,9 +77,9 @@ def test_what_members_tell_each_other_is_read_or_passed_over():
     subscription = consumer.encode_subscription(["a", "b" * 20])
     assignment = consumer.encode_assignment({"a": [0, 1], "b" * 20: [2]})
     for _ in range(100 * ROUNDS):
-        topics = consumer.decode_subscription(damaged(bytes(8) + subscription, rng)[8:]) or []
+        topics = consumer.decode_subscription(damaged(subscription, rng)) or []
         assert consumer.decode_subscription(consumer.encode_subscription(topics)) == topics
-        given = consumer.decode_assignment(damaged(bytes(8) + assignment, rng)[8:])
+        given = consumer.decode_assignment(damaged(assignment, rng))
         assert consumer.decode_assignment(consumer.encode_assignment(given)) == given
 
 
@@ -94,7 +98,9 @@ def test_the_mirror_refuses_a_damaged_batch_or_hands_it_to_the_servers_check(cou
         builder.append(number, 1000 + number, b"key", b"value" * 5, [("name", b"header")])
     whole = bytes(builder.build())
     for _ in range(20 * ROUNDS):
-        data = bytearray(damaged(whole, rng) if rng.random() < 0.5 else with_a_long_number(whole, rng))
+        data = bytearray(
+            damaged(whole, rng, keep=8) if rng.random() < 0.5 else with_a_long_number(whole, rng)
+        )
         if len(data) >= HEADER_BYTES and rng.random() < 0.9:  # or else the CRC would stop nearly all
             header = read_header(data)
             header.length = len(data) - 12
