@@ -1,8 +1,7 @@
 """Decodes JSON objects to Polars columns, for stream jobs and for readers of frames."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, date, datetime, timedelta
-from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
 import msgspec
@@ -51,7 +50,7 @@ class Decoder:
         }
         struct = object_type(fields, closed=closed)
         self._decode = msgspec.json.Decoder(struct).decode
-        self._getters = list(map(attrgetter, struct.__struct_fields__))
+        self._getters = list(map(_getter, struct.__struct_fields__))
 
     def decode(self, values: Sequence[Any]) -> Decoded:
         try:
@@ -81,9 +80,9 @@ class Decoder:
 
     def _columns(self, records: list[Any]) -> list[pl.Series]:
         return [
-            _json_column(name, list(map(bytes, map(getter, records))))
+            _json_column(name, list(map(bytes, getter(records))))
             if name in self._as_json
-            else _column(name, list(map(getter, records)), dtype)
+            else _column(name, getter(records), dtype)
             for (name, dtype), getter in zip(self.schema.items(), self._getters, strict=True)
         ]
 
@@ -110,6 +109,11 @@ def is_field_name(name: str) -> bool:
     return not any(letter in '"\\' or letter < " " for letter in name)
 
 
+def _getter(field: str) -> Callable[[list[Any]], Any]:
+    """Of a field that `object_type` has named. Written out, the look-up takes half of `attrgetter`'s time."""
+    return cast(Any, eval(f"lambda records: [record.{field} for record in records]"))  # type: ignore[no-any-return]
+
+
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
     if isinstance(dtype, pl.Datetime):  # one without a zone is in UTC
         values = [time and time.replace(tzinfo=time.tzinfo or UTC) for time in values]
@@ -117,7 +121,16 @@ def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
         if not times.to_physical().is_between(FIRST_TIME, LAST_TIME).all():
             raise ValueError(f"{name} is not a time in the years 1 to 9999")
         return times.cast(dtype).alias(name)
+    if values and _has_lists(dtype):  # Polars would make a Series of each, at many times the cost
+        text = pl.Series([msgspec.json.encode(values)]).cast(pl.String)
+        return cast(pl.Series, text.str.json_decode(pl.List(dtype))[0]).alias(name)
     return pl.Series(name, values, dtype)
+
+
+def _has_lists(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_has_lists(field.dtype) for field in dtype.fields)
+    return isinstance(dtype, pl.List)
 
 
 def _json_column(name: str, values: list[bytes]) -> pl.Series:

@@ -336,3 +336,20 @@ def test_an_epoch_of_many_pieces_gives_what_small_epochs_give(users):
         written = testing.run(job, {"in": [*records[:6000], "[", *records[6000:]]}, epoch=epoch)
         assert written["out"] == wanted.to_dicts()
         assert [letter["position"] for letter in written["j.dead"]] == [6000]
+
+
+@pytest.mark.parametrize("time", [None, "n"])
+def test_a_failure_deep_in_an_epoch_names_its_own_record(time):
+    def invert(row, state):
+        return {"n": row["n"], "tags": row["tags"]} if 1 / (row["n"] - 9000) > 0.4 else None
+
+    def run(on_error):
+        job, schema = Job("j", on_error=on_error), {"n": pl.Int64, "user": pl.Int8, "tags": pl.List(pl.Int64)}
+        job.source("in", schema=schema, time=time).key_by("user").process(invert).sink("out")
+        return testing.run(job, {"in": [{"n": n, "user": n % 3, "tags": [n]} for n in range(10_000)]})
+
+    with pytest.raises(JobFailed, match="position 9000:"):
+        run("stop")
+    written = run("dead_letter")
+    assert written["out"] == [{"n": n, "tags": [n]} for n in (9001, 9002)]
+    assert [letter["position"] for letter in written["j.dead"]] == [9000]

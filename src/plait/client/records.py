@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, count, islice, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -33,6 +34,7 @@ OWN_COLUMNS = frozenset(
         "_misfit",
     ]
 )
+_value = attrgetter("value")
 
 
 def column_name(field: str) -> str:
@@ -82,7 +84,7 @@ class Batch:
     def values(self) -> list[bytes | None]:
         values: list[bytes | None] = []
         for part in self._parts:
-            values += _uniform_values(part) or [record.value for record in _raw(part)]
+            values += _uniform_values(part) or map(_value, _raw(part))
         return values
 
     @cached_property

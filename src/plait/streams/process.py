@@ -1,6 +1,7 @@
 """A worker's process, as `plait run` starts it. Its input has its orders, and ends when it should."""
 
 import atexit
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Python drops its handlers as it ends
     threading.Thread(target=watch, daemon=True).start()
+    gc.freeze()  # or else an epoch with many keys or lists has every imported module searched many times
     try:
         work(data, lambda: bool(stopping))
     except plait.Error:

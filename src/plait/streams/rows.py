@@ -36,7 +36,6 @@ Row = dict[str, Any]
 Refuse = Callable[[Frame, Exception], None]  # is given a row that is left out, and why
 FAILURES = (Exception, PanicException)
 SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
-_ALWAYS_CONVERT = (pl.String, pl.Binary, pl.Boolean)
 
 
 def visible(frame: Frame) -> Frame:
@@ -75,10 +74,15 @@ def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
         text = text.str.len_bytes().cast(pl.String) + ":" + text + other
     if len(text) > ROWS_AT_ONCE and text.approx_n_unique() < len(text) // 4:  # type: ignore[operator]
         distinct = text.unique()
-        hashes = text.replace_strict(distinct, _hashes(distinct))
+        hashes = _hashes(distinct).gather(places(text, distinct))
     else:
         hashes = _hashes(text)
     return frame.hstack([text.alias(KEY), hashes.alias(HASH)])
+
+
+def places(texts: pl.Series, distinct: pl.Series) -> pl.Series:
+    """Where each text is among the distinct ones."""
+    return texts.cast(pl.Enum(distinct)).to_physical()
 
 
 def _hashes(texts: pl.Series) -> pl.Series:
@@ -86,11 +90,23 @@ def _hashes(texts: pl.Series) -> pl.Series:
 
 
 def items(column: pl.Series) -> Iterator[Any]:
+    return chain.from_iterable(_in_lists(column))
+
+
+def _in_lists(column: pl.Series) -> Iterable[list[Any]]:
     """Its values, made as they are needed. If any could fail to convert, all are made now."""
-    if len(column) <= ROWS_AT_ONCE or not (column.dtype.is_numeric() or column.dtype in _ALWAYS_CONVERT):
-        return iter(column.to_list())
-    starts = range(0, len(column), ROWS_AT_ONCE)
-    return chain.from_iterable(column.slice(at, ROWS_AT_ONCE).to_list() for at in starts)
+    if len(column) <= ROWS_AT_ONCE:
+        return [column.to_list()]
+    lists = (column.slice(at, ROWS_AT_ONCE).to_list() for at in range(0, len(column), ROWS_AT_ONCE))
+    return lists if _always_converts(column.dtype) else list(lists)
+
+
+def _always_converts(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return all(_always_converts(field.dtype) for field in dtype.fields)
+    if isinstance(dtype, pl.List):
+        return _always_converts(dtype.inner)
+    return dtype.is_numeric() or dtype in (pl.String, pl.Binary, pl.Boolean)
 
 
 def as_dicts(frame: Frame) -> Iterator[Row]:
@@ -98,7 +114,8 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
     frame = visible(frame)
     if (struct := _struct(tuple(frame.columns))) is None:
         return iter(frame.to_dicts())
-    return map(msgspec.structs.asdict, map(struct, *map(items, frame.get_columns())))
+    pieces = zip(*map(_in_lists, frame.get_columns()), strict=True)
+    return chain.from_iterable(map(msgspec.structs.asdict, map(struct, *columns)) for columns in pieces)
 
 
 def encode(frame: Frame) -> bytes:

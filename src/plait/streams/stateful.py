@@ -28,6 +28,7 @@ from plait.streams.rows import (
     integers,
     items,
     keyed,
+    places,
     stacked,
 )
 from plait.streams.state import Table
@@ -140,20 +141,21 @@ class Process(Operator):
         if not len(frame):
             return table, None
         holders, states = self._load_or_make(table, frame)
-        owners = frame[KEY].cast(pl.Enum(holders[KEY])).to_physical()  # each row's place among them
-        turns: Iterator[State] = map(states.__getitem__, items(owners))
+        owners = iter([states[place] for place in places(frame[KEY], holders[KEY]).to_list()])
+        # The row in hand is number `last - left()`. Counting them all would cost more than asking for some.
+        last, left = len(frame) - 1, owners.__length_hint__  # type: ignore[attr-defined]
         function, undoes, before = self._function, not out.stops, None
         made: list[Row] = []
         origins: list[int] = []
         timer_times: dict[int, int] = {}  # by the number of a row that a timer made
 
-        def in_time(turns: Iterator[State]) -> Iterator[State]:
+        def in_time() -> Iterator[State]:
             """Each row's state, brought up to the row's time."""
             marks: Iterable[int] = repeat(BEGINNING)
             if self._ttl or self._on_timer:
                 marks = items(frame[MARK].fill_null(frame[TIME]))  # a row without one came as time passed
             watermark = table.watermark
-            for number, state, time, mark in zip(count(), turns, items(frame[TIME]), marks):
+            for number, state, time, mark in zip(count(), owners, items(frame[TIME]), marks):
                 if state._timers or state._expiry <= mark:
                     for due, fired in self._pass_time(state, mark, frame, number, out):
                         timer_times[len(made)] = due
@@ -162,9 +164,8 @@ class Process(Operator):
                 state._time, state._passed = time, mark if mark > watermark else watermark
                 yield state
 
-        ttl, numbers = self._ttl, out.timed(range(len(frame)))
-        turns = in_time(turns) if self._timed else turns
-        for number, state, row in zip(numbers, turns, rows, strict=False):
+        ttl = self._ttl
+        for state, row in zip(out.timed(in_time() if self._timed else owners), rows, strict=False):
             if undoes:
                 before = self._snapshot(state)
             try:
@@ -172,14 +173,14 @@ class Process(Operator):
                     pass
                 elif type(result) is dict:
                     made.append(result if _is_fixed(state.value) else _detached(result))
-                    origins.append(number)
+                    origins.append(last - left())
                 else:
                     several = _own_rows(result)
                     made += several
-                    origins += [number] * len(several)
+                    origins += [last - left()] * len(several)
             except Exception as error:
                 self._restore(state, before)
-                out.fail(self._what, frame.slice(number, 1), error)
+                out.fail(self._what, frame.slice(last - left(), 1), error)
                 continue
             if ttl:
                 state._keep_for(ttl)
