@@ -162,3 +162,9 @@ def test_kafkas_fetch_needs_read_and_its_produce_needs_write(secured, admin):
         with Line(secured.address, secured.ca, secured.new_user(f"{action} topic:{topic}")) as line:
             assert line.fetch(topic, 0).error_code == line.fetch(f"{topic}.ordered", 0).error_code == fetched
             assert line.produce(topic, batch(b"y")).error_code == produced
+
+
+def test_one_who_may_write_nowhere_begins_no_transaction():
+    reader = Permit(User("user", {}, tuple(parse_grants("read", "topic:*"))))
+    with pytest.raises(Denied):
+        native.check(reader, STATE, m.Begin(1, 0, 1000))
