@@ -1,7 +1,7 @@
 """The front for Plait's own calls."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,14 @@ from plait.log.append import Outcome
 from plait.log.log import Log
 from plait.log.ordered_reads import REPLACED, OrderedReader
 from plait.log.state import NO_SERVER, Partition, Topic
-from plait.log.watchers import DECISIONS, EVERYTHING, LAYOUT
+from plait.log.watchers import LAYOUT
 from plait.machines.hosts import Hosts
 from plait.server.access import native as access
 from plait.server.access.gate import Gate
 from plait.server.access.permit import Permit
 from plait.server.backups import BackupFront
 from plait.server.connection import Connection
+from plait.server.pages import PAGE_ROOM_BYTES, Pages
 from plait.server.reports import Reports
 from plait.wire import backups as b
 from plait.wire import messages as m
@@ -29,11 +30,7 @@ from plait.wire import users as u
 from plait.wire.counts import GetCounts
 from plait.wire.topics import INTERNAL_PREFIX, Compaction, check_topic_name
 
-MAX_WAIT_MS = 60_000
 FIND_WAIT_SECONDS = 0.25
-CUT_OFF_CHECK_SECONDS = 2.0
-UNDECIDED_WAIT_SECONDS = 1.0
-PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 
 class NativeFront:
@@ -45,6 +42,7 @@ class NativeFront:
         self._hosts = hosts
         self._backups = backups
         self._state = log.state
+        self._pages = Pages(log)
         self._reports = Reports(log, address)
 
     def handle(self, connection: Connection, version: int, correlation: int, frame: memoryview) -> None:
@@ -103,21 +101,11 @@ class NativeFront:
             access.check(permit, state, request)
             match request:
                 case m.Read():
-                    await self._catch_up_with(request.cursor)
-                    deadline = asyncio.get_running_loop().time() + min(request.wait_ms, MAX_WAIT_MS) / 1000
-                    asked = (request.topics, request.cursor, request.starts)
-                    if not await self._wait_for_news(reader, request, deadline):
-                        reply(self._log.ordered.caught_up(request.cursor))
-                    elif not await self._send_page(
-                        connection, lambda: reader().page(*asked), reply, deadline
-                    ):
-                        reply(m.Page([], memoryview(b""), request.cursor))
+                    await self._pages.read(connection, reader, request, reply)
                 case m.CallMachine():
                     answer = await self._call_machine(connection, request)
-                    async with connection.room_to_reply(
-                        PAGE_ROOM_BYTES
-                    ):  # it takes memory only as it is encoded
-                        reply(answer)
+                    async with connection.room_to_reply(PAGE_ROOM_BYTES):
+                        reply(answer)  # it takes memory only as it is encoded
                 case b.HoldForBackup() | b.ReleaseBackup():
                     reply(await self._backups.change(request))
                 case b.GetStateForBackup() | b.ScanForBackup() | b.GetAvailableForBackup():
@@ -126,11 +114,7 @@ class NativeFront:
                 case GetCounts():
                     reply(connection.server_counts())
                 case m.RecordAt():
-                    await self._log.order.fresh()
-                    deadline = asyncio.get_running_loop().time() + UNDECIDED_WAIT_SECONDS
-                    at = request.position
-                    if not await self._send_page(connection, lambda: reader().record_at(at), reply, deadline):
-                        raise NotNow(f"position {at} is in an open transaction", "replicas")
+                    await self._pages.record_at(connection, reader, request.position, reply)
                 case _:
                     reply(await self._answer(permit, request))
         except Error as refusal:
@@ -151,39 +135,6 @@ class NativeFront:
         if waits_for_data:
             access.check_after_waiting(connection.permit(), request.name, service, call, answer)
         return answer
-
-    async def _send_page(
-        self,
-        connection: Connection,
-        read: Callable[[], Awaitable[m.Page | None]],
-        reply: Callable[[object], None],
-        deadline: float,
-    ) -> bool:
-        """Returns False if an open transaction is still in the way at the deadline."""
-        while True:
-            decided = self._state.last_decision_cut
-            async with connection.room_to_reply(PAGE_ROOM_BYTES):
-                if page := await read():
-                    reply(page)
-                    return True
-            if (seconds := deadline - asyncio.get_running_loop().time()) <= 0:
-                return False
-            if decided == self._state.last_decision_cut:
-                self._log.order.check_following()
-                await self._log.watchers.wait((DECISIONS,), min(seconds, CUT_OFF_CHECK_SECONDS))
-
-    async def _wait_for_news(
-        self, reader: Callable[[], OrderedReader], request: m.Read, deadline: float
-    ) -> bool:
-        loop = asyncio.get_running_loop()
-        while not reader().has_news(request.topics, request.cursor, request.starts):
-            if (seconds := deadline - loop.time()) <= 0 or request.cursor.end is not None:
-                return False
-            self._log.order.check_following()
-            await self._log.watchers.wait(
-                request.topics or (EVERYTHING,), min(seconds, CUT_OFF_CHECK_SECONDS)
-            )
-        return True
 
     async def _answer(self, permit: Permit, request: m.Call[Any]) -> object:
         log, state, reports = self._log, self._state, self._reports
@@ -221,7 +172,7 @@ class NativeFront:
         await log.order.fresh()
         match request:
             case m.Seek():
-                return await self._seek(permit.reader(log.ordered), request)
+                return await self._pages.seek(permit.reader(log.ordered), request)
             case m.ListMachines():
                 machines = (t.name.removeprefix(INTERNAL_PREFIX) for t in state.topics.values() if t.internal)
                 return sorted(name for name in machines if access.may_reach(permit, name))
@@ -300,34 +251,7 @@ class NativeFront:
         problem = log.order.why_homeless(partition) if (partition := homeless()) else None
         return m.Topics([self._reports.route(topic)], state.head.tail, state.layout, problem)
 
-    async def _catch_up_with(self, cursor: m.Cursor) -> None:
-        """The reader may come from a server that was further on."""
-        state = self._state
-        if (
-            cursor.log_id != state.cluster_id
-            or cursor.as_of > state.head.cut
-            or (cursor.end or 0) > state.head.tail
-        ):
-            await self._log.order.fresh()
-
     async def _check_reached(self, position: int) -> None:
         await self._log.order.fresh()
         if position > self._state.head.tail:
             raise Corrupt(REPLACED)
-
-    async def _seek(self, ordered: OrderedReader, request: m.Seek) -> m.Cursor:
-        state = self._state
-        for name in request.topics:
-            check_topic_name(name)
-            if not request.follow:  # a subscription may wait for its topic; a read of none is a mistake
-                state.topic(name)
-        end = None if request.follow else state.head.tail
-        as_of = state.head.cut
-        position = request.position or 0
-        if request.time_ms is not None:
-            position = await ordered.position_at_time(request.topics, request.time_ms)
-        elif request.starts is not None:
-            position = await ordered.position_at_offsets(request.starts, skip_removed=request.skip_removed)
-        elif request.position is not None and not request.skip_removed:
-            as_of = 0
-        return m.Cursor(state.cluster_id, position, end, as_of)
