@@ -57,6 +57,13 @@ def test_shards_and_status(cli, server):
     assert b"accepted" in cli("status")
 
 
+def test_a_clients_names_reach_the_terminal_as_text(cli, log):
+    log.create_topic("t")
+    log.reset_group(name := "é\x1b[2J\nforged", "t", to=0)
+    for shown in (cli("group", "list"), cli("group", "describe", name)):
+        assert "é\\x1b[2J\\nforged" in shown.decode()
+
+
 def test_an_unreachable_server(shell):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

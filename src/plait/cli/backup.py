@@ -1,7 +1,6 @@
 """`plait backup` and `plait restore`."""
 
 import asyncio
-import os
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
@@ -189,7 +188,6 @@ def restore(
 
 
 def _open(url: str, *, create: bool = False) -> Bucket:
-    os.umask(0o077)  # a backup holds every record, and the users' verifiers
     if url and "://" not in url and not (create or expanded(url).is_dir()):
         raise NotFound(f"there is no folder {url}")
     with misuse_if_invalid():

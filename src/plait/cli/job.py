@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 
 import plait
 from plait.cli.options import Json, Server, connect, misuse_if_invalid
-from plait.cli.output import print_fields, print_json, print_table, say
+from plait.cli.output import print_fields, print_json, print_table, printable, say
 from plait.cli.units import counted, show_size
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
             ((w.id, w.host, w.pid, _groups(w.primary), _groups(w.standby)) for w in job.workers),
         )
     if job.failure:
-        print(f"\n{job.failure}")
+        print("", *map(printable, job.failure.split("\n")), sep="\n")
 
 
 @app.command(sort_key=2)

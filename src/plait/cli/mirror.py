@@ -16,7 +16,7 @@ from plait.cli.failures import Misuse, describe
 from plait.cli.mirroring import marks
 from plait.cli.mirroring.brokers import Brokers, Login
 from plait.cli.mirroring.copying import Mirror, Task
-from plait.cli.options import CONNECT_TIMEOUT_SECONDS, Flag, Json, Server
+from plait.cli.options import CONNECT_TIMEOUT_SECONDS, Flag, Json, Server, misuse_if_invalid
 from plait.cli.output import print_json, say
 from plait.cli.progress import Progress
 from plait.cli.units import counted
@@ -63,12 +63,10 @@ def mirror(
         sasl_user: Who logs in.
         sasl_password_file: Holds the password; by default it is $PLAIT_MIRROR_PASSWORD.
     """
-    try:
+    with misuse_if_invalid():
         seeds, servers = parse_servers(source), parse_servers(server)
         for topic in topics:
             check_topic_name(topic)
-    except plait.Invalid as error:
-        raise Misuse(str(error)) from None
     if marks.TOPIC in topics:
         raise Misuse(f"{marks.TOPIC!r} cannot be copied: it is where mirrors keep their progress")
     if key := tls_key or tls_cert:

@@ -23,10 +23,16 @@ def write(data: bytes) -> None:
         stdout.write(data)
 
 
+def printable(value: object) -> str:
+    """Any client may name a group or itself, and must not thereby steer an operator's terminal."""
+    text = str(value)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def print_fields(fields: dict[str, object]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
-        print(f"{name:{width}}  {value}")
+        print(f"{name:{width}}  {printable(value)}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -36,7 +42,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     table = Table(*map(str.upper, headings), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=TABLE_COLUMNS)
     with console.capture() as captured:  # rich would exit by itself on a closed pipe
         console.print(table)
