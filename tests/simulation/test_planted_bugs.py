@@ -88,7 +88,7 @@ def no_compare_and_swap():
 
 
 def no_producers_handed_over():
-    return patch.object(producers, "with_latest", lambda state, end, count: replace(end, producers={}))
+    return patch.object(producers, "to_hand_over", lambda state, end: replace(end, producers={}))
 
 
 def no_fresh_read():
