@@ -40,15 +40,15 @@ class Cluster:
             self.add()
         await self.until_whole()
 
-    def add(self) -> Server:
+    def add(self, zone: str = "") -> Server:
         server = self._world.add_server(self.limits)
-        self.enlist(server)
+        self.enlist(server, zone)
         return server
 
-    def enlist(self, server: Server) -> None:
+    def enlist(self, server: Server, zone: str = "") -> None:
         """From its next start on."""
         connect = partial(EtcdConnection, self._world.etcd, server.host.name)
-        zone = f"zone-{self._random.randrange(self._zones)}"
+        zone = zone or f"zone-{self._random.randrange(self._zones)}"
         server.configure(cluster=ClusterSettings(connect, self.replicas, zone))
 
     def is_up(self, server: Server) -> bool:

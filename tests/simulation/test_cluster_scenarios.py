@@ -163,3 +163,15 @@ def test_large_cuts_leave_etcd_long_before_there_are_many():
         assert largest < 1.5 * PRUNE_BYTES
 
     play(script, prune_cuts=10_000)
+
+
+def test_what_was_written_in_one_zone_is_copied_once_to_another_that_comes():
+    async def script(world, cluster, client):
+        await client.append(KEPT)
+        others = [cluster.add("other") for _ in range(2)]
+        [value] = world.history.writes
+        await eventually(lambda: any(s.has_stored(value) for s in others), "both copies stay in one zone")
+        await asyncio.sleep(10)
+        assert sum(server.has_stored(value) for server in others) == 1
+
+    play(script, servers=2)

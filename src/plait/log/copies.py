@@ -37,8 +37,14 @@ def copiers(state: State, shard: Shard, lost_before_ms: int) -> list[int]:
     sound = [s for s in holders if s.role == "active" and (s.up or s.down_ms > lost_before_ms)]
     zones = {server.zone for server in sound}
     others = [s for s in state.members() if s.up and s.role == "active" and s not in holders]
-    others.sort(key=lambda server: (server.zone in zones, (server.id + shard.id) % len(state.servers)))
-    return [server.id for server in others[: max(0, state.replicas - len(sound))]]
+    others.sort(key=lambda server: (server.id + shard.id) % len(state.servers))
+    chosen = []
+    for server in others:  # even beyond full strength: it may have been written while a zone was down
+        if server.zone not in zones and len(zones) < state.replicas:
+            zones.add(server.zone)
+            chosen.append(server.id)
+    rest = [server.id for server in others if server.id not in chosen]
+    return chosen + rest[: max(0, state.replicas - len(sound) - len(chosen))]
 
 
 class Copies:
