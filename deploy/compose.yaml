@@ -22,6 +22,7 @@ services:
 
   server:
     <<: *plait
+    hostname: server  # with a new name for each container, it would take its disk for a snapshot
     depends_on:
       init: { condition: service_completed_successfully }
     environment:

@@ -85,6 +85,9 @@ class SimulatedDisk:
     def identity(self) -> int:
         return self.drive.identity
 
+    def whereabouts(self) -> str:
+        return self.drive.whereabouts
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         loop, random = asyncio.get_running_loop(), self.drive.random
         done = loop.create_future()

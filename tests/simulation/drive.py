@@ -55,6 +55,7 @@ class Drive:
         self.latency_seconds = random.choice([0.0001, 0.002, 0.01])
         self.capacity_bytes = capacity_bytes
         self.identity = 1
+        self.whereabouts = "here"
         self.files: dict[str, Inode] = {}
         self._foreign_bytes = 0
         self._synced_files: dict[str, Inode] = {}

@@ -6,7 +6,7 @@ import pytest
 
 from plait.errors import Unavailable
 from plait.log.archive import Wanted
-from plait.storage.cold.folder import Folder, first_folder, read_claim
+from plait.storage.cold.folder import Folder, first_folder, keep_key, read_claim
 from tests.simulation import cold, topics
 from tests.simulation.bucket import BucketConnection
 from tests.simulation.disk import SimulatedDisk
@@ -226,6 +226,28 @@ def test_the_folder_of_a_removed_server_is_outbid_and_outlasts_the_grace():
         await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
 
     play(script, cold_after_ms=0, cold_grace_seconds=30)
+
+
+def test_a_cluster_that_may_be_a_snapshot_leaves_the_folder_of_a_removed_server_until_it_is_told():
+    async def script(world, cluster, client):
+        await append_and_move(world, client)
+        await eventually(cluster.is_at_full_strength, "a shard stays short")
+        server = next(server for server in world.servers if stubs(server))
+        folder = first_folder(server.log.state.owner)
+        server.crash(power=True)
+        world.retire(server)
+        world.servers[0].drive.whereabouts = "elsewhere"
+        await world.servers[0].restart()
+        await asyncio.sleep(5)
+        held = world.bucket.under(folder)
+        await Operations(world, cluster, client).remove(server)
+        await asyncio.sleep(30)
+        assert held and held == world.bucket.under(folder)
+        mark = keep_key(first_folder(world.servers[0].log.state.owner))
+        await BucketConnection(world.bucket, "operator").delete([mark])
+        await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
+
+    play(script, cold_after_ms=0, cold_grace_seconds=1, cold_survey_seconds=5)
 
 
 def test_compaction_removes_cold_records_from_every_copy():

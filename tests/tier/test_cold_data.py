@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import socket
 import time
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -290,6 +291,36 @@ def test_a_snapshot_that_starts_first_leaves_the_original_its_data(tmp_path, mon
         assert values_of(log) == values
         wait_until(lambda: len(list(bucket.glob("cold/*/parts"))) == 2 and not log.status().problems)
     shutil.rmtree(bucket.joinpath(*next(iter(before)).split("/")[:2]))
+    with serving(original, bucket) as (log, _):
+        assert values_of(log) == values
+
+
+def test_a_snapshot_on_another_host_deletes_nothing_that_it_found_until_it_is_told(tmp_path, monkeypatch):
+    original, snapshot, bucket = tmp_path / "original", tmp_path / "snapshot", tmp_path / "bucket"
+    monkeypatch.setattr(LocalDisk, "identity", lambda disk: 1)
+    with serving(original, bucket) as (log, _):
+        values = fill(log, original)
+    shutil.copytree(original, snapshot)
+    before = parts(bucket).keys()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
+        with serving(snapshot, bucket) as (log, _):
+            assert not log.status().problems
+        with serving(snapshot, bucket) as (log, _):  # the grace is over at once
+            log.delete_topic("t")
+            [problem] = wait_until(lambda: log.status().problems)
+            fill(log, snapshot, "own")
+            log.delete_topic("own")
+            wait_until(lambda: parts(bucket).keys() <= before)
+    [mark] = bucket.glob("cold/*/keep/*")
+    assert problem.message.endswith(str(mark))
+    with serving(original, bucket) as (log, _):
+        assert values_of(log) == values
+        wait_until(lambda: len(list(bucket.glob("cold/*/parts"))) == 2 and not log.status().problems)
+    with serving(snapshot, bucket, cold_survey_seconds=0) as (log, _):
+        wait_until(lambda: log.status().problems)
+        mark.unlink()
+        wait_until(lambda: not (before & parts(bucket).keys() or log.status().problems))
     with serving(original, bucket) as (log, _):
         assert values_of(log) == values
 

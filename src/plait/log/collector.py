@@ -2,6 +2,7 @@
 
 A server cannot tell whether it has started from its own disk or from a snapshot, whose original needs the
 same parts. So those that it finds at its start outlast a grace period, in which the other can fetch them.
+While the folder is marked to be kept, they stay for good.
 """
 
 import asyncio
@@ -36,6 +37,7 @@ class Collector:
         self._troubled = False
         self._inherited: set[int] = set()  # the segments that were in the folder at the start
         self._grace_ends_at = 0.0
+        self._kept = False  # as of the last survey
 
     async def run(self) -> None:
         tier = self._tier
@@ -84,6 +86,7 @@ class Collector:
         async for found in tier.bucket.list(parts_folder(folder)):
             if number := cold_number(found.key.split("/")[-2]):
                 sizes[number] += found.size
+        self._kept = await tier.folder.is_kept(folder)
         tier.stored.update(sizes)
         if not tier.surveyed:
             self._inherited.update(sizes)
@@ -111,6 +114,9 @@ class Collector:
         tier, disk = self._tier, self._local.holdings.main.disk
         # Once it is no longer being written, a segment either has its stub or never will.
         orphans = tier.stored - tier.writing - {segment.cold for _, segment in self._cold()}
+        kept = orphans & self._inherited if self._kept else set()
+        tier.keeps_removed = bool(kept)
+        orphans -= kept
         noted, now_ms = tier.folder.spared, self._local.runtime.now_ms()
         waiting = {number for number, until_ms in noted.items() if until_ms > now_ms}
         if orphans - waiting:
@@ -142,6 +148,9 @@ class Collector:
     async def _clear(self, folder: str) -> None:
         """If this cluster is a snapshot of another, the folder's server may be alive and well in that."""
         tier, now_ms = self._tier, self._local.runtime.now_ms()
+        for server in list(self._state.servers.values()):
+            if await tier.folder.is_kept(first_folder(server.token)):
+                return
         grace_ms = round(1000 * self._local.limits.cold_grace_seconds)
         if await tier.folder.give_notice(folder, now_ms + grace_ms) <= now_ms:
             await self._delete(folder)

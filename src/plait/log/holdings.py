@@ -15,6 +15,7 @@ from plait.log.state import Partition, State
 from plait.runtime.bucket import BucketError
 from plait.storage.annex import Annex, annexed_shards
 from plait.storage.batches import Batches
+from plait.storage.cold.folder import keep_key
 from plait.storage.cold.tier import Tier
 from plait.storage.index import Entry, OpenIndex, pack_row
 from plait.storage.limits import Limits
@@ -113,6 +114,11 @@ class Holdings:
             f"it still needs {tier.bucket}/{folder}, which a copy of its data directory may delete"
             for folder in sorted({pointer.folder for pointer in pointers} - {tier.folder.name})
         ]
+        if tier.keeps_removed:
+            problems.append(
+                "its disk has changed host or mount point and may be a snapshot, so removed records stay in"
+                f" the bucket; if no original needs them, delete {tier.bucket}/{keep_key(tier.folder.name)}"
+            )
         return q.Inspection(stored, free, damage, sum(pointer.size for pointer in pointers), problems)
 
     async def _find(self, partition: Partition, query: q.FindTime | q.FindStart | q.FindPosition) -> object:

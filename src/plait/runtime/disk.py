@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import socket
 import sys
 import threading
 import time
@@ -151,6 +152,10 @@ class LocalDisk:
 
     def identity(self) -> int:
         return os.fstat(self._directory).st_ino
+
+    def whereabouts(self) -> str:
+        path = self._path.resolve()
+        return f"{socket.gethostname()}:{next(filter(os.path.ismount, [path, *path.parents]))}"
 
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         if brief and self._brief_job_seconds < FAST_JOB_SECONDS:

@@ -74,6 +74,9 @@ class Disk(Protocol):
     def identity(self) -> int:
         """A number that the directory keeps when it is renamed, and that a copy is unlikely to have."""
 
+    def whereabouts(self) -> str:
+        """The host and the mount point. A snapshot of the disk keeps `identity`, but seldom these."""
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         """Run a job that makes the blocking calls above, without holding up the event loop.
 

@@ -73,6 +73,9 @@ class Annex:
     def identity(self) -> int:
         return self._disk.identity()
 
+    def whereabouts(self) -> str:
+        return self._disk.whereabouts()
+
     async def run(self, job: Callable[[], T], *, brief: bool = False) -> T:
         return await self._disk.run(job, brief=brief)
 

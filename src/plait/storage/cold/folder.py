@@ -3,12 +3,14 @@
 Two servers never choose one folder, but a data directory may have been copied. So a directory that is not
 where it was gives up its folder, and takes a new one. A copy of the whole disk is found out too: each use
 renews the claim under a higher number, and whoever meets one that it did not make gives up the folder.
-That may be the original, so the collector gives it time to fetch its parts.
+That may be the original, so the collector gives it time to fetch its parts. A disk that turns up in
+another place may well be a snapshot, so it marks the folder, and then that time has no end.
 """
 
 import asyncio
 import logging
 import re
+import zlib
 from contextlib import closing
 from functools import partial
 
@@ -24,6 +26,7 @@ from plait.storage.journal import running_out_of_space
 CLAIM_NAME = "bucket"
 _CLAIM_KEY = re.compile(r".*/claims/(\d+)-([0-9a-f]{16})")
 _NOTICE = 0  # as a token. The number beside it is a time, which exceeds any count of renewals.
+_EMPTY = encode_file(Kind.CLAIM, 0, [((), b"")])
 
 logger = logging.getLogger("plait")
 
@@ -38,10 +41,16 @@ class Claim(msgspec.Struct, frozen=True):
     token: int
     site: int = 0  # the bucket's
     spared: dict[int, int] = {}  # segments that have no stub, by number, and until when their parts stay
+    whereabouts: int = 0  # a checksum of the disk's
 
 
 def first_folder(owner: int) -> str:
     return f"cold/{owner:016x}"
+
+
+def keep_key(folder: str) -> str:
+    """Only an operator deletes this mark, since nobody else can know that no original needs the folder."""
+    return f"{folder}/keep/mark"
 
 
 def read_claim(disk: Disk) -> Claim | None:
@@ -64,6 +73,7 @@ class Folder:
         self._random = random = runtime.random
         self._first = first_folder(owner)
         self._renewing = asyncio.Lock()
+        self._whereabouts = zlib.crc32(disk.whereabouts().encode(errors="surrogateescape")) + 1
         self._claim = claim or Claim("", disk.identity(), self._first, 0, random.getrandbits(64))
         self._claim = replace(self._claim, bucket=str(bucket), site=bucket.site)
         if self._claim.directory != disk.identity():
@@ -97,6 +107,10 @@ class Folder:
             await self._put(folder, until_ms, _NOTICE)
         return min([until_ms, *ends]) if claims else 0
 
+    async def is_kept(self, folder: str) -> bool:
+        # Not by `get`: S3 tells of a missing key only to those who may list the whole bucket.
+        return bool([found async for found in self._bucket.list(keep_key(folder).rpartition("/")[0])])
+
     async def claims(self, folder: str | None = None) -> dict[str, tuple[int, int]]:
         keys = [found.key async for found in self._bucket.list(f"{folder or self.name}/claims")]
         return {key: (int(match[1]), int(match[2], 16)) for key in keys if (match := _CLAIM_KEY.match(key))}
@@ -105,6 +119,9 @@ class Folder:
         claim, seen = self._claim, await self.claims()
         if self._is_contested(seen):
             return False
+        if claim.whereabouts not in (0, self._whereabouts):
+            await self._bucket.put(keep_key(self.name), _EMPTY)
+        claim = replace(claim, whereabouts=self._whereabouts)
         if (claim.number, claim.token) in seen.values():  # if not, its last attempt may still arrive
             claim = replace(claim, number=claim.number + 1, token=self._random.getrandbits(64))
         with running_out_of_space():
@@ -119,7 +136,7 @@ class Folder:
 
     async def _put(self, folder: str, number: int, token: int) -> str:
         key = f"{folder}/claims/{number}-{token:016x}"
-        await self._bucket.put(key, encode_file(Kind.CLAIM, 0, [((), b"")]))
+        await self._bucket.put(key, _EMPTY)
         return key
 
     def _is_contested(self, seen: dict[str, tuple[int, int]]) -> bool:

@@ -43,6 +43,7 @@ class Tier:
         self.writing: set[int] = set()
         self.stored: set[int] = set()  # all that may have objects
         self.surveyed = False  # the folder has been claimed, and holds what it should
+        self.keeps_removed = False  # parts stay for the sake of an original, until an operator lets them go
         self.write_trouble: str | None = None
 
     @property
