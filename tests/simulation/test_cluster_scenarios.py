@@ -11,6 +11,7 @@ from plait.errors import Conflict, NotNow
 from plait.log.queries import Inspect
 from plait.ordering.box import Box
 from plait.ordering.changes import Join, TakeOver
+from plait.server.server import serve
 from tests.simulation import topics
 from tests.simulation.client import Client
 from tests.simulation.cluster_scenario import after_healing
@@ -107,6 +108,32 @@ def test_a_server_is_not_taken_for_a_copy_when_its_last_run_joins_late():
         await after_healing(world, cluster, client)
 
     play(script)
+
+
+@pytest.mark.parametrize("prune_cuts", [1, 1000])
+def test_a_start_after_a_removal_is_refused_whether_cuts_or_a_snapshot_tell_of_it(prune_cuts):
+    ends = []
+
+    async def noting_its_end(*arguments):
+        try:
+            await serve(*arguments)
+        except Conflict as end:
+            ends.append(type(end))
+            raise
+
+    async def script(world, cluster, client):
+        await eventually(cluster.is_at_full_strength, "a shard stays short")
+        server = world.servers[0]
+        number, server.dismissed, server.down_until = server.log.state.me, True, world.now + 30
+        server.crash()
+        await insist(lambda: client.log.remove_server(number), Conflict)
+        for _ in range(20):
+            await client.append(topics.KEPT[0])
+        await eventually(lambda: ends, "it goes on", 60)
+        assert ends == [Conflict]  # Removed would have it exit with status 0
+
+    with patch("tests.simulation.server.serve", noting_its_end):
+        play(script, prune_cuts=prune_cuts)
 
 
 def test_a_removed_server_does_not_become_the_sequencer():

@@ -119,7 +119,12 @@ class Member:
 
     async def _take_part(self) -> None:
         self._peers.follow_state()
-        join = await self._joining.prepare(self._follower, await self._address)
+        try:
+            join = await self._joining.prepare(self._follower, await self._address)
+        except (
+            Removed
+        ) as removal:  # as a snapshot tells. This is a start that is refused, not an orderly end.
+            raise Conflict(str(removal)) from None
         self._prepared = True
         async with asyncio.TaskGroup() as tasks:
             for work in (self._follower.run, self._sequencing.run, self._sequencing.prune):
