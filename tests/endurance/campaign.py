@@ -54,6 +54,7 @@ async def run(folder: Path, seed: int, seconds: float) -> History:
             with _noting(stage, "the deletion"):
                 await _delete_everything(stage)
         await _verify(stage, disks)
+    disks.unmount()  # or the folder could not be removed
     return history
 
 

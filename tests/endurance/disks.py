@@ -49,6 +49,9 @@ class Disks:
         for server in self._mounts:
             shutil.copytree(self.data(server), self._folder / f"{server.host}.kept")
 
+    def unmount(self) -> None:
+        subprocess.run(["umount", "-n", *self._mounts.values()], check=True)
+
 
 def flip_a_bit(path: Path, random: Random) -> int:
     """Returns where. It spares the zeros that a journal has set aside, and what may be a torn write."""

@@ -60,6 +60,8 @@ class Harm:
         stage.draining = 1
         await self.spell()
         await stage.until("the drain to end", drained)
+        # One that is removed while it starts is refused, with status 1.
+        await stage.until("the drained server to join", victim.has_joined)
         await stage.until("the removal", partial(done, admin.remove_server))
         await stage.until("the removed server to exit", victim.has_left)
         stage.draining = 0

@@ -32,6 +32,10 @@ class Node:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    async def has_joined(self) -> bool:
+        """Whether it has since its last start."""
+        return b"joined the cluster" in self.output.read_bytes()[self._output_at_start :]
+
     async def has_left(self) -> bool:
         """Whether it has ended by itself with status 0, as a removed server does."""
         if self._process and self._process.poll() == 0:
