@@ -3,20 +3,30 @@
 import platform
 import sys
 
+import psutil
 import pytest
 
 import plait
-from tests.servers import Server
+from tests.servers import Server, wait_until
 
-LISTING_HEAPS = (
-    "import atexit, ctypes, plait.cli; atexit.register(ctypes.CDLL(None).malloc_stats); plait.cli.main()"
-)
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+
+WATCHED = """
+import atexit, ctypes, plait.cli, plait.runtime.heap
+plait.runtime.heap.TRIM_SECONDS = 0.2
+atexit.register(ctypes.CDLL(None).malloc_stats)
+plait.cli.main()
+"""
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has a heap for each thread")
-def test_the_threads_of_a_server_share_one_heap(tmp_path):
-    with Server(tmp_path, "--http", "off", command=[sys.executable, "-c", LISTING_HEAPS]) as server:
+def test_a_server_has_one_heap_and_gives_back_what_a_burst_took(tmp_path):
+    with Server(tmp_path, "--http", "off", command=[sys.executable, "-c", WATCHED]) as server:
+        process = psutil.Process(server.process.pid)
         with plait.connect(server.address) as log:
-            log.append("t", bytes(500_000))
+            log.append("t", b"")
+            before = process.memory_info().rss
+            log.append_many("t", [bytes(4 << 20)] * 10)
+            assert len(list(log.read("t"))) == 11
+        wait_until(lambda: process.memory_info().rss < before + (5 << 20), 10)
         assert server.stop() == 0
     assert server.output().count("Arena ") == 1

@@ -32,3 +32,16 @@ def test_the_indexes_of_rewritten_segments_and_of_spent_copies_leave_the_cache()
         assert not any(map(stale_indexes, world.servers))
 
     play(script, servers=4, copy_after_seconds=0.3, index_cache_bytes=1 << 30)
+
+
+def test_the_sequencer_forgets_the_falls_of_runs_that_have_ended():
+    async def script(world, cluster, client):
+        await eventually(cluster.is_at_full_strength, "a shard stays short")
+        sequencer, other = sorted(world.servers, key=lambda s: s.log.state.me != s.log.state.sequencer)[:2]
+        for _ in range(6):
+            other.crash()
+            await asyncio.sleep(3)
+        planner = sequencer.log.order._sequencing._planner
+        assert 0 < len(planner._falls.keys() | planner._unfit_at.keys()) <= 3
+
+    play(script)

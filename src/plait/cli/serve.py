@@ -1,8 +1,6 @@
 """`plait serve`."""
 
-import ctypes
 import logging
-import platform
 import resource
 import socket
 from contextlib import suppress
@@ -18,13 +16,13 @@ from plait.cli.logs import log_to_stderr
 from plait.dashboard.service import HttpService
 from plait.errors import Error, Removed, Unavailable
 from plait.log.log import Log
+from plait.runtime.heap import keep_heap_small
 from plait.server.local import check_exposure, run_server
 from plait.server.settings import Settings
 from plait.wire.address import Address
 
 # The second is the most that macOS grants, whatever its hard limit says.
 WANTED_OPEN_FILES = (1 << 20, 10_240)
-_M_ARENA_MAX = -8  # in glibc's malloc.h
 
 logger = logging.getLogger("plait")
 
@@ -46,7 +44,7 @@ def serve(
             raise Misuse(str(stray))
         logger.warning("%s", stray)
     _raise_open_files_limit()
-    _share_one_heap()
+    keep_heap_small()
     try:
         _serve(chosen.data_directory(), chosen.settings(), chosen)
     except Error as failure:
@@ -91,12 +89,6 @@ def _open_http(chosen: Config, settings: Settings) -> HttpService | None:
             raise
         logger.info("no dashboard or metrics until --http names a free port (%s)", error)
         return None
-
-
-def _share_one_heap() -> None:
-    """glibc gives each thread a heap of its own, and each would come to keep what the largest job took."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _raise_open_files_limit() -> None:

@@ -69,6 +69,7 @@ class Planner:
             if known is None and server.id not in suspects:
                 continue
             if server.id not in fit:
+                self._forget_ended_runs()
                 self._unfit_at[server.incarnation] = now
                 if server.up:
                     plan.append(changes.MarkDown(server.id))
@@ -114,6 +115,12 @@ class Planner:
         elif now - fell_at > wait:  # or else this is the same fall, planned again
             wait = min(2 * wait, MAX_STEADY_SECONDS)
         self._falls[server.incarnation] = (now, wait)
+
+    def _forget_ended_runs(self) -> None:
+        running = {server.incarnation for server in self._state.members()}
+        for run in self._unfit_at.keys() - running:
+            del self._unfit_at[run]
+            self._falls.pop(run, None)
 
     def _may_unstall(self, shard: Shard, now: float) -> bool:
         """A new shard cures a dead link but not a slow disk, so it is not tried again at once."""
