@@ -3,7 +3,8 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from plait.wire.messages import Stored
 
 # The position of the record in slot 0, were they all together; and what their positions know.
 _Place = tuple[int, dict[str, int]]
+_Piece = tuple[int, dict[str, int], Sequence[int]]  # the same for some of the slots, which ascend
 
 
 class Position(int):
@@ -46,12 +48,15 @@ class Group:
         self.home = home
         self.sent = sent
         self.place: _Place | None = None  # once all were stored in one piece, which is the usual case
-        self._outcomes: dict[int, _Place | Exception] = {}  # or else, by slot
+        self._outcomes: dict[int, _Piece | Exception] = {}  # or else, by slot
         self.waiters: dict[int, Completion | asyncio.Future[None]] = {}
         self.told: set[int] = set()
 
     def outcome(self, slot: int) -> _Place | Exception | None:
-        return self.place or self._outcomes.get(slot)
+        if not isinstance(found := self._outcomes.get(slot), tuple):
+            return self.place or found
+        first, known, slots = found
+        return first + bisect_left(slots, slot) - slot, known
 
     def completion(self, slot: int) -> Completion:
         """From any thread."""
@@ -71,7 +76,7 @@ class Group:
         if isinstance(piece.slots, range):
             self.place = (first, known)
         else:
-            self._outcomes.update({slot: (at - slot, known) for at, slot in enumerate(piece.slots, first)})
+            self._outcomes.update(dict.fromkeys(piece.slots, (first, known, piece.slots)))
         self._wake(piece)
 
     def fail(self, piece: Slice, error: Exception) -> None:

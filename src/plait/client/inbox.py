@@ -25,6 +25,7 @@ from plait.wire.records import RECORD_OVERHEAD_BYTES
 MAX_BUFFERED_BYTES = 8 << 20
 GATHER_BYTES = 64 << 10
 MAX_OPEN_SLICES = 256
+BACKLOG_SLICES = 10  # behind a backlog, slices grow to this share of it, so that keys split them less finely
 
 _Name = str | tuple[str, int]
 
@@ -36,9 +37,9 @@ class _Gather:
     record therefore knows that the copy will have it.
     """
 
-    __slots__ = ("first_size", "group", "keys", "piece", "room", "thread", "values")
+    __slots__ = ("first_size", "group", "keys", "limit", "piece", "room", "thread", "values")
 
-    def __init__(self, piece: Slice) -> None:
+    def __init__(self, piece: Slice, limit: int) -> None:
         assert isinstance(piece.owner, Group)
         self.piece = piece
         self.group = piece.owner
@@ -46,7 +47,8 @@ class _Gather:
         self.values = piece.values[:]
         self.keys = piece.keys and piece.keys[:]
         self.first_size = piece.size
-        self.room = GATHER_BYTES - piece.size
+        self.limit = limit
+        self.room = limit - piece.size
 
 
 class Inbox:
@@ -149,7 +151,8 @@ class Inbox:
                 self.slices.append(piece)
                 self._buffered_bytes += piece.size
                 if may_grow and self._gathers:
-                    self._open[name] = _Gather(piece)
+                    share = self._buffered_bytes // BACKLOG_SLICES // (len(self._open) + 1)
+                    self._open[name] = _Gather(piece, max(GATHER_BYTES, share))
                 if self._buffered_bytes > MAX_BUFFERED_BYTES:
                     self.room = self.room or Completion()
             self._wake()
@@ -185,7 +188,7 @@ class Inbox:
             gather.thread = 0
             piece, values = gather.piece, gather.values[:]
             piece.keys = gather.keys and gather.keys[: len(values)]
-            piece.values, piece.slots, piece.size = values, range(len(values)), GATHER_BYTES - gather.room
+            piece.values, piece.slots, piece.size = values, range(len(values)), gather.limit - gather.room
             self._buffered_bytes += piece.size - gather.first_size
             del self._open[name]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
 from operator import length_hint
-from typing import Protocol, cast
+from typing import Protocol, TypeVar, cast
 
 from plait.wire import uniform
 from plait.wire.batch import BYTES_BEFORE_LENGTH_ENDS, MAGIC, TRANSACTIONAL, BatchHeader, write_header
@@ -14,6 +14,7 @@ from plait.wire.records import RECORD_OVERHEAD_BYTES, Headers, new_builder
 
 NO_HEADERS: Headers = []
 Column = list[bytes | None]
+T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -81,23 +82,21 @@ class Slice:
 
     def scatter(self, partitions: Sequence[int]) -> dict[int, "Slice"]:
         """Split it by the partition of each record."""
-        rows: dict[int, list[int]] = {partition: [] for partition in partitions}
-        if len(rows) == 1:
+        present = dict.fromkeys(partitions)
+        if len(present) == 1:
             return {partitions[0]: self}
-        for row, partition in enumerate(partitions):
-            rows[partition].append(row)
-        values, keys, slots = self.values, self.keys, self.slots
+
+        def dealt(column: Iterable[T]) -> dict[int, list[T]]:
+            """In one pass, since picking rows here and there would miss the CPU's cache for each."""
+            hands: dict[int, list[T]] = {partition: [] for partition in present}
+            for partition, item in zip(partitions, column, strict=True):
+                hands[partition].append(item)
+            return hands
+
+        values, slots, keys = dealt(self.values), dealt(self.slots), dealt(self.keys) if self.keys else {}
         pieces = {
-            partition: Slice(
-                self.owner,
-                self.topic,
-                self.partition,
-                [values[row] for row in some],
-                keys and [keys[row] for row in some],
-                [slots[row] for row in some],
-                self.writer,
-            )
-            for partition, some in rows.items()
+            p: Slice(self.owner, self.topic, self.partition, values[p], keys.get(p), slots[p], self.writer)
+            for p in present
         }
         self.owner.split(self, pieces.values())
         return pieces
