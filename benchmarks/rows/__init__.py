@@ -7,6 +7,7 @@ from benchmarks.plan import Plan
 from benchmarks.results import Outcome
 from benchmarks.rows import (
     big_map,
+    breadth,
     cluster,
     dashboard,
     file_cache,
@@ -57,5 +58,7 @@ ROWS = {
     "job-latency": Row("A lone record through a stateless job", streams.lone_record),
     "job-memory": Row("A job's memory over ten times the input", streams.memory),
     "job-recovery": Row("Each standby mode's recovery time, real and predicted, and its CPU", standby.modes),
+    "breadth": Row("Other features, small and at ten times the size", breadth.features),
+    "commands": Row("Commands with next to nothing to do, from launch to exit", breadth.commands),
     "memory": Row("Memory and restart time as the log grows", memory.growing_log),
 }
