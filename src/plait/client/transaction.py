@@ -53,11 +53,36 @@ class _Lone(NamedTuple):
     number: int
 
 
+class Begun(NamedTuple):
+    writer: Writer
+    id: m.TransactionId
+
+
 class Verdict(NamedTuple):
     """A machine decides the transaction: `decide` gives it the command, and raises unless it commits."""
 
     judge: Machine
     decide: Callable[[m.TransactionId], Awaitable[object]]
+    beginning: Awaitable[Begun] | None = None  # if it was begun ahead
+
+
+async def begin(session: Session, judge: Machine | None, seconds: float) -> Begun:
+    """Producers are used again, each time under a new epoch, so that partitions remember only a few."""
+    timeout_ms = max(round(1000 * seconds), 1)
+    while True:
+        writer = session.writers.pop() if session.writers else Writer(session.random.getrandbits(63), 0)
+        request = m.Begin(writer.producer, writer.epoch, timeout_ms, judge.name if judge else None)
+        with suppress(Conflict):  # with a late copy of the producer's last Begin
+            try:
+                return Begun(writer, await session.servers.any.call(request))
+            except OutcomeUnknown as error:
+                raise Unavailable(f"the transaction could not begin: {error}", "sequencer") from None
+
+
+def as_commit_seconds(seconds: float) -> float:
+    if not 0 < seconds <= m.MAX_TRANSACTION_TIMEOUT_MS / 1000:
+        raise Invalid(f"a commit may take up to {m.MAX_TRANSACTION_TIMEOUT_MS // 1000} s, not {seconds}")
+    return seconds
 
 
 class Appends:
@@ -170,24 +195,13 @@ class Appends:
         run.numbers.extend(range(self._count, self._count + len(values)))
         self._count += len(values)
 
-    async def _begin(self, verdict: Verdict | None) -> tuple[Writer, m.TransactionId]:
-        """Producers are used again, each time under a new epoch, so that partitions remember only a few."""
-        session = self._session
+    async def _begin(self, verdict: Verdict | None) -> Begun:
         seconds = self.timeout or TIMEOUT_SECONDS + self._size / SLOWEST_BYTES_PER_SECOND
-        timeout_ms = max(round(1000 * seconds), 1)
-        earlier = session.outbox.flush()  # records sent before it keep their place ahead of it
-        while True:
-            writer = session.writers.pop() if session.writers else Writer(session.random.getrandbits(63), 0)
-            with suppress(Conflict):  # with a late copy of the producer's last Begin
-                begin = m.Begin(
-                    writer.producer, writer.epoch, timeout_ms, verdict.judge.name if verdict else None
-                )
-                try:
-                    transaction = await session.servers.any.call(begin)
-                except OutcomeUnknown as error:
-                    raise Unavailable(f"the transaction could not begin: {error}", "sequencer") from None
-                await earlier.wait()
-                return writer, transaction
+        earlier = self._session.outbox.flush()  # records sent before it keep their place ahead of it
+        judge, beginning = (verdict.judge, verdict.beginning) if verdict else (None, None)
+        begun = await (beginning or begin(self._session, judge, seconds))
+        await earlier.wait()
+        return begun
 
     async def _send(self, writer: Writer) -> list[int]:
         inbox, positions = self._session.outbox.inbox, [0] * self._count
@@ -236,9 +250,7 @@ class Appending:
 
     def commit_within(self, seconds: float) -> None:
         """A commit that takes longer is aborted. Readers wait no longer for a client that dies in it."""
-        if not 0 < seconds <= m.MAX_TRANSACTION_TIMEOUT_MS / 1000:
-            raise Invalid(f"a commit may take up to {m.MAX_TRANSACTION_TIMEOUT_MS // 1000} s, not {seconds}")
-        self._appends.timeout = seconds
+        self._appends.timeout = as_commit_seconds(seconds)
 
     def append(
         self,

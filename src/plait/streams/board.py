@@ -73,6 +73,9 @@ class Board:
             lambda job: replace(job, failure=job.failure or failure) if job.instance == instance else job
         )
 
+    def begin_ahead(self, seconds: float) -> None:
+        self._space.begin_ahead(seconds)
+
     def commit(self, chains: list[tuple[Commit, Commit]], append: Callable[[plait.Atomic], None]) -> bool:
         """Extend each chain by a commit, and append, if every one still ends where it did."""
         olds = {_key(old.task): old for old, _ in chains}

@@ -39,7 +39,11 @@ SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
 
 
 def visible(frame: Frame) -> Frame:
-    return Frame([column for column in frame.get_columns() if not column.name.startswith(RESERVED)])
+    shown = frame.clone()
+    for name in frame.columns:
+        if name.startswith(RESERVED):
+            shown.drop_in_place(name)
+    return shown
 
 
 def hidden(frame: Frame) -> list[pl.Series]:

@@ -25,6 +25,7 @@ from plait.streams.sinks import Outage
 from plait.streams.stages import Epoch, Replica, Stage
 
 COMMIT_SLACK, MAX_COMMIT_SECONDS = 4, 300.0
+AHEAD_SHARE = 0.1  # of a commit's limit: a transaction that is begun ahead waits that long
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
 
@@ -45,6 +46,7 @@ class Runner:
         self._reading: tuple[int, int | None] = (0, None)  # the reader's position, and the job's end
         self._pace = Pace()
         self._commit_seconds = 0.0  # the longest of late
+        self._appended_at = -math.inf  # when it last committed records
         self._complain_at = 0.0
         self._lost: list[int] | None = None  # the commits from which it last could not go on
         self._meters = self._context.meters.stages[stage.number]
@@ -156,6 +158,11 @@ class Runner:
         if wait:
             self._stop.wait(WAIT_SECONDS / 10)
 
+    def _commit_limit(self) -> float:
+        """A worker that dies in a commit holds readers up for about as long as it takes to be missed."""
+        slow = min(COMMIT_SLACK * self._commit_seconds, MAX_COMMIT_SECONDS)
+        return max(silence_seconds(self._context.job), slow)
+
     def _commit(self, epoch: Epoch) -> None:
         context, out = self._context, epoch.out
         board, records = context.board, list(out.records)
@@ -173,13 +180,7 @@ class Runner:
                 records.append((board.inbox(stage), list(messages), None))
         if out.letters:
             records.append((context.dead_letters, list(map(json.encode, out.letters)), None))
-
-        # If this worker dies in its commit, that holds readers up for about as long as it takes to be missed.
-        limit = max(
-            silence_seconds(context.job), min(COMMIT_SLACK * self._commit_seconds, MAX_COMMIT_SECONDS)
-        )
-
-        self._meters.commit_limit = limit
+        limit = self._meters.commit_limit = self._commit_limit()
 
         def append(tx: plait.Atomic) -> None:
             tx.commit_within(limit)
@@ -194,6 +195,10 @@ class Runner:
         if committed:
             for adopt in epoch.on_commit:
                 adopt()
+        if committed and records:
+            earlier, self._appended_at = self._appended_at, time.perf_counter()
+            if self._appended_at - earlier < limit * AHEAD_SHARE:  # so the next is likely to come as soon
+                board.begin_ahead(self._commit_limit())
 
     def _learn(self, epoch: Epoch, worked: float, seconds: float) -> None:
         meters = self._meters

@@ -277,6 +277,14 @@ class Runs:
             else:
                 most = min(MAX_BACKOFF_SECONDS, 0.001 * self._conflicts)
                 await asyncio.sleep(space.session.random.uniform(0, most))
+        return self._open(space)
+
+    def begin_here(self) -> AsyncAtomic | None:
+        """`begin` on any thread, if it need not wait."""
+        space = self._spaces.last
+        return self._open(space) if space and space.is_ours and not self._draft else None
+
+    def _open(self, space: Space) -> AsyncAtomic:
         self._draft = Draft(space)
         return AsyncAtomic(self._spaces, self._draft)
 

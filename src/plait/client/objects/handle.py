@@ -32,9 +32,11 @@ class Spaces:
     def __init__(self, session: Callable[[], Session], name: str) -> None:
         self.session = session
         self.name = name
+        self.last: Space | None = None  # that `get` gave
 
     def get(self) -> Space:
-        return self.session().part(Space, self.name)
+        self.last = space = self.session().part(Space, self.name)
+        return space
 
     def port(self) -> Port:
         return self.session().part(Space, self.name)

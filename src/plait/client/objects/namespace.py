@@ -11,6 +11,7 @@ from plait.client.objects.handle import Fence, Spaces
 from plait.client.objects.values import as_name
 from plait.client.reading import Run
 from plait.client.session import Session
+from plait.client.transaction import as_commit_seconds
 from plait.errors import WrongType
 from plait.transport.channel import Closed
 from plait.wire import objects as o
@@ -82,6 +83,13 @@ class AsyncNamespace:
         finally:
             await runs.end()
 
+    async def begin_ahead(self, seconds: float) -> None:
+        """Say that an `atomically` with appends and `commit_within(seconds)` is just about to come.
+
+        Its transaction then begins meanwhile. If none comes within a tenth of that time, it ends empty.
+        """
+        self._spaces.get().ahead.begin(as_commit_seconds(seconds))
+
     async def objects(self) -> list[o.ObjectInfo]:
         """Every consistent object here, with who holds it and who waits."""
         found: list[o.ObjectInfo] = []
@@ -144,7 +152,7 @@ class Namespace:
         try:
             while True:
                 try:
-                    result = work(Atomic(self._call(runs.begin), self._call))
+                    result = work(Atomic(runs.begin_here() or self._call(runs.begin), self._call))
                 except BaseException as error:
                     if not runs.is_void(error):
                         raise
@@ -154,6 +162,9 @@ class Namespace:
         finally:
             with suppress(Closed):
                 self._call(runs.end)
+
+    def begin_ahead(self, seconds: float) -> None:
+        self._call(lambda: self._namespace.begin_ahead(seconds))
 
     def objects(self) -> list[o.ObjectInfo]:
         return list(self._call(self._namespace.objects))

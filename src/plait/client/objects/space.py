@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
+from plait.client.objects.ahead import Ahead
 from plait.client.objects.batcher import Batcher, encoded
 from plait.client.objects.lease import Lease
 from plait.client.session import Session
@@ -48,6 +49,7 @@ class Space:
         self.machine = session.machine(f"{o.OBJECTS}.{name}")
         self._reads = Batcher(session.servers.any, lambda ops: self.machine.ask(o.Query(ops)))
         self._writes = Batcher(session.servers.any, self._submit)
+        self.ahead = Ahead(session, self.machine)
         self.retrying = asyncio.Lock()  # transactions that have met a conflict take turns
         self.holdings: dict[tuple[str, object], int] = {}  # permits, by object and thread or task
         self.on_write: dict[str, Callable[[Iterable[bytes]], None]] = {}  # by map: to be told of changed keys
@@ -115,7 +117,7 @@ class Space:
                 raise _Failed
 
         with suppress(_Failed):
-            await appends.commit(Verdict(self.machine, decide))
+            await appends.commit(Verdict(self.machine, decide, self.ahead.take(appends.timeout)))
             return True
         return False
 
