@@ -10,7 +10,10 @@ import pytest
 import plait
 from plait.client.objects.space import Space
 from plait.errors import NotNow
+from plait.log.log import Log
 from plait.machines.judge import Judge
+from plait.ordering.changes import EndTransaction
+from tests.servers import wait_until
 
 
 def test_transfers_keep_the_total_and_each_is_logged_once(plait_log, other):
@@ -180,3 +183,38 @@ def test_it_is_run_again_for_what_it_read_but_not_for_what_it_expected(plait_log
     with pytest.raises(plait.Conflict) if changed == "expected" else nullcontext():
         plait_log.atomically(work)
     assert runs == {"read": [None, 1], "expected": [None]}[changed]
+
+
+def test_a_transaction_that_is_begun_ahead_holds_nobody_up_and_is_used_once_or_ends(
+    plait_log, other, monkeypatch
+):
+    calls, call = [], Log._change
+    monkeypatch.setattr(
+        Log, "_change", lambda log, change, kind: calls.append(change) or call(log, change, kind)
+    )
+
+    def changes():
+        return [c.commit if isinstance(c, EndTransaction) else c.timeout_ms for c in calls[first:]]
+
+    def append(value, seconds):
+        space.atomically(lambda tx: tx.commit_within(seconds) or tx.append("t", value))
+
+    space = plait_log.namespace("n")
+    append("a", 100)
+    first = len(calls)
+    space.begin_ahead(200)
+    space.begin_ahead(200)
+    wait_until(changes)
+    other.append("t", "b")
+    assert [record.value for record in other.read("t")] == [b"a", b"b"]
+    append("c", 100)
+    append("d", 200)
+    append("e", 200)
+    assert changes() == [200_000, 100_000, True, True, 200_000, True]
+
+    first = len(calls)
+    space.begin_ahead(5)
+    wait_until(lambda: len(changes()) == 2)
+    append("f", 5)
+    assert changes() == [5000, True, 5000, True]
+    assert b"".join(record.value for record in other.read("t")) == b"abcdef"

@@ -23,7 +23,7 @@ from plait import streams
 from plait.client.objects.atomic import Draft
 from plait.jobs.modes import PRIMARY
 from plait.jobs.stored import Measures
-from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, worker
+from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, runner, worker
 from plait.streams.board import Board, new_id
 from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
@@ -213,6 +213,19 @@ def test_a_board_reads_only_anothers_commit_and_loses_to_it_unread_too(log, monk
     assert [commit(theirs, "0"), commit(theirs, "3")] == [(False, 2), (True, 3)]
     assert [commit(mine, "0"), commit(mine, "4")] == [(False, 3), (True, 4)]
     assert rows_of(log, "out") == [1, 2, 3, 4]
+
+
+def test_a_job_begins_transactions_ahead_only_while_records_keep_coming(log, monkeypatch):
+    monkeypatch.setattr(runner, "AHEAD_SHARE", 100)  # however slow this machine is
+    begun, begin_ahead = [], Board.begin_ahead
+    monkeypatch.setattr(Board, "begin_ahead", lambda *given: begun.append(1) or begin_ahead(*given))
+    log.create_topic("in")
+    with working(copying(), log):
+        for ts in range(1, 4):
+            append(log, "in", events([ts]))
+            settled(log, ts)
+        time.sleep(0.5)
+    assert len(begun) == 2 and rows_of(log, "out") == events([1, 2, 3])
 
 
 def test_retention_spares_what_a_job_has_yet_to_read(log):

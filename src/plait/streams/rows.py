@@ -122,8 +122,12 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
     return chain.from_iterable(map(msgspec.structs.asdict, map(struct, *columns)) for columns in pieces)
 
 
-def encode(frame: Frame) -> bytes:
-    return frame.rechunk().write_ipc_stream(None).getvalue()
+def encode(frame: Frame, *, compress: bool = False) -> bytes:
+    """Compressing many rows costs less than it saves in sending them."""
+    worth_it = compress and len(frame) > ROWS_AT_ONCE
+    return (
+        frame.rechunk().write_ipc_stream(None, compression="lz4" if worth_it else "uncompressed").getvalue()
+    )
 
 
 def decode(data: bytes | memoryview) -> Frame:
@@ -131,10 +135,11 @@ def decode(data: bytes | memoryview) -> Frame:
 
 
 def pieces(
-    frame: Frame, max_bytes: int = MAX_PIECE_BYTES, refuse: Refuse | None = None
+    frame: Frame, max_bytes: int = MAX_PIECE_BYTES, refuse: Refuse | None = None, *, compress: bool = False
 ) -> Iterator[tuple[Frame, bytes]]:
     """Slices, in order, each with an encoding of at most `max_bytes`; or of a single row."""
-    data = encode(frame) if frame.estimated_size() <= max_bytes or len(frame) == 1 else None
+    may_fit = frame.estimated_size() <= max_bytes or len(frame) == 1
+    data = encode(frame, compress=compress) if may_fit else None
     if data is not None and len(data) <= (max_bytes if len(frame) > 1 else MAX_PIECE_BYTES):
         yield frame, data
     elif len(frame) == 1:
@@ -144,8 +149,8 @@ def pieces(
         refuse(frame, error)
     else:
         half = len(frame) // 2
-        yield from pieces(frame.slice(0, half), max_bytes, refuse)
-        yield from pieces(frame.slice(half), max_bytes, refuse)
+        yield from pieces(frame.slice(0, half), max_bytes, refuse, compress=compress)
+        yield from pieces(frame.slice(half), max_bytes, refuse, compress=compress)
 
 
 def json_lines(frame: Frame) -> list[bytes]:

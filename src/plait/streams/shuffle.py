@@ -66,7 +66,7 @@ def messages(
     frames: list[Frame], groups: int, commits: list[Commit], refuse: Refuse | None
 ) -> Iterator[bytes]:
     for group, frame in _by_group(rows.in_order(frames), groups) if frames else ():
-        for piece, data in rows.pieces(frame, refuse=refuse):
+        for piece, data in rows.pieces(frame, refuse=refuse, compress=True):
             last = cast(int, piece[POSITION].max())
             yield msgpack.encode(Message(FORMAT, group, {}, len(piece), last, memoryview(data)))
     progress = {
