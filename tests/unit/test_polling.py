@@ -6,6 +6,8 @@ import pytest
 
 import plait
 from plait.client.transaction import Appends
+from plait.log.ordered_reads import OrderedReader
+from plait.server import pages
 
 
 def test_a_read_stops_before_its_end(plait_log):
@@ -36,6 +38,25 @@ def test_a_batch_splits_by_partition(plait_log):
     [batch] = plait_log.read_batches("t")
     values = {place: part.values for place, part in batch.by_partition().items()}
     assert values == {("t", 0): [b"0", b"2"], ("t", 1): [b"1", b"3"]}
+
+
+def test_a_subscriber_is_not_woken_for_a_transaction_that_is_about_to_commit(plait_log, monkeypatch):
+    monkeypatch.setattr(pages, "COMMIT_WAIT_SECONDS", 30)  # however slow this machine is
+    plait_log.append("t", b"first")
+    reader, page, seen = plait_log.subscribe("t"), OrderedReader.page, []
+    assert reader.poll(30).value == b"first"
+
+    async def noted(*given, **options):
+        seen.append(await page(*given, **options))
+        return seen[-1]
+
+    monkeypatch.setattr(OrderedReader, "page", noted)
+    assert reader.poll(0.05) is None
+    plait_log.append("other", b"which its cursor has yet to pass")
+    with plait_log.transaction() as tx:
+        tx.append("t", b"second")
+    assert reader.poll(30).value == b"second"
+    assert [len(page.spans) for page in seen if page] == [1]
 
 
 def test_a_commit_that_stalls_holds_readers_up_only_for_its_own_limit(plait_log, monkeypatch):

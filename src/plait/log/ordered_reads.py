@@ -48,10 +48,13 @@ class OrderedReader:
         head = self._state.head
         return Page([], _NO_DATA, replace(cursor, position=max(cursor.position, head.tail), as_of=head.cut))
 
-    async def page(self, names: Sequence[str], cursor: Cursor, starts: Starts | None = None) -> Page | None:
+    async def page(
+        self, names: Sequence[str], cursor: Cursor, starts: Starts | None = None, *, patient: bool = False
+    ) -> Page | None:
         """Committed records from the cursor on. An empty page still moves the cursor.
 
         None means that the next record is undecided, so the reader must wait for its transaction to end.
+        Unless it is `patient`, it first gets a page that moves its cursor up to that record.
         """
         state = self._state
         end = state.head.tail if cursor.end is None else min(state.head.tail, cursor.end)
@@ -64,7 +67,7 @@ class OrderedReader:
         found, end, blocked = await self._archive.scan(holding, Selection(numbers, offsets, True), start, end)
         # Only now, so that whatever removal made the scan leave something out is seen.
         self._check_intact(names, cursor, starts)
-        if blocked and end <= cursor.position:
+        if blocked and (end <= cursor.position or (patient and not found)):
             return None
         spans, batches, end = self._fit(found, cursor.position, end, offsets or {})
         following = replace(cursor, position=max(end, cursor.position), as_of=state.head.cut)

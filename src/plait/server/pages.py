@@ -14,6 +14,7 @@ from plait.wire.topics import check_topic_name
 MAX_WAIT_MS = 60_000
 CUT_OFF_CHECK_SECONDS = 2.0
 UNDECIDED_WAIT_SECONDS = 1.0
+COMMIT_WAIT_SECONDS = 0.05  # before an empty page leads a reader up to an open transaction
 PAGE_ROOM_BYTES = 4 << 20  # a page, and its copy in the reply
 
 Reader = Callable[[], OrderedReader]  # as the caller's grants are now; it may raise Denied
@@ -48,7 +49,12 @@ class Pages:
         asked = (request.topics, request.cursor, request.starts)
         if not await self._wait_for_news(reader, request, deadline):
             reply(self._log.ordered.caught_up(request.cursor))
-        elif not await self._send_page(connection, lambda: reader().page(*asked), reply, deadline):
+            return
+        soon = min(asyncio.get_running_loop().time() + COMMIT_WAIT_SECONDS, deadline)
+        if not (
+            await self._send_page(connection, lambda: reader().page(*asked, patient=True), reply, soon)
+            or await self._send_page(connection, lambda: reader().page(*asked), reply, deadline)
+        ):
             reply(m.Page([], memoryview(b""), request.cursor))
 
     async def record_at(self, connection: Connection, reader: Reader, position: int, reply: Send) -> None:
