@@ -12,6 +12,7 @@ import pytest
 from kafka.partitioner import murmur2
 
 import plait
+from plait.client.inbox import GATHER_BYTES, Inbox
 from plait.client.values import MAX_RECORD_BYTES
 from tests.embedded import open_log
 from tests.servers import wait_until
@@ -427,3 +428,10 @@ def test_importing_plait_loads_only_the_client():
         [sys.executable, "-c", "import plait, sys; print(*sys.modules)"], text=True
     )
     assert not {"plait.server", "plait.log", "kafka", "rich", "cyclopts"} & set(modules.split())
+
+
+def test_appends_that_are_gathered_behind_a_great_backlog_still_fit_a_batch():
+    inbox, value = Inbox(lambda: None, gather=True), bytes(20_000)
+    for _ in range(10_000):  # as from so many tasks, none of which waits for room
+        inbox.put_record("t", value, None, None, None, None, None, False)
+    assert GATHER_BYTES < max(piece.size for piece in inbox.take(0)) <= MAX_RECORD_BYTES // 4

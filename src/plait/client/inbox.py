@@ -151,7 +151,8 @@ class Inbox:
                 self.slices.append(piece)
                 self._buffered_bytes += piece.size
                 if may_grow and self._gathers:
-                    share = self._buffered_bytes // BACKLOG_SLICES // (len(self._open) + 1)
+                    backlog = min(self._buffered_bytes, MAX_BUFFERED_BYTES)  # a slice must fit one batch
+                    share = backlog // BACKLOG_SLICES // (len(self._open) + 1)
                     self._open[name] = _Gather(piece, max(GATHER_BYTES, share))
                 if self._buffered_bytes > MAX_BUFFERED_BYTES:
                     self.room = self.room or Completion()
