@@ -176,6 +176,23 @@ def test_records_that_a_child_of_multiprocessing_has_sent_are_flushed(log):
     assert (child.exitcode, log.tail()) == (0, 5000)
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_so_are_those_sent_by_a_client_that_the_child_made_as_it_imported(server, log, tmp_path, method):
+    script = """
+        import multiprocessing, plait, sys
+        log = plait.connect(sys.argv[1])
+
+        def send():
+            [log.send("t", "x") for _ in range(5000)]
+
+        if __name__ == "__main__":
+            multiprocessing.get_context(sys.argv[2]).Process(target=send).start()
+    """
+    (tmp_path / "main.py").write_text(textwrap.dedent(script))
+    subprocess.run([sys.executable, tmp_path / "main.py", server.address, method], check=True, timeout=60)
+    assert log.tail() == 5000
+
+
 def test_a_server_in_the_process_outlives_the_main_thread(tmp_path):
     script = """
         import plait, sys, threading

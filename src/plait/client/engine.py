@@ -170,8 +170,16 @@ def _close_all() -> None:
 @cache
 def _flush_when_child_ends(pid: int) -> None:
     """A child of multiprocessing may skip atexit. Its other threads may go on, so nothing is closed."""
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _flush_all, exitpriority=-1)
+    if "multiprocessing" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        def arrange(flush: Callable[[], None]) -> None:
+            util.Finalize(None, flush, exitpriority=-1)
+
+        if parent_process():
+            arrange(_flush_all)
+        else:  # it may be a child that is still importing, and will drop its finalizers as it starts
+            util.register_after_fork(_flush_all, arrange)
 
 
 def _flush_all() -> None:
