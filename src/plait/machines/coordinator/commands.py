@@ -20,6 +20,7 @@ class StopWaiting(_Command):
 class SetOffsets(_Command):
     who: Who
     offsets: dict[str, TopicOffsets]
+    overtakes: bool = False  # those that transactions staged earlier. Those logged by 0.2.0 did not.
 
 
 class DeleteOffsets(_Command):

@@ -120,10 +120,11 @@ class CoordinatorService(Service):
         if refused:  # this server may not have heard of a new topic yet
             await self._log.order.fresh()
             offsets, refused = self._sift(call)
+        command = c.SetOffsets(call.who, offsets, overtakes=True)
         if writer:
-            await self.transactions.stage(*writer, c.SetOffsets(call.who, offsets))
+            await self.transactions.stage(*writer, command)
         elif offsets:
-            await self.host.submit(c.SetOffsets(call.who, offsets), once)
+            await self.host.submit(command, once)
             if call.who.member:  # as in Kafka, it stands for a heartbeat
                 self._timers.hear(call.who)
         return refused

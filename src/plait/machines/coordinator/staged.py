@@ -49,7 +49,7 @@ class Staged:
 
 
 def _withdraw(earlier: list[Entry], later: SetOffsets) -> None:
-    for _, command in earlier:
+    for _, command in earlier if later.overtakes else ():
         for topic in command.offsets.keys() & later.offsets.keys():
             waiting = command.offsets[topic].partitions
             for index in waiting.keys() & later.offsets[topic].partitions.keys():
