@@ -12,7 +12,7 @@ from plait.client.objects.space import Space
 from plait.errors import NotNow
 from plait.log.log import Log
 from plait.machines.judge import Judge
-from plait.ordering.changes import EndTransaction
+from plait.ordering.changes import BeginTransaction, EndTransaction
 from tests.servers import wait_until
 
 
@@ -218,3 +218,19 @@ def test_a_transaction_that_is_begun_ahead_holds_nobody_up_and_is_used_once_or_e
     append("f", 5)
     assert changes() == [5000, True, 5000, True]
     assert b"".join(record.value for record in other.read("t")) == b"abcdef"
+
+
+def test_a_transaction_that_ends_unused_leaves_its_producer_to_the_next(plait_log, monkeypatch):
+    """Or else a job with pauses would crowd other producers out of the server's memory."""
+    calls, call = [], Log._change
+    monkeypatch.setattr(
+        Log, "_change", lambda log, change, kind: calls.append(change) or call(log, change, kind)
+    )
+    space, writers = plait_log.namespace("n"), plait_log._live().session.writers
+    for value in "abc":
+        space.atomically(lambda tx, value=value: tx.append("t", value))
+        used = writers[:]
+        space.begin_ahead(2)
+        wait_until(lambda used=used: writers not in ([], used))
+    assert len({change.producer for change in calls if isinstance(change, BeginTransaction)}) == 1
+    assert b"".join(record.value for record in plait_log.read("t")) == b"abc"

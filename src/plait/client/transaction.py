@@ -79,6 +79,12 @@ async def begin(session: Session, judge: Machine | None, seconds: float) -> Begu
                 raise Unavailable(f"the transaction could not begin: {error}", "sequencer") from None
 
 
+def reuse_producer(session: Session, writer: Writer) -> None:
+    """Its transaction has been decided."""
+    if writer.epoch < LAST_EPOCH:
+        session.writers.append(Writer(writer.producer, writer.epoch + 1))
+
+
 def as_commit_seconds(seconds: float) -> float:
     if not 0 < seconds <= m.MAX_TRANSACTION_TIMEOUT_MS / 1000:
         raise Invalid(f"a commit may take up to {m.MAX_TRANSACTION_TIMEOUT_MS // 1000} s, not {seconds}")
@@ -160,8 +166,7 @@ class Appends:
             raise
         finally:
             writer.done = True
-        if writer.epoch < LAST_EPOCH:
-            session.writers.append(Writer(writer.producer, writer.epoch + 1))
+        reuse_producer(session, writer)
         self.positions = positions
 
     def _check_open(self) -> None:

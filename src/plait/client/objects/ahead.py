@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from plait.client.machines import Machine
 from plait.client.session import Session
-from plait.client.transaction import Begun, begin
+from plait.client.transaction import Begun, begin, reuse_producer
 from plait.errors import Error
 from plait.wire import objects as o
 
@@ -48,4 +48,6 @@ class Ahead:
     async def _end(self, beginning: asyncio.Task[Begun]) -> None:
         """By an empty commit, since every server would have to remember an abort."""
         with suppress(Error):  # or else its timeout ends it
-            await self._judge.command(o.Submit([o.Commit([], [])], None, (await beginning).id))
+            writer, transaction = await beginning
+            await self._judge.command(o.Submit([o.Commit([], [])], None, transaction))
+            reuse_producer(self._session, writer)
