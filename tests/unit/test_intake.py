@@ -7,7 +7,7 @@ import pytest
 from plait.errors import NotNow, OutOfSequence
 from plait.log import producers
 from plait.log.append import Append
-from plait.log.intake import RETRIES_BEFORE_A_GAP_IS_REAL, Intake, Offer
+from plait.log.intake import DUE_SECONDS, RETRIES_BEFORE_A_GAP_IS_REAL, Intake, Offer
 from plait.ordering.changes import Progress
 from plait.wire.batch import read_header
 from tests.batches import batch
@@ -68,3 +68,15 @@ def test_an_unknown_producer_that_insists_goes_on_unless_a_hand_over_may_have_le
     for _ in range(RETRIES_BEFORE_A_GAP_IS_REAL):
         assert [type(door.admit(sequence)) for sequence in (100, 101)] == [NotNow, NotNow]
     assert type(door.admit(100)) is verdict
+
+
+def test_a_batch_that_was_turned_away_is_awaited_only_while_its_producer_keeps_trying():
+    door = Door()
+    door.turn_away(3)
+    for sweeps in range(5):
+        door.intake.sweep(sweeps * DUE_SECONDS)
+        door.intake.sweep(sweeps * DUE_SECONDS + 1)
+        assert type(door.admit(4)) is NotNow
+    for sweeps in (5, 6):  # batch 3 was stored elsewhere, and the producer is idle until it is forgotten
+        door.intake.sweep(sweeps * DUE_SECONDS)
+    assert door.admit(4).offset == 0

@@ -80,6 +80,7 @@ class Appends:
                     self._answer(request)
 
     def tick(self) -> None:
+        self.intake.sweep(self._loop.time())
         replica = self._replica
         self.stalled = {shard for shard in replica.streams if replica.waited_seconds(shard) >= STALL_SECONDS}
         if self.stalled:

@@ -14,6 +14,8 @@ from plait.wire.batch import NO_PRODUCER, SEQUENCE_MODULUS, BatchHeader
 MAX_TURNED_AWAY_PRODUCERS = 100_000
 # Producers retry in order, so one that sends a batch more often than this has no earlier one to send.
 RETRIES_BEFORE_A_GAP_IS_REAL = 5
+# Far longer than producers wait between tries, and far shorter than a partition remembers them.
+DUE_SECONDS = 3600.0
 
 
 class Offer(Struct, gc=False):
@@ -35,6 +37,7 @@ class _Due(Struct, gc=False):
     first: int
     last: int
     tries: int = 0  # how often in a row the first has been refused for a gap
+    recent: bool = True  # asked for since the last sweep
 
 
 class Intake:
@@ -44,6 +47,7 @@ class Intake:
         self._unordered: dict[int, deque[Append]] = {}  # by partition key, oldest first
         self._newest: dict[tuple[int, int], BatchHeader] = {}  # unordered, by partition key and producer
         self._turned_away: dict[tuple[int, int], _Due] = {}  # likewise
+        self._sweep_at = 0.0
 
     def unordered_records(self) -> int:
         return sum(append.header.count for queue in self._unordered.values() for append in queue)
@@ -79,6 +83,17 @@ class Intake:
         if header.producer != NO_PRODUCER:
             self._ask_again(key, header).tries = 0
 
+    def sweep(self, now: float) -> None:
+        """A batch that is no longer offered was a repeat, or went to another server.
+
+        To wait for it would shut its producer out, once the partition has forgotten how far that had come.
+        """
+        if now >= self._sweep_at:
+            self._sweep_at = now + DUE_SECONDS
+            self._turned_away = {writer: due for writer, due in self._turned_away.items() if due.recent}
+            for due in self._turned_away.values():
+                due.recent = False
+
     def _ask_again(self, key: int, header: BatchHeader) -> _Due:
         if len(self._turned_away) >= MAX_TURNED_AWAY_PRODUCERS:
             self._turned_away = dict(list(self._turned_away.items())[MAX_TURNED_AWAY_PRODUCERS // 2 :])
@@ -89,6 +104,7 @@ class Intake:
         if due.epoch == epoch:
             due.first, due.last = min(due.first, sequence), max(due.last, sequence)
             due.tries += sequence == due.first
+            due.recent = True
         return due
 
     def _admit(self, offer: Offer, store: Callable[[Append], object]) -> Append:
