@@ -198,6 +198,7 @@ def test_what_was_written_in_one_zone_is_copied_once_to_another_that_comes():
         others = [cluster.add("other") for _ in range(2)]
         [value] = world.history.writes
         await eventually(lambda: any(s.has_stored(value) for s in others), "both copies stay in one zone")
+        others.append(cluster.add("third"))  # two copies need only two zones
         await asyncio.sleep(10)
         assert sum(server.has_stored(value) for server in others) == 1
 
