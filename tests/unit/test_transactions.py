@@ -8,6 +8,8 @@ import pytest
 
 import plait
 from plait.client import transaction
+from plait.client.producer import Producer
+from plait.errors import OutOfSequence
 from plait.wire import messages
 
 
@@ -51,6 +53,22 @@ def test_one_refused_record_aborts_the_others(plait_log, options, error):
     assert values(plait_log) == [b"after"]
     with pytest.raises(plait.Trimmed, match="aborted"):
         plait_log.record_at(0)
+
+
+def test_the_error_is_the_first_one_and_not_what_came_of_it(plait_log, monkeypatch):
+    async def main():
+        async with plait.aconnect(plait_log.address) as log, log.transaction() as tx:
+            tx.append("slow", b"x")
+            tx.append("quick", b"y")
+
+    def fail_in_reverse(producer, items):
+        for item in reversed(items):
+            producer._fail([item], plait.Unavailable("the cause") if item.topic == "quick" else later)
+
+    later = OutOfSequence("a consequence")
+    monkeypatch.setattr(Producer, "submit", fail_in_reverse)
+    with pytest.raises(plait.Unavailable, match="the cause"):
+        asyncio.run(main())
 
 
 def test_bad_input_is_refused_at_once_and_leaves_the_transaction_whole(plait_log, monkeypatch):

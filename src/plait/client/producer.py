@@ -265,5 +265,7 @@ class Producer:
     def _fail(self, items: list[Slice], error: Exception) -> None:
         for item in items:
             self.unsettled_bytes -= item.size
+            if item.writer and not item.writer.failure:
+                item.writer.failure = error
             self._on_failure(item, error)  # first, so that a flush which the failure ends finds it
             item.owner.fail(item, error)

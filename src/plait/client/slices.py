@@ -24,6 +24,8 @@ class Writer:
     producer: int
     epoch: int
     done: bool = False
+    # The first. Its lane then counts from 0 again, so what it still sends may pass for a repeat.
+    failure: Exception | None = None
 
 
 class Owner(Protocol):

@@ -230,8 +230,8 @@ class Appends:
             for part in self._parts:
                 if isinstance(part, _Lone):
                     positions[part.number] = await part.delivery
-        except (OutcomeUnknown, StaleProducer) as error:
-            cause = error.__cause__ if isinstance(error, PartlyAppended) else error
+        except Error as error:
+            cause = writer.failure or (error.__cause__ if isinstance(error, PartlyAppended) else error)
             if isinstance(cause, OutcomeUnknown | StaleProducer) or cause is None:
                 raise Unavailable(f"the transaction was aborted: {cause}", "replicas") from None
             raise cause from None
