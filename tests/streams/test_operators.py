@@ -353,3 +353,10 @@ def test_a_failure_deep_in_an_epoch_names_its_own_record(time):
     written = run("dead_letter")
     assert written["out"] == [{"n": n, "tags": [n]} for n in (9001, 9002)]
     assert [letter["position"] for letter in written["j.dead"]] == [9000]
+
+
+def test_a_null_key_differs_from_every_text():
+    job, users = Job("j"), [None, "\0", "", "\0\0", "null"]
+    job.source("in", schema=SCHEMA).key_by("user").deduplicate().sink("out")
+    written = testing.run(job, {"in": [{"ts": 0, "user": user, "n": 0} for user in users * 2]}, epoch=3)
+    assert [row["user"] for row in written["out"]] == users

@@ -19,8 +19,12 @@ RESERVED = "_plait_"
 POSITION = RESERVED + "position"  # of the record that the row came from
 TIME = RESERVED + "time"  # event time, in Unix microseconds
 MARK = RESERVED + "mark"  # the watermark of the record's partition, once the record had come
-KEY = RESERVED + "key"
 HASH = RESERVED + "hash"
+KEY = RESERVED + "key"
+NULL_KEY, NUL_TEXT_KEY = (
+    "\0",
+    "\0" + RESERVED + "nul",
+)  # in that column: null, and the text that looks like it
 DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this
 # Rows that a function made without a schema are never put in columns, whose types would depend on the rows
 # around them. They stay in the epoch's `Outputs.loose`, and this is their number there.
@@ -72,7 +76,7 @@ def in_order(frames: Sequence[Frame]) -> Frame:
 
 def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
     """With the key as text, and a hash of that. Polars' own hash may change from release to release."""
-    texts = [frame[key].cast(pl.String).fill_null("\0") for key in keys]
+    texts = [_as_key(frame[key].cast(pl.String)) for key in keys]
     text = texts[0]
     for other in texts[1:]:
         text = text.str.len_bytes().cast(pl.String) + ":" + text + other
@@ -82,6 +86,12 @@ def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
     else:
         hashes = _hashes(text)
     return frame.hstack([text.alias(KEY), hashes.alias(HASH)])
+
+
+def _as_key(text: pl.Series) -> pl.Series:
+    if (text == NULL_KEY).any():
+        text = text.replace(NULL_KEY, NUL_TEXT_KEY)
+    return text.fill_null(NULL_KEY)
 
 
 def places(texts: pl.Series, distinct: pl.Series) -> pl.Series:
