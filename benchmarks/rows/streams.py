@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -175,13 +175,11 @@ def memory(plan: Plan) -> Iterator[Outcome]:
 
 
 def lone_record(plan: Plan) -> Iterator[Outcome]:
-    """From the start of an append until a subscriber has the job's result; and the append alone."""
+    """From the start of an append until a subscriber has the job's result; and in turn the append alone."""
     count = LONE_RECORDS // (10 if plan.quick else 1)
     value = json.dumps({"ts": 0, "user": "u", "amount": 1})
     with bench(plan) as rig:
-        log, source = rig.log, new_topic()
-        alone = [_latency(lambda: log.append(source, value), count) for _ in range(plan.runs + 1)]
-        results = [Result("p50", "one append", SYNCED, alone[1:])]
+        log, unread = rig.log, new_topic()
         for work, guarantee in (("copy", "exactly once"), ("copy-rollback", "at least once")):
             source, name = new_topic(), new_topic()
             log.create_topic(source)
@@ -193,18 +191,21 @@ def lone_record(plan: Plan) -> Iterator[Outcome]:
                     if reader.poll(PATIENCE_SECONDS) is None:
                         raise BenchmarkError("the job wrote nothing")
 
-                runs = [_latency(through, count) for _ in range(plan.runs + 1)]
-            results.append(Result("p50", f"a job, {guarantee}", SYNCED, runs[1:]))
-    yield Outcome(
-        results, [ratio("latency", "p50_ms", job, results[0], Target(5, at_most=True)) for job in results[1:]]
-    )
+                sides = {"one append": lambda: log.append(unread, value), "a job": through}
+                runs = [_latencies(sides.values(), count) for _ in range(plan.runs + 1)][1:]
+            alone, job = (
+                Result(guarantee, side, SYNCED, [run[n] for run in runs]) for n, side in enumerate(sides)
+            )
+            yield Outcome([alone, job], [ratio("latency", "p50_ms", job, alone, Target(5, at_most=True))])
 
 
-def _latency(work: Callable[[], object], count: int) -> Sample:
-    times = []
-    for _ in range(count):
+def _latencies(works: Iterable[Callable[[], object]], count: int) -> list[Sample]:
+    times: dict[Callable[[], object], list[float]] = {work: [] for work in works}
+    for work in list(times) * count:
         time.sleep(0.004)  # so that each is alone
         began = time.perf_counter()
         work()
-        times.append(1000 * (time.perf_counter() - began))
-    return Sample(p50_ms=statistics.median(times), p99_ms=statistics.quantiles(times, n=100)[-1])
+        times[work].append(1000 * (time.perf_counter() - began))
+    return [
+        Sample(p50_ms=statistics.median(t), p99_ms=statistics.quantiles(t, n=100)[-1]) for t in times.values()
+    ]
