@@ -356,7 +356,7 @@ def test_a_failure_deep_in_an_epoch_names_its_own_record(time):
 
 
 def test_a_null_key_differs_from_every_text():
-    job, users = Job("j"), [None, "\0", "", "\0\0", "null"]
+    job, users = Job("j"), [None, "", "\0\0", "null", *("\0" + "_plait_nul" * n for n in range(3))]
     job.source("in", schema=SCHEMA).key_by("user").deduplicate().sink("out")
     written = testing.run(job, {"in": [{"ts": 0, "user": user, "n": 0} for user in users * 2]}, epoch=3)
     assert [row["user"] for row in written["out"]] == users

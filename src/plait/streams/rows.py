@@ -21,10 +21,8 @@ TIME = RESERVED + "time"  # event time, in Unix microseconds
 MARK = RESERVED + "mark"  # the watermark of the record's partition, once the record had come
 HASH = RESERVED + "hash"
 KEY = RESERVED + "key"
-NULL_KEY, NUL_TEXT_KEY = (
-    "\0",
-    "\0" + RESERVED + "nul",
-)  # in that column: null, and the text that looks like it
+NULL_KEY = "\0"  # in that column
+_NOT_NULL = RESERVED + "nul"
 DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this
 # Rows that a function made without a schema are never put in columns, whose types would depend on the rows
 # around them. They stay in the epoch's `Outputs.loose`, and this is their number there.
@@ -89,8 +87,9 @@ def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
 
 
 def _as_key(text: pl.Series) -> pl.Series:
-    if (text == NULL_KEY).any():
-        text = text.replace(NULL_KEY, NUL_TEXT_KEY)
+    """A text that would pass for null gets a suffix, and so does one that would then pass for that."""
+    if text.str.starts_with(NULL_KEY).any():
+        text = text.str.replace(f"^{NULL_KEY}({_NOT_NULL})*$", "${0}" + _NOT_NULL)
     return text.fill_null(NULL_KEY)
 
 
