@@ -1,7 +1,8 @@
 """Decodes JSON objects to Polars columns, for stream jobs and for readers of frames."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, date, datetime, timedelta
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
 import msgspec
@@ -50,7 +51,7 @@ class Decoder:
         }
         struct = object_type(fields, closed=closed)
         self._decode = msgspec.json.Decoder(struct).decode
-        self._getters = list(map(_getter, struct.__struct_fields__))
+        self._getters = list(map(attrgetter, struct.__struct_fields__))
 
     def decode(self, values: Sequence[Any]) -> Decoded:
         try:
@@ -80,9 +81,9 @@ class Decoder:
 
     def _columns(self, records: list[Any]) -> list[pl.Series]:
         return [
-            _json_column(name, list(map(bytes, getter(records))))
+            _json_column(name, list(map(bytes, map(getter, records))))
             if name in self._as_json
-            else _column(name, getter(records), dtype)
+            else _column(name, list(map(getter, records)), dtype)
             for (name, dtype), getter in zip(self.schema.items(), self._getters, strict=True)
         ]
 
@@ -107,11 +108,6 @@ def object_type(fields: dict[str, tuple[Any, ...]], *, closed: bool) -> type[msg
 def is_field_name(name: str) -> bool:
     """msgspec matches only names that JSON writes without an escape."""
     return not any(letter in '"\\' or letter < " " for letter in name)
-
-
-def _getter(field: str) -> Callable[[list[Any]], Any]:
-    """Of a field that `object_type` has named. Written out, the look-up takes half of `attrgetter`'s time."""
-    return cast(Any, eval(f"lambda records: [record.{field} for record in records]"))  # type: ignore[no-any-return]
 
 
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:

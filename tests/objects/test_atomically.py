@@ -168,6 +168,8 @@ def test_it_commits_only_if_keys_are_as_it_expects_and_reads_none_of_them(plait_
                 move(wrong, "c")
         with pytest.raises(plait.Conflict, match="expected"):
             plait_log.atomically(lambda tx: tx.map("m").expect({"k": "a"}))
+        with pytest.raises(plait.WrongType, match="dict"):
+            plait_log.atomically(lambda tx: tx.map("m").expect("k"))
     assert (other.map("m").get("k"), [record.value for record in other.read("t")]) == ("b", [b"b"])
 
 

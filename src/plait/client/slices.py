@@ -24,7 +24,7 @@ class Writer:
     producer: int
     epoch: int
     done: bool = False
-    # The first. Its lane then counts from 0 again, so what it still sends may pass for a repeat.
+    # The first of its failures. Later ones may only follow from it, since the lane then counts from 0 again.
     failure: Exception | None = None
 
 

@@ -121,9 +121,7 @@ class Member:
         self._peers.follow_state()
         try:
             join = await self._joining.prepare(self._follower, await self._address)
-        except (
-            Removed
-        ) as removal:  # as a snapshot tells. This is a start that is refused, not an orderly end.
+        except Removed as removal:  # this is a start that is refused, not an orderly end
             raise Conflict(str(removal)) from None
         self._prepared = True
         async with asyncio.TaskGroup() as tasks:

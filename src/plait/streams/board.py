@@ -33,9 +33,7 @@ class Board:
         self._space = log.namespace(NAMESPACE_PREFIX + name)
         self._map = self._space.map(MAP, type=Entry)
         self._lock = threading.Lock()
-        self._own: dict[
-            Task, int
-        ] = {}  # by chain, the id of this board's last commit, unless it has lost since
+        self._own: dict[Task, int] = {}  # the id of this board's last commit, unless it has lost since
 
     @property
     def state_topic(self) -> str:

@@ -26,7 +26,7 @@ from plait.client.objects.tables import (
 from plait.client.objects.values import as_int64
 from plait.client.reading import Run
 from plait.client.transaction import Appending, Appends
-from plait.errors import Conflict, Invalid, TooLarge
+from plait.errors import Conflict, Invalid, TooLarge, WrongType
 from plait.wire import objects as o
 
 MAX_READS = 1000
@@ -158,6 +158,8 @@ class AsyncAtomicMap(AsyncMap[Any]):
 
         That is checked as it commits and before its own writes, which spares it a read.
         """
+        if not isinstance(items, Mapping):
+            raise WrongType(f"expect takes a dict of keys and values, not {type(items).__name__}")
         for key, value in items.items():
             read = o.Get(self.name, self.KIND, [self._keys.encode(key)])
             self.spaces.port().expect(read, [None if value is None else self._values.encode(value)])
