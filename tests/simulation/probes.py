@@ -17,6 +17,7 @@ from plait.ordering.box import Box
 from plait.ordering.changes import TakeOver
 from plait.storage.annex import Annex
 from plait.storage.cache import IndexCache
+from plait.storage.cold.folder import first_folder
 from plait.storage.cold.tier import Tier
 from plait.storage.store import Store
 from tests.simulation.world import World
@@ -99,6 +100,11 @@ def _counting(world: World, path: str, method, test):
     return counted
 
 
+def _removed_folders(world: World) -> set[str]:
+    known = (member for server in world.servers if server.log for member in server.log.state.servers.values())
+    return {first_folder(member.token) for member in known if member.role == "removed"}
+
+
 class _Logs(logging.Handler):
     def __init__(self, world: World) -> None:
         super().__init__(logging.WARNING)
@@ -108,6 +114,8 @@ class _Logs(logging.Handler):
         world, text = self._world, self.format(record)
         expected = EXPECTED_LOGS | (DAMAGE_LOGS if world.damaged else {})
         expected |= LOST_ETCD_LOGS if world.etcd.replaced else {}
+        if gone := _removed_folders(world):  # a removed server may not know yet why they have been emptied
+            expected |= {"folder cleared under its server": rf"is damaged: \S+/({'|'.join(gone)})/parts/"}
         paths = [path for path, pattern in expected.items() if re.search(pattern, text)]
         if paths and not record.exc_info:
             world.seen[paths[0]] += 1
