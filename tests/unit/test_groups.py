@@ -9,6 +9,7 @@ import pytest
 
 import plait
 from plait.client.assignors import ranges, round_robin
+from plait.log.ordered_reads import OrderedReader
 from tests.servers import wait_until
 
 
@@ -161,3 +162,15 @@ def test_a_group_passes_aborted_records_at_the_end(log):
     log.trim("t", before=log.tail())
     log.append("t", b"99", partition=0)
     assert take(log, 1) == [99]
+
+
+def test_a_member_stays_one_while_it_looks_for_its_place(log, monkeypatch):
+    async def slowly(*arguments, **options):
+        await asyncio.sleep(4)
+        return await find(*arguments, **options)
+
+    find = OrderedReader.position_at_offsets
+    monkeypatch.setattr(OrderedReader, "position_at_offsets", slowly)
+    monkeypatch.setattr("plait.client.membership.SESSION_MS", 2500)
+    assert take(log, 7) == list(range(7))
+    assert log.describe_group("g").lag == 13

@@ -6,7 +6,7 @@ An item counts as done once its reader has asked for the next. Only what is done
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import length_hint
@@ -189,12 +189,12 @@ class GroupReading(Reading[T]):
 
     async def _serve_generation(self, membership: Membership) -> None:
         assignment = await membership.join()
-        while (starts := await membership.starts(assignment, self._start)) is None:
+        while (starts := await _beating(membership, membership.starts(assignment, self._start))) is None:
             await membership.beat()
             await asyncio.sleep(BEAT_SECONDS / 5)
         if starts:
             seek = replace(self._start, topics=list(assignment), position=None, time_ms=None, starts=starts)
-            cursor = await self._channel().call(seek)
+            cursor = await _beating(membership, self._channel().call(seek))
             self._seek = seek
             self._withdraw(Place(iter(()), m.Page([], memoryview(b""), cursor)))
         passed = None
@@ -205,7 +205,7 @@ class GroupReading(Reading[T]):
             await self._commit()
             if not beats % PASS_GAPS_BEATS and position is not None and position != passed:
                 async with self._committing:
-                    await membership.pass_gaps(passed := position)
+                    await _beating(membership, membership.pass_gaps(passed := position))
 
     def _done_below(self) -> int | None:
         """The position of the next page, if the reader has done with all before it."""
@@ -241,6 +241,18 @@ class GroupReading(Reading[T]):
                 logger.warning("group %s may repeat some records: %s", self._group, error or "no answer")
             finally:
                 session.farewells.pop(self.leave, None)
+
+
+async def _beating(membership: Membership, search: Coroutine[Any, Any, T]) -> T:
+    """A search of many partitions, or of the bucket, may outlast the member's session."""
+    task = asyncio.create_task(search)
+    try:
+        while not (await asyncio.wait([task], timeout=BEAT_SECONDS))[0]:
+            await membership.beat()
+        return task.result()
+    finally:
+        task.cancel()
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
 class GroupReader(Reader[T]):
