@@ -151,9 +151,7 @@ class Inbox:
                 self.slices.append(piece)
                 self._buffered_bytes += piece.size
                 if may_grow and self._gathers:
-                    backlog = min(self._buffered_bytes, MAX_BUFFERED_BYTES)  # a slice must fit one batch
-                    share = backlog // BACKLOG_SLICES // (len(self._open) + 1)
-                    self._open[name] = _Gather(piece, max(GATHER_BYTES, share))
+                    self._open[name] = _Gather(piece, self._slice_limit())
                 if self._buffered_bytes > MAX_BUFFERED_BYTES:
                     self.room = self.room or Completion()
             self._wake()
@@ -178,6 +176,13 @@ class Inbox:
         with self._lock:
             self.closed = True
             self._seal_all()
+
+    def _slice_limit(self) -> int:
+        share = self._buffered_bytes // BACKLOG_SLICES // (len(self._open) + 1)
+        if share <= GATHER_BYTES:
+            return GATHER_BYTES
+        free = MAX_BUFFERED_BYTES - self._buffered_bytes - sum(other.limit for other in self._open.values())
+        return max(GATHER_BYTES, min(share, free))
 
     def _seal_all(self) -> None:
         for name in list(self._open):
