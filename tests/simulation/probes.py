@@ -114,8 +114,10 @@ class _Logs(logging.Handler):
         world, text = self._world, self.format(record)
         expected = EXPECTED_LOGS | (DAMAGE_LOGS if world.damaged else {})
         expected |= LOST_ETCD_LOGS if world.etcd.replaced else {}
-        if gone := _removed_folders(world):  # a removed server may not know yet why they have been emptied
-            expected |= {"folder cleared under its server": rf"is damaged: \S+/({'|'.join(gone)})/parts/"}
+        if gone := "|".join(_removed_folders(world)):  # a server may not know yet that it has been removed
+            expected |= {
+                "folder taken from a removed server": rf"(is damaged:|server leaves) \S+/({gone})[/ ]"
+            }
         paths = [path for path, pattern in expected.items() if re.search(pattern, text)]
         if paths and not record.exc_info:
             world.seen[paths[0]] += 1
