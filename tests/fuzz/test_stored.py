@@ -111,6 +111,8 @@ def test_a_data_directory(tmp_path, rng, outcomes):
         log.map("m").put("k", 1)
         log.available.counter("c").add(1)
         wait_until(lambda: list(good.glob("*.run")))
+    for unfinished in good.glob("*.tmp"):  # of a rewrite that the close cut short; a start removes it unread
+        unfinished.unlink()
     for _ in range(rounds(25)):
         shutil.rmtree(data := tmp_path / "data", ignore_errors=True)
         path = rng.choice(sorted(shutil.copytree(good, data).iterdir()))
