@@ -110,10 +110,11 @@ class Archive:
                 outcomes = await self._fetch(
                     source, q.Fetch(self._state.head.cut, some, max_bytes, committed)
                 )
+                whole = not any(isinstance(outcome, Error) for outcome in outcomes)
                 for number, outcome in zip(numbers, outcomes, strict=True):
                     if isinstance(outcome, Error):
                         failed.setdefault(number, {})[source] = outcome
-                    else:
+                    elif outcome or whole:  # or else a read that failed may have taken its room
                         results[number] = outcome
                         max_bytes -= sum(map(len, outcome))
                         del pending[number]
