@@ -57,6 +57,7 @@ class Drive:
         self.identity = 1
         self.whereabouts = "here"
         self.files: dict[str, Inode] = {}
+        self.was_filled = False
         self._foreign_bytes = 0
         self._synced_files: dict[str, Inode] = {}
         self._unsynced_names: list[dict[str, Inode | None]] = []
@@ -76,6 +77,7 @@ class Drive:
 
     def fill(self, leaving_bytes: int) -> None:
         """Another program takes the free space."""
+        self.was_filled = True
         self._foreign_bytes = self.capacity_bytes - self.used_bytes() - leaving_bytes
 
     def free(self) -> None:

@@ -123,10 +123,13 @@ class Server:
         try:
             await serve(self._settings, self.host, self._disk, self._ready, self._stop)
             self._seen["graceful stop"] += 1
-        except Unavailable:
-            if not self._disk_failed:
+        except Unavailable as error:
+            if "no room for a new log" in str(error) and self.drive.was_filled and not self._has_served:
+                self._seen["refusal to begin a log on a full disk"] += 1
+            elif self._disk_failed:
+                self._seen["stop on a disk error"] += 1
+            else:
                 raise
-            self._seen["stop on a disk error"] += 1
         except Corrupt:
             if not self.damaged:
                 raise

@@ -105,6 +105,40 @@ def test_what_a_crash_leaves_in_the_bucket_is_deleted():
     play_alone(script, cold_after_ms=0)
 
 
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_stub_that_was_given_up_and_could_not_be_removed_does_not_keep_its_parts(failures):
+    async def script(world, server, client):
+        world.bucket.latency_seconds = 0.3
+        for _ in range(30):
+            await client.append(KEPT)
+        await eventually(lambda: in_bucket(world, b"<record") and stubs(server, ".cold.tmp"), "no upload")
+        [unfinished] = stubs(server, ".cold.tmp")
+        server.traps += [Trap(("remove",), 0, "error") for _ in range(failures)]
+        world.bucket.refuses = True
+        await eventually(lambda: not server.traps, "the stub is not given up")
+        world.bucket.refuses = False
+        await eventually(lambda: unfinished not in server.drive.files, "the stub stays")
+        await cold.require_tidy_bucket(world)
+        await require_whole(client)
+        assert world.seen["stop on a disk error"] == failures - 1
+
+    play_alone(script, cold_after_ms=0)
+
+
+def test_a_read_that_fails_leaves_its_room_in_a_fetch_to_the_other_partitions():
+    async def script(world, server, client):
+        await append_and_move(world, client)
+        world.bucket.refuses = True
+        await server.restart()  # so that nothing is in memory
+        value = (await client.append(topics.TRIMMED, partition=0)).value
+        firsts = [server.log.state.topics[name].partitions[0] for name in (KEPT, topics.TRIMMED)]
+        wanted = [Wanted(partition, 0, 1, 1) for partition in firsts]
+        old, young = await run_on(server, server.log.archive.fetch(wanted, 1))
+        assert isinstance(old, Unavailable) and value in b"".join(young)
+
+    play_alone(script, cold_after_ms=0)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_writes_and_deletions_with_unknown_outcomes_lose_nothing_and_leave_nothing(seed):
     async def script(world, server, client):

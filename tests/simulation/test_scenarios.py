@@ -36,6 +36,23 @@ def test_a_log_that_filled_its_disk_recovers_when_data_is_removed(seed, removal)
         world.run(as_client(world, script))
 
 
+@pytest.mark.parametrize("room", [0, 20, 300, 3000])
+def test_a_new_server_on_a_full_disk_begins_its_log_once_there_is_room(room):
+    async def script(client):
+        await eventually(
+            lambda: world.seen["refusal to begin a log on a full disk"] or server.log, "no start"
+        )
+        assert room or not server.log
+        server.drive.free()
+        await create_topics(client)
+        assert (await client.append(topics.KEPT[0])).outcome == "stored"
+
+    with judged(0) as world:
+        server = world.add_server(knobs.small_limits(world.random("limits")))
+        server.drive.fill(room)
+        world.run(as_client(world, script))
+
+
 def test_a_late_copy_of_a_change_does_not_undo_a_newer_one():
     async def script(client):
         await create_topics(client)

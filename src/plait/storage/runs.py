@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from plait.errors import Corrupt, Error
 from plait.runtime.seams import Disk
-from plait.storage.blocks import BLOCK_HEADER_BYTES, BlockFile, Kind, NewFile
+from plait.storage.blocks import BLOCK_HEADER_BYTES, TEMPORARY_SUFFIX, BlockFile, Kind, NewFile
 from plait.storage.index import ROW, Entry, OpenIndex, pack_row, unpack_rows
 from plait.storage.journal import DiskFull, running_out_of_space
 from plait.storage.segments import Segment
@@ -95,11 +95,17 @@ async def write_segment(
     fill: Callable[[Writer], Awaitable[None]],
 ) -> None:
     """`write_run`, or the same for a cold segment, whose stub also keeps each partition that `stays`."""
-    if run.cold:
-        assert store.tier
-        await store.tier.write(store.disk, run, salt, stays, fill)
-    else:
-        await write_run(store, run, salt, fill)
+    try:
+        if run.cold:
+            assert store.tier
+            await store.tier.write(store.disk, run, salt, stays, fill)
+        else:
+            await write_run(store, run, salt, fill)
+    except (DiskFull, Error):
+        # Its writer passes over a failure to remove it. Until the next start it would keep removed records,
+        # here or in the bucket, so a second failure stops the server, as any other of the disk does.
+        await store.disk.run(partial(store.remove_files, [run.name + TEMPORARY_SUFFIX]))
+        raise
 
 
 def check_run(disk: Disk, segment: Segment) -> tuple[tuple[bytes, bytes], int]:
