@@ -10,15 +10,23 @@ x-plait: &plait
   security_opt: ["no-new-privileges:true"]
 
 services:
-  # Makes the certificates and the first user, once.
+  # Makes the certificates and the first user, once. The server gets a copy of all but the authority's key.
   init:
     <<: *plait
     entrypoint: [sh, -ec]
     command:
-      - test -e /etc/plait/plait.toml || plait init /etc/plait --host "server,$$PUBLIC_HOST"
+      - |
+        test -e /etc/plait/plait.toml || plait init /etc/plait --host "server,$$PUBLIC_HOST"
+        cd /etc/plait
+        for name in *; do
+          if test "$$name" != ca.key; then
+            cp -p "$$name" /var/lib/plait/.new
+            mv /var/lib/plait/.new "/var/lib/plait/$$name"
+          fi
+        done
     environment:
       PUBLIC_HOST: ${PLAIT_HOST:-localhost}
-    volumes: ["secrets:/etc/plait"]
+    volumes: ["secrets:/etc/plait", "server-secrets:/var/lib/plait"]
 
   server:
     <<: *plait
@@ -29,7 +37,7 @@ services:
       PLAIT_ADVERTISE: ${PLAIT_HOST:-localhost}:9092
       PLAIT_LOGIN: /etc/plait/client.toml  # for the health check, and `docker compose exec`
     ports: ["${PLAIT_BIND:-127.0.0.1}:9092:9092", "${PLAIT_BIND:-127.0.0.1}:9093:9093"]
-    volumes: ["data:/var/lib/plait", "secrets:/etc/plait:ro"]
+    volumes: ["data:/var/lib/plait", "server-secrets:/etc/plait:ro"]
     healthcheck:
       test: [CMD, plait, status]
       interval: 10s
@@ -55,7 +63,7 @@ services:
     environment:
       PLAIT_SERVER: server:9092
       PLAIT_LOGIN: /etc/plait/client.toml
-    volumes: ["worker-login:/var/lib/plait", "secrets:/etc/plait:ro"]
+    volumes: ["worker-login:/var/lib/plait", "server-secrets:/etc/plait:ro"]
 
   worker:
     <<: *plait
@@ -75,4 +83,5 @@ services:
 volumes:
   data:
   secrets:
+  server-secrets:
   worker-login:

@@ -59,6 +59,7 @@ def compose(network, folder):
         assert init.run() == 0
         server.start()
         wait_until(lambda: server.run(*COMPOSE["server"]["healthcheck"]["test"][1:]) == 0)
+        assert server.run("test", "!", "-e", "/etc/plait/ca.key") == 0, "it holds the authority's key"
         assert enrol.run() == 0
         worker.start()
         with plait.connect("server:9092", login=folder / "secrets/client.toml") as log:
