@@ -42,11 +42,10 @@ def values_in(data):
     return [record.value for found in batches_in(data) if not found.is_control_batch for record in found]
 
 
-def produce_request(topic, *batches, acks=-1, version=8):
+def produce_request(topic, *batches, acks=-1, version=8, **fields):
     """Batch n goes to partition n."""
-    return producer.ProduceRequest(
-        version=version, acks=acks, timeout_ms=1000, topic_data=[(topic, list(enumerate(batches)))]
-    )
+    topics = [(topic, list(enumerate(batches)))]
+    return producer.ProduceRequest(version=version, acks=acks, timeout_ms=1000, topic_data=topics, **fields)
 
 
 def fetch_request(topic, *offsets, epoch=-1, partition_max_bytes=1 << 20, version=11, **fields):

@@ -6,6 +6,7 @@ from kafka.protocol import admin
 
 from plait.wire.kafka.codes import Code
 from tests.clients.raw import RawClient, altered, batch, create_request
+from tests.clients.samples import build
 from tests.cluster.clusters import Cluster
 
 COMPACT = {"cleanup.policy": "compact"}
@@ -58,6 +59,20 @@ def test_authorized_operations_are_told_when_asked_for(raw, server):
     reply = raw.call(admin.DescribeClusterRequest(version=1, include_cluster_authorized_operations=True))
     assert {AclOperation(number).name for number in reply.authorized_operations} == cluster
     assert raw.describe("t").authorized_operations is None
+
+
+def test_only_brokers_are_described(raw):
+    codes = [raw.call(build("DescribeCluster", 1, endpoint_type=kind)).error_code for kind in (1, 2, 3)]
+    assert codes == [Code.NONE, Code.MISMATCHED_ENDPOINT_TYPE, Code.UNSUPPORTED_ENDPOINT_TYPE]
+
+
+def test_offsets_are_deleted_of_a_topic_that_is_named_twice(log, raw):
+    log.create_topic("two", 2)
+    topics = [{"name": "two", "partitions": [{"partition_index": index}]} for index in range(2)]
+    raw.call(build("OffsetCommit", 8, group_id="g", topics=topics))
+    assert len(raw.call(build("OffsetFetch", 7, group_id="g", topics=None)).topics[0].partitions) == 2
+    assert len(raw.call(build("OffsetDelete", 0, group_id="g", topics=topics)).topics[0].partitions) == 2
+    assert raw.call(build("OffsetFetch", 7, group_id="g", topics=None)).topics == []
 
 
 def test_a_broker_tells_its_listener(server):

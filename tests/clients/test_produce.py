@@ -104,15 +104,15 @@ def test_a_bad_batch_is_refused_with_its_reason_and_harms_nothing_else(log, raw)
     good = batch(b"a", b"b")
     cases = [
         (good[:-1] + b"!", Code.CORRUPT_MESSAGE, "CRC"),
-        (good[:-1], Code.CORRUPT_MESSAGE, "declares"),
-        (None, Code.CORRUPT_MESSAGE, "cut short"),
+        (good[:-1], Code.INVALID_RECORD, "declares"),
+        (None, Code.INVALID_RECORD, "cut short"),
         (good + good, Code.INVALID_RECORD, "exactly one batch"),
-        (altered(good, count=3, last_offset_delta=2), Code.CORRUPT_MESSAGE, "3 records"),
-        (altered(good, count=1, last_offset_delta=0), Code.CORRUPT_MESSAGE, "1 records"),
+        (altered(good, count=3, last_offset_delta=2), Code.INVALID_RECORD, "3 records"),
+        (altered(good, count=1, last_offset_delta=0), Code.INVALID_RECORD, "1 records"),
         (altered(good, count=3), Code.INVALID_RECORD, "last offset"),
         (altered(good, magic=1), Code.INVALID_RECORD, "format v1"),
         (altered(good, attributes=TRANSACTIONAL), Code.INVALID_RECORD, "negative producer id"),
-        (altered(good, attributes=1), Code.CORRUPT_MESSAGE, "gzip"),
+        (altered(good, attributes=1), Code.INVALID_RECORD, "gzip"),
         (altered(good, gzip.compress(bytes(20 << 20), 1), attributes=1), Code.MESSAGE_TOO_LARGE, "expands"),
         (batch(bytes(MAX_BATCH_BYTES)), Code.MESSAGE_TOO_LARGE, "limit"),
     ]
@@ -121,6 +121,12 @@ def test_a_bad_batch_is_refused_with_its_reason_and_harms_nothing_else(log, raw)
         assert (refused.error_code, refused.base_offset, accepted.error_code) == (code, -1, 0), reason
         assert reason in refused.error_message
     assert [partition.end_offset for partition in log.describe_topic("two").partitions] == [0, 2 * len(cases)]
+
+
+def test_a_search_by_time_finds_a_record_that_its_batch_did_not_own_up_to(raw):
+    raw.produce("t", altered(batch(b"a", b"b", b"c", timestamps=[10, 30, 20]), max_timestamp=20))
+    raw.produce("t", batch(b"d", timestamps=[40]))
+    assert raw.offset("t", 25).offset == 1
 
 
 def test_produce_creates_no_topic_and_no_partition(log, raw):

@@ -36,7 +36,8 @@ def test_metadata_for_all_topics_for_none_and_by_id(log, raw):
     assert listed(1, []) == []
     known = raw.describe("t").topic_id
     assert listed(12, [(known, None), (None, "t"), (None, "t")]) == [("t", 0)]
-    assert listed(12, [(uuid.UUID(int=5), None)]) == [("", Code.UNKNOWN_TOPIC_ID)]
+    for version, name in (11, ""), (12, None):
+        assert listed(version, [(uuid.UUID(int=5), None)]) == [(name, Code.UNKNOWN_TOPIC_ID)]
     log.delete_topic("t")
     assert raw.describe("t", create=True).topic_id != known
 

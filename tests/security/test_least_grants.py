@@ -14,14 +14,15 @@ from plait.server.access.permit import Permit
 from plait.wire import groups as g
 from plait.wire import messages as m
 from plait.wire import objects as o
+from plait.wire.batch import TRANSACTIONAL
 from plait.wire.counts import GetCounts
 from plait.wire.kafka import schemas
 from plait.wire.kafka.apis import SERVED, Api
 from plait.wire.kafka.codes import Code
 from plait.wire.topics import INTERNAL_PREFIX, Retention
 from plait.wire.users import User, parse_grants
-from tests.clients.raw import batch
-from tests.clients.samples import Scene, sample_request
+from tests.clients.raw import altered, batch
+from tests.clients.samples import Scene, build, sample_request
 from tests.security import test_every_request as every
 from tests.security.secured import Line, unique
 
@@ -81,7 +82,8 @@ KAFKAS = [
     ("write group:t; read topic:t; write transaction:t", ["TxnOffsetCommit"]),
     ("read group:t", ["OffsetFetch", "DescribeGroups"]),
     ("manage group:t", ["DeleteGroups"]),
-    ("write transaction:t", ["InitProducerId", "AddOffsetsToTxn", "EndTxn"]),
+    ("write transaction:t", ["InitProducerId", "EndTxn"]),
+    ("write transaction:t; write group:t", ["AddOffsetsToTxn"]),
     ("write transaction:t; write topic:t", ["AddPartitionsToTxn"]),
     ("read transaction:t", ["DescribeTransactions"]),
     ("read cluster", ["DescribeLogDirs", "ListPartitionReassignments"]),
@@ -162,6 +164,28 @@ def test_kafkas_fetch_needs_read_and_its_produce_needs_write(secured, admin):
         with Line(secured.address, secured.ca, secured.new_user(f"{action} topic:{topic}")) as line:
             assert line.fetch(topic, 0).error_code == line.fetch(f"{topic}.ordered", 0).error_code == fetched
             assert line.produce(topic, batch(b"y")).error_code == produced
+
+
+def test_a_transactional_batch_needs_the_grant_for_its_id(secured, admin):
+    admin.create_topic(name := unique("t"))
+    user = secured.new_user(f"write topic:{name}", f"write transaction:{name}")
+    with Line(secured.address, secured.ca, user) as line:
+        while (given := line.call(sample_request("InitProducerId", 4, Scene(name)))).error_code:
+            line.call(build("FindCoordinator", 3, key=name))
+        writer = {"transactional_id": name, "producer_id": given.producer_id, "producer_epoch": 0}
+        added = writer | {"topics": [{"name": name, "partitions": [0]}]}
+        line.call(build("AddPartitionsToTxn", 3, **{f"v3_and_below_{k}": v for k, v in added.items()}))
+
+        def send(sequence, **options):
+            data = batch(bytes(2 << 20), producer=given.producer_id, sequence=sequence)  # larger than a call
+            return line.produce(name, altered(data, attributes=TRANSACTIONAL), **options).error_code
+
+        refused = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+        assert send(0) == send(0, transactional_id="another") == refused
+        assert send(0, transactional_id=name) == Code.NONE
+        admin.users.revoke(user, "write", f"transaction:{name}")
+        assert send(1, transactional_id=name) == refused
+        assert line.produce(name, batch(b"plain"), transactional_id=name).base_offset == 1
 
 
 def test_one_who_may_write_nowhere_begins_no_transaction():

@@ -59,20 +59,20 @@ def test_a_decompression_bomb_is_refused(name):
 @pytest.mark.parametrize(
     ("data", "error", "cause"),
     [
-        (b"", plait.Corrupt, "cut short"),
-        (GOOD[:-1], plait.Corrupt, "exactly one batch"),
+        (b"", plait.Invalid, "cut short"),
+        (GOOD[:-1], plait.Invalid, "exactly one batch"),
         (GOOD + GOOD, plait.Invalid, "exactly one batch"),
         (GOOD[:-1] + b"?", plait.Corrupt, "CRC"),
         (altered(GOOD, magic=1), plait.Invalid, "format v1"),
-        (altered(GOOD, count=4, last_offset_delta=3), plait.Corrupt, "4 records it declares"),
-        (altered(GOOD, count=2, last_offset_delta=1), plait.Corrupt, "2 records it declares"),
+        (altered(GOOD, count=4, last_offset_delta=3), plait.Invalid, "4 records it declares"),
+        (altered(GOOD, count=2, last_offset_delta=1), plait.Invalid, "2 records it declares"),
         (altered(GOOD, count=0, last_offset_delta=-1), plait.Invalid, "0 records"),
         (altered(GOOD, last_offset_delta=9), plait.Invalid, "last offset of 9"),
         (altered(GOOD, count=1 << 30, last_offset_delta=(1 << 30) - 1), plait.TooLarge, "limit"),
         (altered(GOOD, batch(b"x")[HEADER_BYTES:] * 3), plait.Invalid, "not numbered"),
         (altered(GOOD, attributes=0x20), plait.Invalid, "control"),
         (altered(GOOD, attributes=5), plait.Invalid, "codec 5"),
-        (altered(GOOD, attributes=1), plait.Corrupt, "not valid gzip"),
+        (altered(GOOD, attributes=1), plait.Invalid, "not valid gzip"),
         (altered(GOOD, producer=7, sequence=-1), plait.Invalid, "negative"),
         (GOOD + bytes(MAX_BATCH_BYTES), plait.TooLarge, "limit"),
     ],
@@ -83,10 +83,14 @@ def test_a_bad_batch_is_refused_with_its_cause(data, error, cause):
         check(data)
 
 
-def test_a_missing_max_timestamp_is_filled_in():
-    header, mended, _ = check(altered(GOOD, max_timestamp=-1))
-    assert header.max_timestamp == 1002
-    assert bytes(mended) == GOOD
+@pytest.mark.parametrize("count", [3, 70])  # the larger is checked in bulk
+@pytest.mark.parametrize("distances", [[0], [0, 9, 4], [0, -5, 2], [0, -3], [0, 63], [0, 64], [0, -1001]])
+def test_a_wrong_highest_time_is_put_right(count, distances):
+    good = general([b"v"] * count, lambda number: 1000 + distances[number % len(distances)])
+    for claimed in (-1, 0, 999, 1000, 1002, 1004, 1009, 1010, 1063, 1064, (1 << 63) - 1):
+        header, mended, _ = check(altered(good, max_timestamp=claimed))
+        assert bytes(mended) == good and header == read_header(good)
+        assert header.max_timestamp == 1000 + max(distances)
 
 
 def test_every_bit_of_a_stored_batch_is_protected():
@@ -143,16 +147,16 @@ def test_uniform_batches_are_what_the_general_builder_and_parser_make(count, siz
 def test_records_of_one_size_and_nearly_one_time_are_checked_in_bulk():
     data = general([b"\xff" * 3] * 70, lambda number: 1000 + number % 64)
     assert uniform.value_size(memoryview(data), 70) is None
-    assert uniform.value_size(memoryview(data), 70, any_times=True) == 3
+    assert uniform.value_size(memoryview(data), 70, latest_ms=63) == 3
     passed = 0
     for at in range(HEADER_BYTES, len(data)):
         for bit in (1, 2, 128):
             mangled = data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :]
-            if uniform.value_size(memoryview(mangled), 70, any_times=True):
+            if uniform.value_size(memoryview(mangled), 70, latest_ms=63):
                 passed += 1
                 shapes = [(r.offset, r.key, len(r.value), r.headers) for r in DefaultRecordBatch(mangled)]
                 assert shapes == [(number, None, 3, []) for number in range(70)]
-    assert passed == 70 * 3 * 3 + 69 * 2  # the values, and the times while they stay one byte
+    assert passed == 70 * 3 * 3 + 68 * 2  # the values, and all times but the first and the highest
 
 
 def test_a_batch_passes_as_uniform_only_if_all_its_framing_is_right():

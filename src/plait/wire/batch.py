@@ -85,18 +85,20 @@ def empty_batch(end_offset: int) -> memoryview:
 
 
 def check_header(batch: memoryview) -> BatchHeader:
-    """Check that a producer's bytes are exactly one batch with the right CRC."""
+    """Check that a producer's bytes are exactly one batch with the right CRC.
+
+    Only a wrong CRC raises Corrupt, since Kafka's producers answer that by sending the batch again.
+    """
     size = len(batch)
     if size > MAX_BATCH_BYTES:
         raise TooLarge(f"the batch has {size} bytes; the limit is {MAX_BATCH_BYTES}")
     if size > _MAGIC_AT and batch[_MAGIC_AT] != MAGIC:
         raise Invalid(f"the batch is in record format v{batch[_MAGIC_AT]}; only v{MAGIC} is accepted")
     if size < HEADER_BYTES:
-        raise Corrupt(f"the batch is cut short: {size} bytes cannot hold its header")
+        raise Invalid(f"the batch is cut short: {size} bytes cannot hold its header")
     header = BatchHeader(*_HEADER.unpack_from(batch))
     if header.length + BYTES_BEFORE_LENGTH_ENDS != size:
-        kind = Invalid if HEADER_BYTES <= header.size < size else Corrupt
-        raise kind(f"expected exactly one batch, but it declares {header.size} bytes and {size} came")
+        raise Invalid(f"expected exactly one batch, but it declares {header.size} bytes and {size} came")
     if header.crc != crc32c(batch[_PREFIX.size :]):
         raise Corrupt("the batch does not match its CRC")
     if header.count > MAX_BATCH_RECORDS:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
-from operator import attrgetter, ne
+from operator import attrgetter
 from typing import Any
 
 from aiokafka.errors import CorruptRecordException
@@ -40,7 +39,6 @@ _ATTRIBUTES_LOW_BYTE = 22
 # The parser reads a number before it checks for the end, so a hostile batch needs room behind it.
 _SLACK = bytes(32)
 _parse: Any = DefaultRecordBatch  # takes any buffer, though its stub says bytes
-_offset = attrgetter("offset")
 _key = attrgetter("key")
 
 
@@ -76,17 +74,23 @@ def records(plain: memoryview) -> Iterator[RawRecord]:
 def check_batch(batch: memoryview, *, keyed: bool = False) -> tuple[BatchHeader, memoryview, int]:
     """Refuse any batch that a reader could not take apart, or if `keyed` that has a record without a key.
 
-    Returns its header, the batch to store, and its size without compression.
+    Returns its header, the batch to store, and its size without compression. As in Kafka, the highest time in
+    the header is put right: a search by time goes by it, and some producers leave it out or get it wrong.
     """
     header = check_header(batch)
-    plain = uncompressed(batch)
-    if uniform.value_size(plain, header.count, any_times=True) is None:
-        _check_records(header, plain)
+    latest = header.max_timestamp
+    try:
+        plain = uncompressed(batch)
+        if uniform.value_size(plain, header.count, latest_ms=latest - header.first_timestamp) is None:
+            latest = _check_records(header, plain)
+    except Corrupt as error:  # it matches its CRC, so to send it again would not help
+        raise Invalid(str(error)) from None
     if keyed and None in map(_key, records(plain)):
         raise Invalid("the topic is compacted, so every record needs a key")
-    if header.max_timestamp < header.first_timestamp:
-        batch = _with_max_timestamp(batch, plain)
-        header = read_header(batch)
+    if latest != header.max_timestamp:
+        header.max_timestamp, mended = latest, bytearray(batch)
+        write_header(mended, header)
+        batch = memoryview(mended)
     return header, batch, len(plain)
 
 
@@ -101,20 +105,18 @@ def untrusted_records(plain: memoryview) -> Iterator[Iterator[RawRecord]]:
         raise Corrupt(f"the batch does not hold the {declared} records it declares: {reason}") from None
 
 
-def _check_records(header: BatchHeader, plain: memoryview) -> None:
+def _check_records(header: BatchHeader, plain: memoryview) -> int:
+    """Returns their highest time."""
+    latest = -1
     with untrusted_records(plain) as found:
-        misnumbered = any(map(ne, map(_offset, found), count(header.base_offset)))
-    if misnumbered:
-        raise Invalid("the batch's records are not numbered 0, 1, 2 and so on")
-
-
-def _with_max_timestamp(batch: memoryview, plain: memoryview) -> memoryview:
-    """Some producers leave this field for the broker to fill in, and the time index needs it."""
-    header = read_header(batch)
-    header.max_timestamp = max(map(timestamp_of, records(plain)))
-    mended = bytearray(batch)
-    write_header(mended, header)
-    return memoryview(mended)
+        for offset, record in enumerate(found, header.base_offset):
+            if record.offset != offset:
+                break
+            if (time_ms := record.timestamp) is not None and time_ms > latest:
+                latest = time_ms
+        else:
+            return latest
+    raise Invalid("the batch's records are not numbered 0, 1, 2 and so on")
 
 
 def thinned(batch: memoryview, plain: memoryview, kept: Sequence[bool]) -> memoryview:

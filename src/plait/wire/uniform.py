@@ -17,6 +17,7 @@ MIN_RECORDS = 32  # fewer are quicker one by one
 MAX_RECORDS = 32768
 _SHAPES_KEPT = 128
 _UNPACKED_AT_ONCE = 32
+_NOT_NEGATIVE, _NEGATIVE = bytes(range(0, 128, 2)), bytes(range(1, 128, 2))  # the numbers of one byte
 _LAST_BYTE = b"\0"  # a record ends with its number of headers
 # A first record without a key: its length, attributes, distance in time, number, key, and value's size.
 _FIRST = re.compile(rb"[\x80-\xff]{0,3}[\0-\x7f]\0\0\0\x01([\x80-\xff]{0,3}[\0-\x7f])")
@@ -44,7 +45,7 @@ def _each(digits: Iterable[int], times: int) -> bytes:
 # A record's number takes one, two or three bytes. For each width: its first number, and each byte.
 _LOWEST = bytes(range(128, 256, 2))
 _NUMBERS = [
-    (0, [bytes(range(0, 128, 2))]),
+    (0, [_NOT_NEGATIVE]),
     (64, [_LOWEST * 127, _each(range(1, 128), 64)]),
     (8192, [_LOWEST * 128 * 3, _each(range(128, 256), 64) * 3, _each(range(1, 4), 8192)]),
 ]
@@ -92,10 +93,11 @@ def build(values: list[bytes]) -> bytearray | None:
     return batch
 
 
-def value_size(plain: memoryview, records: int, *, any_times: bool = False) -> int | None:
+def value_size(plain: memoryview, records: int, *, latest_ms: int | None = None) -> int | None:
     """The size of the values, if the batch is exactly what `build` makes of as many.
 
-    With `any_times`, a record's time may be up to 63 ms from the first's, as with a busy Kafka producer.
+    With `latest_ms`, a record's time may be up to 63 ms from the first's, as with a busy Kafka producer,
+    and the highest must be exactly so much after it.
     """
     if not (MIN_RECORDS <= records <= MAX_RECORDS and (first := _FIRST.match(plain, HEADER_BYTES))):
         return None
@@ -105,7 +107,7 @@ def value_size(plain: memoryview, records: int, *, any_times: bool = False) -> i
         return None
     runs = _runs(records, size)
     fits = sum(run.records * run.stride for run in runs) == body
-    return size if fits and _has_framing(plain, runs, any_times) else None
+    return size if fits and _has_framing(plain, runs, latest_ms) else None
 
 
 def values(plain: memoryview, records: int, size: int) -> list[bytes]:
@@ -121,17 +123,25 @@ def values(plain: memoryview, records: int, size: int) -> list[bytes]:
     return found
 
 
-def _has_framing(batch: memoryview, runs: list[_Run], any_times: bool) -> bool:
+def _has_framing(batch: memoryview, runs: list[_Run], latest_ms: int | None) -> bool:
     plain = bytes(batch)  # its strided slices are far quicker than a view's
-    start = HEADER_BYTES
+    start, times = HEADER_BYTES, b""
     for _, records, framing, number_at, number_bytes, stride in runs:
         stop = start + records * stride
         expected = [framing[at : at + 1] * records for at in range(len(framing))]
         expected[number_at : number_at + len(number_bytes)] = [column[:records] for column in number_bytes]
         found = [plain[at:stop:stride] for at in range(start, start + len(framing))]
-        if any_times and found[number_at - 1].isascii():  # then each is a whole number
+        if latest_ms is not None:
             expected[number_at - 1] = found[number_at - 1]
+            times += found[number_at - 1]
         if found != expected or plain[start + stride - 1 : stop : stride] != _LAST_BYTE * records:
             return False
         start = stop
-    return True
+    return latest_ms is None or _is_highest(latest_ms, times)
+
+
+def _is_highest(number: int, varints: bytes) -> bool:
+    """Whether each byte is a whole number, and this one, which is not negative, is the highest of them."""
+    if not 0 <= 2 * number < 0x80:
+        return False
+    return 2 * number in varints and not varints.translate(None, _NEGATIVE + _NOT_NEGATIVE[: number + 1])

@@ -8,10 +8,12 @@ from typing import Any
 
 from plait.log.state import State
 from plait.server.access.permit import TO_ADMINISTER, TO_WATCH, Forbidden, Need, Permit
+from plait.wire.batch import HEADER_BYTES, TRANSACTIONAL, read_header
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code
 from plait.wire.kafka.messages import TOPIC_RESOURCE
 from plait.wire.kafka.operations import Operation
+from plait.wire.kafka.produce import ProduceRequest
 from plait.wire.users import Action, Kind
 
 _FREE = frozenset(
@@ -34,6 +36,17 @@ _CODES = {
 def check(permit: Permit, state: State, api: Api, request: Any) -> None:
     if not (permit.unlimited or api in _FREE):
         permit.check(_needs(state, api, request))
+
+
+def check_transactional_id(permit: Permit, request: ProduceRequest) -> None:
+    """It is the batches that say whether they belong to a transaction. The log checks their topics."""
+    if permit.unlimited:
+        return
+    headers = (read_header(batch.data) for batch in request.batches if len(batch.data) >= HEADER_BYTES)
+    if any(header.attributes & TRANSACTIONAL for header in headers):
+        if request.transactional_id is None:
+            raise Forbidden("the request has transactional batches, but no transactional id", "transaction")
+        permit.check([Need("write", "transaction", request.transactional_id)])
 
 
 def code_of(refusal: Forbidden) -> Code:
@@ -85,7 +98,10 @@ def _needs(state: State, api: Api, request: Any) -> Iterator[Need]:
             yield from (Need("read", "group", name) for name in request.groups)
         case Api.DeleteGroups:
             yield from (Need("manage", "group", name) for name in request.groups_names)
-        case Api.InitProducerId | Api.AddOffsetsToTxn | Api.EndTxn:
+        case Api.AddOffsetsToTxn:
+            yield Need("write", "transaction", request.transactional_id)
+            yield Need("write", "group", request.group_id)
+        case Api.InitProducerId | Api.EndTxn:
             if request.transactional_id is not None:
                 yield Need("write", "transaction", request.transactional_id)
         case Api.AddPartitionsToTxn:

@@ -87,7 +87,9 @@ class Groups:
         return m.OffsetFetchReply(topics, code)
 
     async def _delete_offsets(self, request: m.OffsetDeleteRequest, _: Caller) -> m.OffsetDeleteReply:
-        asked = {topic.name: [p.partition_index for p in topic.partitions] for topic in request.topics}
+        asked: dict[str, list[int]] = {}
+        for topic in request.topics:
+            asked.setdefault(topic.name, []).extend(p.partition_index for p in topic.partitions)
         try:
             service = await coordinator(self._hosts)
             spared = await service.host.submit(c.DeleteOffsets(request.group_id, asked))

@@ -15,7 +15,7 @@ from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, coordinator_code_of
 
 LOG_DIR = "/plait"  # stands for the data directory, whose path is no business of clients
-_BROKERS = 1  # a type of endpoint; the other is Kafka's controllers
+_BROKERS, _CONTROLLERS = 1, 2  # the types of endpoint
 _ENDINGS = {None: "Empty", True: "CompleteCommit", False: "CompleteAbort"}
 # All are valid in a filter.
 _TRANSACTION_STATES = (
@@ -47,7 +47,9 @@ class Inspection:
 
     async def _cluster(self, request: m.DescribeClusterRequest, caller: Caller) -> m.DescribeClusterReply:
         if request.endpoint_type != _BROKERS:
-            return m.DescribeClusterReply(Code.MISMATCHED_ENDPOINT_TYPE, "Plait has brokers only")
+            known = request.endpoint_type == _CONTROLLERS
+            code = Code.MISMATCHED_ENDPOINT_TYPE if known else Code.UNSUPPORTED_ENDPOINT_TYPE
+            return m.DescribeClusterReply(code, "Plait has brokers only")
         return m.DescribeClusterReply(
             cluster_id=self._state.cluster_id,
             controller_id=self._brokers.this(caller.connection).node_id,

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from plait.errors import Error, Invalid
 from plait.log.append import Outcome
 from plait.log.state import State
+from plait.server.access import kafka as access
+from plait.server.access.permit import Forbidden
 from plait.server.connection import Connection
 from plait.wire import records
 from plait.wire.kafka import produce
@@ -37,17 +40,32 @@ def serve(state: State, connection: Connection, version: int, correlation: int, 
                 ]
             )
         elif error := next((outcome for outcome in outcomes if isinstance(outcome, Error)), None):
-            # The only way to tell such a producer that something is wrong.
-            connection.abort(f"a batch sent with acks=0 was refused: {error}")
+            hang_up(error)
 
-    async def refuse() -> None:
-        refusal = Refusal(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {request.acks}")
-        send([refusal] * len(request.batches))
+    def hang_up(why: Error | Refusal) -> None:
+        """The only way to tell a producer that wants no reply that something is wrong."""
+        connection.abort(f"a batch sent with acks=0 was refused: {why}")
 
-    if request.acks in _ACKS:
-        connection.append(frame, request.batches, reply)
+    def refuse(why: Refusal, _: list[Outcome]) -> None:
+        if request.acks == _NO_REPLY:
+            hang_up(why)
+        else:
+            send([why] * len(request.batches))
+
+    if refusal := _refusal_of(request, connection):  # answered in its turn among the connection's appends
+        connection.append(frame, (), partial(refuse, refusal))
     else:
-        connection.call(frame, refuse, exclusive=True)
+        connection.append(frame, request.batches, reply)
+
+
+def _refusal_of(request: produce.ProduceRequest, connection: Connection) -> Refusal | None:
+    if request.acks not in _ACKS:
+        return Refusal(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {request.acks}")
+    try:
+        access.check_transactional_id(connection.permit(), request)
+    except Forbidden as why:
+        return Refusal(access.code_of(why), str(why))
+    return None
 
 
 def _blame(state: State, batch: OutgoingBatch, error: Error) -> Error | Refusal:

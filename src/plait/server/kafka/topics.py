@@ -23,6 +23,7 @@ from plait.wire.kafka.fetch import NO_EPOCH
 from plait.wire.topics import check_partition_count, check_topic_name
 
 _DEFAULT = -1  # for a number of partitions or replicas
+_FIRST_WITH_NULL_NAMES = 12
 
 _Asked = TypeVar("_Asked", m.NewTopic, m.Growth)
 
@@ -42,6 +43,8 @@ class Topics:
     async def _metadata_reply(self, request: m.MetadataRequest, caller: Caller) -> m.MetadataReply:
         topics = await self._describe_all(request, permit := caller.permit)
         controller = self._brokers.this(caller.connection).node_id  # any server can change topics
+        for topic in topics if caller.version < _FIRST_WITH_NULL_NAMES else ():
+            topic.name = topic.name or ""
         for topic in topics if request.include_topic_authorized_operations else ():
             if topic.name and not topic.error_code:
                 possible = operations.ON_VIEW if views.is_view(topic.name) else operations.ON_TOPIC
@@ -63,10 +66,10 @@ class Topics:
         for named in request.topics:
             name = self._name_or_unknown_id(named)
             if not isinstance(name, str):
-                described[name] = m.TopicMetadata(Code.UNKNOWN_TOPIC_ID, "", name.topic_id)
+                described[name] = m.TopicMetadata(Code.UNKNOWN_TOPIC_ID, None, name.topic_id)
             elif not permit.may_see("topic", name):
                 described[named] = m.TopicMetadata(
-                    Code.TOPIC_AUTHORIZATION_FAILED, named.name or "", named.topic_id
+                    Code.TOPIC_AUTHORIZATION_FAILED, named.name, named.topic_id
                 )
             elif name not in described:
                 create = request.allow_auto_topic_creation and permit.may(Need("write", "topic", name))

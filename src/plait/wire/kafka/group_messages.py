@@ -323,6 +323,7 @@ class AddPartitionsToTxnReply(Reply):
 
 class AddOffsetsToTxnRequest(Request):
     transactional_id: str
+    group_id: str
     producer_id: int
     producer_epoch: int
 

@@ -39,11 +39,12 @@ class ProduceRequest(msgspec.Struct, gc=False):
     acks: int
     topics: list[tuple[str, int]]  # each with the number of its batches
     batches: list[OutgoingBatch]
+    transactional_id: str | None
 
 
 def decode_request(frame: memoryview) -> ProduceRequest:
     reader = Reader(frame)
-    reader.optional_string()  # a transactional id; it is the batches that say if they belong to one
+    transactional_id = reader.optional_string()
     acks, _ = reader.unpack(_ACKS_AND_TIMEOUT)
     topics: list[tuple[str, int]] = []
     batches: list[OutgoingBatch] = []
@@ -56,7 +57,7 @@ def decode_request(frame: memoryview) -> ProduceRequest:
             index, size = reader.unpack(_INDEX_AND_SIZE)
             batches.append(OutgoingBatch(name, index, reader.take(0 if size == -1 else size)))
     reader.finish()
-    return ProduceRequest(acks, topics, batches)
+    return ProduceRequest(acks, topics, batches, transactional_id)
 
 
 def encode_reply(version: int, correlation: int, request: ProduceRequest, results: Sequence[Result]) -> bytes:
