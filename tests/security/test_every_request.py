@@ -259,7 +259,7 @@ def test_a_user_gets_nothing_without_its_grant_by_kafkas_calls(secured, world, a
         [by_id] = line.call(
             build("Metadata", 12, topics=[{"topic_id": owner.describe("t").topic_id, "name": None}])
         ).topics
-        assert (by_id.error_code, by_id.name) == (Code.TOPIC_AUTHORIZATION_FAILED, "")
+        assert (by_id.error_code, by_id.name) == (Code.TOPIC_AUTHORIZATION_FAILED, None)
 
 
 def test_a_reader_does_not_create_topics(secured, admin):
