@@ -80,8 +80,8 @@ EXPECTED_LOGS = {
 DAMAGE_LOGS = {
     "damage reported": r"damaged|cut short",
     "mend": r"^mended",
-    "folder given up": "copies its cold data to",
 }
+TWIN_LOGS = {"folder given up": "copies its cold data to", "folder left": "may be a copy or have one"}
 LOST_ETCD_LOGS = {"halt": r"^halting", "resumption": r"etcd agrees with this server again"}
 
 
@@ -113,11 +113,10 @@ class _Logs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         world, text = self._world, self.format(record)
         expected = EXPECTED_LOGS | (DAMAGE_LOGS if world.damaged else {})
+        expected |= TWIN_LOGS if world.has_twin or world.damaged else {}  # a lost claim looks like a twin's
         expected |= LOST_ETCD_LOGS if world.etcd.replaced else {}
         if gone := "|".join(_removed_folders(world)):  # a server may not know yet that it has been removed
-            expected |= {
-                "folder taken from a removed server": rf"(is damaged:|server leaves) \S+/({gone})[/ ]"
-            }
+            expected |= {"folder taken from a removed server": rf"is damaged: \S+/({gone})[/ ]"}
         paths = [path for path, pattern in expected.items() if re.search(pattern, text)]
         if paths and not record.exc_info:
             world.seen[paths[0]] += 1

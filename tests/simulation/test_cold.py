@@ -1,20 +1,21 @@
 """Scripts for cold data in situations that random seeds seldom reach."""
 
 import asyncio
+from itertools import permutations
 
 import pytest
 
-from plait.errors import Unavailable
+from plait.errors import Conflict, Unavailable
 from plait.log.archive import Wanted
-from plait.storage.cold.folder import Folder, first_folder, keep_key, read_claim
-from tests.simulation import cold, topics
+from plait.storage.cold.folder import Folder, first_folder, keep_key, left_key, read_claim
+from tests.simulation import cold, etcd, topics
 from tests.simulation.bucket import BucketConnection
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.operations import Operations
 from tests.simulation.server import Trap
 from tests.simulation.stage import play, play_alone
 from tests.simulation.test_compaction import LIMITS, Table, run_on
-from tests.simulation.waiting import eventually
+from tests.simulation.waiting import eventually, insist
 
 KEPT = topics.KEPT[0]
 
@@ -240,13 +241,17 @@ def test_parts_from_before_a_start_outlast_the_grace_which_restarts_do_not_put_o
     play(script, servers=2, cold_after_ms=0, cold_grace_seconds=40)
 
 
+async def a_holder(world, cluster, client):
+    """A server with cold data that another has too, and its folder."""
+    await append_and_move(world, client)
+    await eventually(cluster.is_at_full_strength, "a shard stays short")
+    server = next(server for server in world.servers if stubs(server))
+    return server, first_folder(server.log.state.owner)
+
+
 def test_the_folder_of_a_removed_server_is_outbid_and_outlasts_the_grace():
     async def script(world, cluster, client):
-        await append_and_move(world, client)
-        await eventually(cluster.is_at_full_strength, "a shard stays short")
-        server = next(server for server in world.servers if stubs(server))
-        folder = first_folder(server.log.state.owner)
-        server.crash(power=True)
+        server, folder = await a_holder(world, cluster, client)
         world.retire(server)
         await asyncio.sleep(1)
         held = world.bucket.under(folder)
@@ -262,26 +267,60 @@ def test_the_folder_of_a_removed_server_is_outbid_and_outlasts_the_grace():
     play(script, cold_after_ms=0, cold_grace_seconds=30)
 
 
-def test_a_cluster_that_may_be_a_snapshot_leaves_the_folder_of_a_removed_server_until_it_is_told():
+@pytest.mark.parametrize(
+    ("change", "mark_of"),
+    [({"whereabouts": "elsewhere"}, keep_key), ({"identity": 2}, left_key)],
+    ids=["snapshot", "copied files"],
+)
+def test_a_cluster_that_may_be_a_copy_leaves_the_folder_of_a_removed_server_until_it_is_told(change, mark_of):
     async def script(world, cluster, client):
-        await append_and_move(world, client)
-        await eventually(cluster.is_at_full_strength, "a shard stays short")
-        server = next(server for server in world.servers if stubs(server))
-        folder = first_folder(server.log.state.owner)
-        server.crash(power=True)
+        server, folder = await a_holder(world, cluster, client)
         world.retire(server)
-        world.servers[0].drive.whereabouts = "elsewhere"
-        await world.servers[0].restart()
+        world.has_twin = True
+        marks = [mark_of(first_folder(copy.log.state.owner)) for copy in world.servers]
+        for copy in world.servers:
+            vars(copy.drive).update(change)
+            await copy.restart()
+        await cluster.start(1)  # nothing on its own disk tells it of the copy
         await asyncio.sleep(5)
         held = world.bucket.under(folder)
         await Operations(world, cluster, client).remove(server)
         await asyncio.sleep(30)
-        assert held and held == world.bucket.under(folder)
-        mark = keep_key(first_folder(world.servers[0].log.state.owner))
-        await BucketConnection(world.bucket, "operator").delete([mark])
+        assert held and held == world.bucket.under(folder) and world.seen["folder left"]
+        await BucketConnection(world.bucket, "operator").delete(marks)
         await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
 
     play(script, cold_after_ms=0, cold_grace_seconds=1, cold_survey_seconds=5)
+
+
+@pytest.mark.parametrize("removed", [True, False])
+def test_a_server_that_gets_notice_takes_a_new_folder_only_if_it_is_still_in_its_cluster(removed):
+    async def script(world, cluster, client):
+        server, folder = await a_holder(world, cluster, client)
+        others = [etcd.NAME, *(other.host.name for other in world.servers if other is not server)]
+        world.network.blocked |= {pair for name in others for pair in permutations((name, server.host.name))}
+        if removed:
+            number, server.dismissed = server.log.state.me, True
+            await insist(lambda: client.log.remove_server(number), Conflict)
+        else:
+            world.has_twin = True
+            twin = Folder(
+                BucketConnection(world.bucket, "twin"), SimulatedDisk(server.drive), server.host, 0, None
+            )
+            await twin.give_notice(folder, server.host.now_ms() + 60_000)
+        await asyncio.sleep(20)
+        assert server.log and not world.seen["folder given up"]
+        if removed:
+            world.retire(server)
+            await cold.require_tidy_bucket(world)
+        else:
+            world.network.blocked.clear()
+            await eventually(
+                lambda: any(key.startswith(f"{folder}-") for key in world.bucket.data), "it stays"
+            )
+        await require_whole(client)
+
+    play(script, cold_after_ms=0, cold_grace_seconds=30, cold_survey_seconds=2)
 
 
 def test_compaction_removes_cold_records_from_every_copy():

@@ -31,6 +31,7 @@ class World:
         self.etcd = Etcd(self.network, self.random("etcd"), self.seen)
         self.bucket = Objects(self.network, self.random("bucket"), self.seen)
         self.cold_after_ms: int | None = None  # if it is set, new servers use the bucket
+        self.has_twin = False  # a script pretends that there is a copy of the cluster
         self.history = History()
         self.hosts: list[Host] = []
         self.servers: list[Server] = []

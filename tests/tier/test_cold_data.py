@@ -274,12 +274,19 @@ def test_a_copy_of_a_data_directory_and_its_original_part_ways(tmp_path, monkeyp
         assert values_of(log, "other") == other
 
 
-def test_a_snapshot_that_starts_first_leaves_the_original_its_data(tmp_path, monkeypatch):
+@pytest.fixture
+def twins(tmp_path, monkeypatch):
+    """A stopped server's directory, a snapshot of it, their bucket, and the values there."""
     original, snapshot, bucket = tmp_path / "original", tmp_path / "snapshot", tmp_path / "bucket"
     monkeypatch.setattr(LocalDisk, "identity", lambda disk: 1)
     with serving(original, bucket) as (log, _):
         values = fill(log, original)
     shutil.copytree(original, snapshot)
+    return original, snapshot, bucket, values
+
+
+def test_a_snapshot_that_starts_first_leaves_the_original_its_data(twins):
+    original, snapshot, bucket, values = twins
     with serving(snapshot, bucket, grace=Limits().cold_grace_seconds) as (log, _):
         log.delete_topic("t")
         wait_until(lambda: not log.status().servers[0].cold_bytes)
@@ -295,12 +302,8 @@ def test_a_snapshot_that_starts_first_leaves_the_original_its_data(tmp_path, mon
         assert values_of(log) == values
 
 
-def test_a_snapshot_on_another_host_deletes_nothing_that_it_found_until_it_is_told(tmp_path, monkeypatch):
-    original, snapshot, bucket = tmp_path / "original", tmp_path / "snapshot", tmp_path / "bucket"
-    monkeypatch.setattr(LocalDisk, "identity", lambda disk: 1)
-    with serving(original, bucket) as (log, _):
-        values = fill(log, original)
-    shutil.copytree(original, snapshot)
+def test_a_snapshot_on_another_host_deletes_nothing_that_it_found_until_it_is_told(twins, monkeypatch):
+    original, snapshot, bucket, values = twins
     before = parts(bucket).keys()
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")

@@ -10,10 +10,11 @@ import logging
 from collections import Counter
 from contextlib import closing, suppress
 
-from plait.errors import Corrupt
+from plait.errors import Corrupt, Error
 from plait.log.local import Local
+from plait.log.order import Order
 from plait.runtime.bucket import BucketError
-from plait.storage.cold.folder import first_folder
+from plait.storage.cold.folder import first_folder, keep_key, left_key
 from plait.storage.cold.formats import parts_folder
 from plait.storage.cold.reader import missing
 from plait.storage.cold.tier import Tier
@@ -28,10 +29,12 @@ logger = logging.getLogger("plait")
 
 
 class Collector:
-    def __init__(self, local: Local, tier: Tier) -> None:
+    def __init__(self, local: Local, order: Order, tier: Tier) -> None:
         self._local = local
         self._state = local.ledger.state
+        self._order = order
         self._tier = tier
+        tier.folder.confirm_membership = self._confirm_membership
         self._survey_at = 0.0
         self._cleared: set[int] = set()  # removed servers, since the last survey
         self._troubled = False
@@ -86,11 +89,19 @@ class Collector:
         async for found in tier.bucket.list(parts_folder(folder)):
             if number := cold_number(found.key.split("/")[-2]):
                 sizes[number] += found.size
-        self._kept = await tier.folder.is_kept(folder)
+        self._kept = await tier.folder.has_mark(keep_key(folder))
         tier.stored.update(sizes)
         if not tier.surveyed:
             self._inherited.update(sizes)
             self._grace_ends_at = asyncio.get_running_loop().time() + self._local.limits.cold_grace_seconds
+            if sizes and not self._kept:
+                logger.info(
+                    "if this disk is a snapshot, and its original may stay stopped for %.0f days,"
+                    " put any object at %s/%s to keep what that needs",
+                    self._local.limits.cold_grace_seconds / 86400,
+                    tier.bucket,
+                    keep_key(folder),
+                )
         self._cleared.clear()
         expected = []
         for store, segment in before:
@@ -136,21 +147,46 @@ class Collector:
             tier.stored.remove(number)
             tier.pointers.pop(number, None)
 
+    async def _confirm_membership(self) -> None:
+        notice = f"the folder {self._tier.bucket}/{self._tier.folder.name} is to be deleted"
+        try:
+            await self._order.fresh()
+        except Error as error:
+            raise BucketError(f"{notice}, and this server may have been removed: {error}") from None
+        if (me := self._state.servers.get(self._state.me)) and me.role == "removed":
+            raise BucketError(f"{notice}, since this server has been removed")
+
     async def _clear_removed_servers(self) -> None:
-        """The others have copied what those held. A copy of a cluster leaves this to the original."""
+        """The others have copied what those held."""
         state = self._state
-        if self._tier.folder.is_first and state.me in [server.id for server in state.members()]:
+        if state.me in [server.id for server in state.members()]:
             for server in list(state.servers.values()):
                 if server.role == "removed" and server.id not in self._cleared:
                     await self._clear(first_folder(server.token))
                     self._cleared.add(server.id)
 
+    async def _sign_of_a_twin(self) -> str | None:
+        """Why there may be a second cluster with the same servers, of which one is a copy of the other."""
+        tier = self._tier
+        for first in [first_folder(server.token) for server in self._state.servers.values()]:
+            for key in (keep_key(first), left_key(first)):
+                if await tier.folder.has_mark(key):
+                    return f"the bucket has {key}"
+        return None if tier.folder.is_first else "this server has changed its folder"
+
     async def _clear(self, folder: str) -> None:
-        """If this cluster is a snapshot of another, the folder's server may be alive and well in that."""
+        """In a twin of this cluster, the folder's server may be alive and well."""
         tier, now_ms = self._tier, self._local.runtime.now_ms()
-        for server in list(self._state.servers.values()):
-            if await tier.folder.is_kept(first_folder(server.token)):
-                return
+        if sign := await self._sign_of_a_twin():
+            if await tier.folder.claims(folder):
+                logger.warning(
+                    "this cluster may be a copy or have one, since %s; delete %s/%s, the folder of a"
+                    " removed server, if no other cluster needs it",
+                    sign,
+                    tier.bucket,
+                    folder,
+                )
+            return
         grace_ms = round(1000 * self._local.limits.cold_grace_seconds)
         if await tier.folder.give_notice(folder, now_ms + grace_ms) <= now_ms:
             await self._delete(folder)

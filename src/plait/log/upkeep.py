@@ -42,7 +42,7 @@ class Upkeep:
         steps = (self._expire, self._tend_files, self._copies.copy_short_shards, self._tend_journal)
         chores = [*map(self._repeat, steps), self._scrub(), self._time_out_transactions()]
         tier = self._local.holdings.main.tier
-        return [*chores, Collector(self._local, tier).run()] if tier else chores
+        return [*chores, Collector(self._local, self._order, tier).run()] if tier else chores
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -11,6 +11,7 @@ import asyncio
 import logging
 import re
 import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 
@@ -42,6 +43,7 @@ class Claim(msgspec.Struct, frozen=True):
     site: int = 0  # the bucket's
     spared: dict[int, int] = {}  # segments that have no stub, by number, and until when their parts stay
     whereabouts: int = 0  # a checksum of the disk's
+    has_left: bool = False  # and has said so in its first folder
 
 
 def first_folder(owner: int) -> str:
@@ -51,6 +53,11 @@ def first_folder(owner: int) -> str:
 def keep_key(folder: str) -> str:
     """Only an operator deletes this mark, since nobody else can know that no original needs the folder."""
     return f"{folder}/keep/mark"
+
+
+def left_key(first: str) -> str:
+    """Its server has taken another folder, so two clusters may know a server of this name."""
+    return f"{first}/left/mark"
 
 
 def read_claim(disk: Disk) -> Claim | None:
@@ -73,6 +80,8 @@ class Folder:
         self._random = random = runtime.random
         self._first = first_folder(owner)
         self._renewing = asyncio.Lock()
+        # Raises BucketError unless this server is still in its cluster, if it has one.
+        self.confirm_membership: Callable[[], Awaitable[None]] | None = None
         self._whereabouts = zlib.crc32(disk.whereabouts().encode(errors="surrogateescape")) + 1
         self._claim = claim or Claim("", disk.identity(), self._first, 0, random.getrandbits(64))
         self._claim = replace(self._claim, bucket=str(bucket), site=bucket.site)
@@ -107,9 +116,9 @@ class Folder:
             await self._put(folder, until_ms, _NOTICE)
         return min([until_ms, *ends]) if claims else 0
 
-    async def is_kept(self, folder: str) -> bool:
+    async def has_mark(self, key: str) -> bool:
         # Not by `get`: S3 tells of a missing key only to those who may list the whole bucket.
-        return bool([found async for found in self._bucket.list(keep_key(folder).rpartition("/")[0])])
+        return bool([found async for found in self._bucket.list(key.rpartition("/")[0])])
 
     async def claims(self, folder: str | None = None) -> dict[str, tuple[int, int]]:
         keys = [found.key async for found in self._bucket.list(f"{folder or self.name}/claims")]
@@ -117,11 +126,13 @@ class Folder:
 
     async def _renew(self) -> bool:
         claim, seen = self._claim, await self.claims()
-        if self._is_contested(seen):
+        if await self._must_leave(seen):
             return False
+        if not (self.is_first or claim.has_left):
+            await self._bucket.put(left_key(self._first), _EMPTY)
         if claim.whereabouts not in (0, self._whereabouts):
             await self._bucket.put(keep_key(self.name), _EMPTY)
-        claim = replace(claim, whereabouts=self._whereabouts)
+        claim = replace(claim, whereabouts=self._whereabouts, has_left=not self.is_first)
         if (claim.number, claim.token) in seen.values():  # if not, its last attempt may still arrive
             claim = replace(claim, number=claim.number + 1, token=self._random.getrandbits(64))
         with running_out_of_space():
@@ -129,7 +140,7 @@ class Folder:
             await self._disk.run(partial(write_file, self._disk, CLAIM_NAME, Kind.CLAIM, 0, [encoded]))
         self._claim = claim
         key = await self._put(self.name, claim.number, claim.token)
-        if self._is_contested(seen := await self.claims()):
+        if await self._must_leave(seen := await self.claims()):
             return False
         await self._bucket.delete([other for other in seen if other != key])
         return True
@@ -138,6 +149,12 @@ class Folder:
         key = f"{folder}/claims/{number}-{token:016x}"
         await self._bucket.put(key, _EMPTY)
         return key
+
+    async def _must_leave(self, seen: dict[str, tuple[int, int]]) -> bool:
+        """A notice may be from its own cluster. Then nobody needs its data, or would clear a new folder."""
+        if self.confirm_membership and any(token == _NOTICE for _, token in seen.values()):
+            await self.confirm_membership()
+        return self._is_contested(seen)
 
     def _is_contested(self, seen: dict[str, tuple[int, int]]) -> bool:
         mine = (self._claim.number, self._claim.token)
