@@ -60,6 +60,10 @@ def twisted(packed, rng):
     return msgpack.encode(top[0])
 
 
+def spoilt(packed, rng):
+    return rng.choice([damaged, twisted])(packed, rng)
+
+
 @contextmanager
 def refused_only_by(errors, given, outcomes):
     """Counts in `outcomes` whether the block took the input. Any other exception fails, and shows that."""

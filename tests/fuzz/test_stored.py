@@ -28,17 +28,13 @@ from plait.wire import messages as m
 from plait.wire import native
 from plait.wire.topics import Retention
 from tests.embedded import open_log
-from tests.fuzz.mutations import damaged, refused_only_by, rounds, twisted
+from tests.fuzz.mutations import damaged, refused_only_by, rounds, spoilt
 from tests.servers import wait_until
 
 PIECE = Piece("pieces/1/0", 1, bytes(32), 2)
 MANIFEST = Manifest("name", "log", 1, 2, 3, 4, 5, PIECE, [1], Lane([PIECE]), notes=["a note"])
 CUT = Cut(1, 2, 3, 4, 0, [(0, 1)], {1: 1}, [Proposal(changes.CreateTopic("topic", 1, 1, Retention()))])
 VALUES = [b"record-%d" % number + bytes(100) for number in range(30)]
-
-
-def spoilt(packed, rng):
-    return rng.choice([damaged, twisted])(packed, rng)
 
 
 def test_a_backups_object(rng, outcomes):

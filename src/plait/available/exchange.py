@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from plait.available import messages as m
-from plait.available.causality import Context, Delta
-from plait.available.replica import size_of
+from plait.available.causality import Context, Delta, Dot
+from plait.available.replica import SLICE_KEYS, Work, size_of
 from plait.available.store import Store
-from plait.errors import Invalid, NotNow, Unavailable
+from plait.errors import Corrupt, Invalid, NotNow, Unavailable
 from plait.log.order import Order
 from plait.log.state import State
 from plait.runtime.seams import Runtime
@@ -46,6 +46,17 @@ def page_of(transfer: int, delta: Delta, start: int) -> m.Page:
 
 def end_of(page: m.Page) -> int:
     return page.start + len(page.delta.versions)
+
+
+def check(delta: Delta) -> Work:
+    """A dot that came to name two writes would break the replica at every start, and spread to the others."""
+    dots: set[Dot] = set()
+    for done, version in enumerate(delta.versions, 1):
+        dots.add(dot := version.dot)
+        if len(dots) < done or not delta.seen.covers(*dot):
+            raise Corrupt("another server sent writes to available objects that contradict each other")
+        if done % SLICE_KEYS == 0:
+            yield
 
 
 class Exchange:
@@ -197,4 +208,6 @@ class Exchange:
 
     async def _merge(self, delta: Delta) -> None:
         if not self._replica.seen.includes(delta.seen):
+            for _ in check(delta):
+                await asyncio.sleep(0)
             await self._store.commit(lambda draft: draft.merge(delta))

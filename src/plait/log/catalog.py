@@ -1,4 +1,8 @@
-"""What each change of configuration does to the state. Live operation and replay both come here."""
+"""What each change of configuration does to the state. Live operation and replay both come here.
+
+A change is judged only once it is in a cut, which no server can pass by. So whatever it names is looked up
+first, and if that fails it is refused with nothing changed.
+"""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -75,9 +79,9 @@ def _apply(state: State, change: changes.Change) -> ChangeResult:
         case changes.FinalizeShard():
             return shards.finalize(state, shards.get(state, change.id))
         case changes.AddCopy():
-            shard = shards.get(state, change.shard)
-            if change.server not in shard.replicas + shard.copies:
-                shard.copies += (change.server,)
+            shard, holder = shards.get(state, change.shard), membership.get(state, change.server).id
+            if holder not in shard.replicas + shard.copies:
+                shard.copies += (holder,)
         case changes.CreateTopic():
             return _create_topic(state, change)
         case changes.ConfigureTopic():
@@ -204,8 +208,7 @@ def _trim(state: State, topic: Topic, change: changes.TrimTopic) -> Topic:
         below = max((start.position for start in change.starts), default=0)
         _check_not_held(topic, below)
         backups.check_may_remove(state, topic, below)
-        for start in change.starts:
-            partition = topic.partitions[start.partition]
+        for partition, start in [(topic.partition(start.partition), start) for start in change.starts]:
             if start.offset > partition.start_offset:
                 partition.start_offset = start.offset
                 partition.start_bytes = start.bytes_before
@@ -227,6 +230,6 @@ def _hold(topic: Topic, change: changes.HoldTopic) -> Topic:
 
 
 def _check_not_held(topic: Topic, below: int) -> None:
-    if below > topic.held_from:
+    if topic.holds and below > topic.held_from:
         name = min(topic.holds, key=topic.holds.__getitem__)
         raise Denied(f"{name} still needs topic {topic.name!r} from position {topic.held_from} on")

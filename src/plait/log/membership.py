@@ -4,6 +4,7 @@ from plait.errors import Conflict, Invalid, NotFound
 from plait.log import shards
 from plait.log.state import Server, Shard, State
 from plait.ordering import changes
+from plait.wire.address import Address
 
 
 def join(state: State, change: changes.Join) -> Server:
@@ -13,6 +14,7 @@ def join(state: State, change: changes.Join) -> Server:
         return known
     if objection := objection_to(state, change):
         raise Conflict(objection)
+    Address.parse(change.address)  # every other server is about to
     if not state.servers:  # the founder, whose earlier shards name it as server 0
         state.replicas, state.pruned_through = change.replicas, state.head.cut - 1
     server = known or Server(

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from plait.errors import Corrupt, Error
+from plait.errors import Corrupt, Error, Invalid
 from plait.log.queries import Bounds, Stay, Timed
 from plait.log.state import Partition
 from plait.ordering.changes import NewStart
@@ -34,7 +34,8 @@ async def fetch(
     for number, (partition, stay, partition_bytes) in enumerate(wanted):
         if plans and (full or min(max_bytes, max_batches) <= 0):
             break
-        assert stay.end is not None
+        if stay.end is None:
+            raise Invalid("a fetch must say where it ends")
         try:
             place, entries = await _from_offset(view, partition, stay.start)
         except Corrupt as damage:

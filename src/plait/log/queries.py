@@ -1,13 +1,13 @@
 """What one server may ask of another that holds a shard. It asks the same of itself."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from plait.log.state import Stint
 from plait.ordering.changes import NewStart, Progress
 from plait.storage.index import Entry
-from plait.wire.messages import Call, Failure, Reply
+from plait.wire.messages import Call, Failure, Natural, Reply
 
 
 class Bounds(Struct, array_like=True, frozen=True):
@@ -44,7 +44,7 @@ class Stay(Struct, array_like=True, frozen=True):
     shard: int
     key: int
     start: int
-    end: int | None
+    end: Natural | None
 
 
 class Timed(NamedTuple):
@@ -85,7 +85,7 @@ class Stretch(Struct, array_like=True):
 class Scan(Query[Stretch]):
     """The kept batches of some shards in position order, but for aborted ones. All are in one store."""
 
-    shards: list[int]
+    shards: Annotated[list[int], Meta(min_length=1)]
     wanted: Selection
     start: int
     end: int
@@ -98,7 +98,7 @@ class Fetch(Query[list[memoryview | Failure]]):
     An empty batch stands for offsets that have no records, or with `committed` only aborted ones.
     """
 
-    wanted: list[tuple[Stay, int]]
+    wanted: Annotated[list[tuple[Stay, int]], Meta(min_length=1)]
     max_bytes: int
     committed: bool
 

@@ -16,7 +16,7 @@ from plait.storage.journal import MARK_NAME, DamagedJournal, Journal, Mark, crea
 from plait.storage.limits import Limits
 from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
-from plait.wire.batch import read_header
+from plait.wire.batch import batch_at
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,7 @@ def unpack_batches(data: memoryview, labels: list[tuple[int, int]], location: in
     """Stamped batches that lie end to end, each with its shard and partition key."""
     at = 0
     for shard, key in labels:
-        header = read_header(data, at)
-        batch = data[at : at + header.size]
+        header, batch = batch_at(data, at)
         yield Append(
             key, header, batch, header.base_offset, shard, header.leader_epoch, location=location + at
         )

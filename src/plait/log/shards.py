@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from plait.errors import NotFound, NotNow, TooLarge
+from plait.errors import Invalid, NotFound, NotNow, TooLarge
 from plait.log.state import NO_SHARD, Shard, State, Topic
 from plait.ordering import changes
 
@@ -18,6 +18,8 @@ def add(state: State, change: changes.AddShard) -> Shard:
                 return shard
     if len(state.open_shards) >= MAX_OPEN_SHARDS:
         raise TooLarge(f"there are already {MAX_OPEN_SHARDS} open shards, which is the limit")
+    if not 0 < len(change.replicas) == len(set(change.replicas).intersection(state.servers or [0])):
+        raise Invalid(f"a shard needs different servers of this log, not {change.replicas}")
     for server in map(state.servers.get, change.replicas):
         if server and not (server.up and server.role == "active"):
             raise NotNow(f"server {server.id} has just left", "replicas")

@@ -62,6 +62,15 @@ def read_header(data: bytes | bytearray | memoryview, at: int = 0) -> BatchHeade
     return BatchHeader(*_HEADER.unpack_from(data, at))
 
 
+def batch_at(data: memoryview, at: int) -> tuple[BatchHeader, memoryview]:
+    """One of several that lie end to end."""
+    if at + HEADER_BYTES <= len(data):
+        header = read_header(data, at)
+        if HEADER_BYTES <= (size := header.size) <= len(data) - at:
+            return header, data[at : at + size]
+    raise Corrupt(f"there is no whole batch at byte {at} of {len(data)}")
+
+
 def is_dense(batch: memoryview) -> bool:
     """Whether it has a record for each of its offsets."""
     last_offset_delta, count = _EXTENT.unpack_from(batch)
