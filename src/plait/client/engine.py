@@ -158,13 +158,12 @@ def _is_in_a_signal_handler() -> bool:
 _running: dict[Engine, None] = {}  # and those that ended with a failure that nobody has been told of
 
 
-@atexit.register
-def _close_all() -> None:
+def _finish_all(finish: Callable[[Engine], None]) -> None:
     for engine in list(_running):
         try:
-            engine.close()
+            finish(engine)
         except Exception as failure:
-            logger.error("a client that was left open failed as it closed: %s", failure)
+            logger.error("a client that was left open failed as its process ended: %s", failure)
 
 
 @cache
@@ -173,21 +172,14 @@ def _flush_when_child_ends(pid: int) -> None:
     if "multiprocessing" in sys.modules:
         from multiprocessing import parent_process, util
 
-        def arrange(flush: Callable[[], None]) -> None:
-            util.Finalize(None, flush, exitpriority=-1)
+        def arrange(finish_all: Callable[..., None]) -> None:
+            util.Finalize(None, finish_all, (Engine.flush,), exitpriority=-1)
 
         if parent_process():
-            arrange(_flush_all)
+            arrange(_finish_all)
         else:  # it may be a child that is still importing, and will drop its finalizers as it starts
-            util.register_after_fork(_flush_all, arrange)
+            util.register_after_fork(_finish_all, arrange)
 
 
-def _flush_all() -> None:
-    for engine in list(_running):
-        try:
-            engine.flush()
-        except Exception as failure:
-            logger.error("a client that was left open failed as it flushed: %s", failure)
-
-
+atexit.register(_finish_all, Engine.close)
 os.register_at_fork(after_in_child=_running.clear)
