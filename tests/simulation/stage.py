@@ -31,7 +31,7 @@ def play(
 
 
 def play_alone(
-    script: Callable[[World, Server, Client], Awaitable[None]], *, seed: int = 0, cold_after_ms=None
+    script: Callable[[World, Server, Client], Awaitable[None]], *, seed: int = 0, cold_after_ms=None, **limits
 ) -> None:
     async def main() -> None:
         await as_client(world, create_topics)
@@ -39,5 +39,6 @@ def play_alone(
 
     with judged(seed) as world:
         world.cold_after_ms = cold_after_ms
-        server = world.add_server(knobs.keeping_producers(knobs.small_limits(world.random("limits"))))
+        small = knobs.keeping_producers(knobs.small_limits(world.random("limits")))
+        server = world.add_server(replace(small, **limits))
         world.run(main())

@@ -1,10 +1,18 @@
 """What a server holds in memory must go with the thing that it describes."""
 
 import asyncio
+import gc
+import weakref
+from functools import partial
 
-from tests.simulation import topics
-from tests.simulation.stage import play
-from tests.simulation.waiting import eventually
+import pytest
+
+from plait.machines.coordinator.machine import Coordinator
+from plait.machines.objects.namespace import Namespace
+from plait.storage.index import ClosedIndex
+from tests.simulation import replays, topics
+from tests.simulation.stage import play, play_alone
+from tests.simulation.waiting import eventually, insist
 
 
 def holdings(server):
@@ -45,3 +53,54 @@ def test_the_sequencer_forgets_the_falls_of_runs_that_have_ended():
         assert 0 < len(planner._falls.keys() | planner._unfit_at.keys()) <= 3
 
     play(script)
+
+
+def test_an_index_stays_in_the_cache_only_while_it_is_read():
+    async def script(world, server, client):
+        def cached():
+            return [p for p in holdings(server).main.cache._parts.values() if isinstance(p, ClosedIndex)]
+
+        while len(holdings(server).main.segments) < 3:
+            await client.append(topics.KEPT[0])
+        await asyncio.sleep(10)  # the rewrite comes to rest
+        await client.read(position=0)
+        first = cached()
+        for _ in range(5):
+            await asyncio.sleep(1.5)
+            await client.read(position=0)
+        assert first and set(first) == set(cached())
+        await asyncio.sleep(4.1)
+        assert not cached()
+        assert (await client.read(position=0)).outcome == "complete"
+
+    play_alone(script, index_cache_bytes=1 << 30, index_idle_seconds=2)
+
+
+@pytest.mark.parametrize("kind", [Namespace, Coordinator])
+def test_a_machine_that_moves_away_is_freed_without_the_garbage_collector(kind, monkeypatch):
+    monkeypatch.setattr(replays, "watch", lambda *_: None)  # it makes cycles of its own
+    made, make = [], kind.__init__
+    monkeypatch.setattr(
+        kind, "__init__", lambda new, *given: made.append(weakref.ref(new)) or make(new, *given)
+    )
+
+    async def script(world, cluster, client):
+        async def use():
+            await client.log.map("table").put("key", "value")
+            await client.log.groups()
+
+        await use()
+        for server in list(cluster.state.servers)[:2] * 2:
+            await insist(partial(client.log.drain_server, server))
+            await asyncio.sleep(3)
+            await use()
+            await insist(partial(client.log.undrain_server, server))
+        await asyncio.sleep(5)
+        world.scheduler.tasks[:] = [task for task in world.scheduler.tasks if not task.cancelled()]
+        assert len(made) > 2 and sum(machine() is not None for machine in made) == 1
+
+    gc.disable()
+    try:
+        play(script)
+    finally:
+        gc.enable()

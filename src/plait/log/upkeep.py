@@ -40,7 +40,7 @@ class Upkeep:
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         steps = (self._expire, self._tend_files, self._copies.copy_short_shards, self._tend_journal)
-        chores = [*map(self._repeat, steps), self._scrub(), self._time_out_transactions()]
+        chores = [*map(self._repeat, steps), self._scrub(), self._time_out_transactions(), self._age_cache()]
         tier = self._local.holdings.main.tier
         return [*chores, Collector(self._local, self._order, tier).run()] if tier else chores
 
@@ -51,6 +51,12 @@ class Upkeep:
 
     async def _tend_journal(self) -> None:
         self._local.scribe.upkeep()
+
+    async def _age_cache(self) -> None:
+        """The rewrite alone reads the index of every run, so the cache would else grow with the log."""
+        while True:
+            await asyncio.sleep(self._local.limits.index_idle_seconds)
+            self._local.holdings.main.cache.forget_idle()
 
     async def _expire(self) -> None:
         now_ms = self._local.runtime.now_ms()

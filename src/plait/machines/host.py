@@ -137,11 +137,12 @@ class Host:
                 except Error as error:
                     if isinstance(error, Corrupt) and str(error) != str(self._trouble):
                         logger.error("%s cannot go on: %s", self.topic.name, error)
-                    self._trouble = error
+                    self._trouble = copy(error)  # without its traceback, which would make a cycle
                     self._fail_queued(error)
                     await asyncio.sleep(RETRY_SECONDS)
         finally:
             self.closed = True
+            self.applied = lambda: None  # a cycle would keep the machine until the next full collection
             _resolve(self._sent, OutcomeUnknown("the server is stopping"))
             self._fail_queued(Moved("the machine has moved to another server", "replicas"))
             self._progress.set()

@@ -39,8 +39,8 @@ class Hosts:
                     for topic in state.topics.values():
                         if topic.internal:
                             self._start(topic.name.removeprefix(INTERNAL_PREFIX))
-                    for service in self._services.values():
-                        service.host.wake()
+                    for name in self._services:  # a variable for the service would keep it after it has left
+                        self._services[name].host.wake()
                     await self._log.watchers.wait((LAYOUT,), LOOK_SECONDS)
             finally:
                 self._running = False

@@ -10,6 +10,7 @@ class Limits:
     segment_batches: int = 1 << 16
     block_bytes: int = 2 << 20  # how much the rewrite and recovery hold at a time
     index_cache_bytes: int = 48 << 20
+    index_idle_seconds: float = 30.0  # an index that is not used leaves the cache within twice this
 
     # Kept for changes such as a trim, which must be logged even when the disk is full.
     journal_reserve_bytes: int = 256 << 10

@@ -1,7 +1,8 @@
 """Runs: segments whose batches are sorted by partition. Each block's trailer holds its index rows."""
 
+import heapq
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Protocol
@@ -124,7 +125,25 @@ def check_run(disk: Disk, segment: Segment) -> tuple[tuple[bytes, bytes], int]:
 
 
 def _index(rows: bytearray) -> OpenIndex:
+    """It uses up the rows, so that they are not in memory three times while it is encoded."""
     index = OpenIndex()
-    for at in sorted(range(0, len(rows), ROW.size), key=lambda at: _POSITION.unpack_from(rows, at)[0]):
-        index.add(next(unpack_rows(rows[at : at + ROW.size])))
+    for at in _by_position(rows):
+        index.add(Entry(*ROW.unpack_from(rows, at)))
+    rows.clear()
     return index
+
+
+def _by_position(rows: bytearray) -> Iterator[int]:
+    """Merges the rising stretches. A sort would make objects for all rows, whose memory Python keeps."""
+
+    def position(at: int) -> int:
+        return int(_POSITION.unpack_from(rows, at)[0])
+
+    places = range(0, len(rows), ROW.size)
+    heads = [(position(at), at) for at in places if not at or position(at) < position(at - ROW.size)]
+    heapq.heapify(heads)
+    while heads:
+        last, at = heapq.heappop(heads)
+        yield at
+        if (at := at + ROW.size) < len(rows) and (following := position(at)) >= last:
+            heapq.heappush(heads, (following, at))
