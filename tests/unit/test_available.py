@@ -141,6 +141,8 @@ def test_bad_input_changes_nothing(log):
         (lambda: carts.put("k" * 5000, {}), "limit is 4096"),
         (lambda: carts.put("k", {}, replacing=[]), "get_all"),
         (lambda: tags.add_many(["b", {"a": 1}]), "hashable"),
+        (lambda: tags.add_many("ab"), "not one str"),
+        (lambda: tags.discard_many("ab"), "not one str"),
         (lambda: available.counter("tags").add(1), "is an available set, not a counter"),
         (lambda: available.set("carts").members(), "is an available map, not a set"),
         (lambda: available.map("carts", type=str).get("k"), "cannot be read"),

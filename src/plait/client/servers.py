@@ -18,7 +18,7 @@ class Servers:
         self.runtime = runtime
         self.credentials = credentials
         self._new_channel = partial(
-            Channel, runtime, timeout=timeout, greet=self._greet, credentials=credentials
+            Channel, runtime, timeout=timeout, greet=self.greet, credentials=credentials
         )
         self._cluster_id: str | None = None
         self.any = self._new_channel(addresses)
@@ -54,7 +54,7 @@ class Servers:
         for channel in channels:
             await channel.close()
 
-    def _greet(self, pong: Pong) -> str | None:
+    def greet(self, pong: Pong) -> str | None:
         """An address may pass to another cluster, so the client stays with the one that it met first."""
         if self._cluster_id not in (None, pong.log_id):
             return "it belongs to another cluster"

@@ -158,7 +158,7 @@ class Courier:
                 channel.turn_away(link, str(outcome))
 
     def _greet(self, pong: Pong) -> str | None:
-        if not (objection := self._servers._greet(pong)):
+        if not (objection := self._servers.greet(pong)):
             self._channel.learn(map(Address.parse, pong.servers))
         return objection
 

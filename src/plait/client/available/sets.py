@@ -28,7 +28,7 @@ class AsyncAvailableSet(Handle):
 
     async def add_many(self, members: Iterable[Any]) -> None:
         """It is not atomic, but a member that cannot be stored is found before any is sent."""
-        keys, view = list(map(self._encode, as_many(members))), self._view()
+        keys, view = list(map(self._members.encode, as_many(members))), self._view()
         for chunk in chunks(keys):
             view.note(await self._call(m.Insert(self._to_write, chunk)))
 
@@ -37,7 +37,7 @@ class AsyncAvailableSet(Handle):
         await self.discard_many([member])
 
     async def discard_many(self, members: Iterable[Any]) -> None:
-        await self._remove(list(map(self._members.encode, members)))
+        await self._remove(list(map(self._members.encode, as_many(members))))
 
     async def contains(self, member: Any) -> bool:
         key, view = self._members.encode(member), self._view()
@@ -57,9 +57,6 @@ class AsyncAvailableSet(Handle):
         """Discard every member. An empty set frees its name."""
         async for page in self._pages():
             await self._remove(list(page.keys))
-
-    def _encode(self, member: Any) -> bytes:
-        return self._members.encode(member)
 
 
 class AvailableSet(Face[AsyncAvailableSet]):
