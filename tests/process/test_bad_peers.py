@@ -64,7 +64,7 @@ def test_a_bad_batch_fails_alone(server, log):
     request = messages.Append([messages.OutgoingBatch("t", 0, memoryview(data)) for data in batches])
     with dial(server) as connection:
         results = ask(connection, request).results
-    assert [getattr(result, "kind", None) for result in results] == ["Corrupt", "Corrupt", None, "Corrupt"]
+    assert [getattr(result, "kind", None) for result in results] == ["Corrupt", "Invalid", None, "Invalid"]
     assert [record.value for record in log.read()] == [b"a", b"b"]
 
 
