@@ -89,16 +89,14 @@ class _Trial:
         self._rig = rig
         self._load = side.load
         self._client = rig.client(side.server, side.client, side.workload)
+        self._has_jvm = side.server.name in (Kafka.name, Hazelcast.name) or side.client in clients.ON_A_JVM
 
     def warm_up(self) -> None:
         """Work for half a run; much longer if a JVM is meeting this workload for the first time."""
         plan = self._rig.plan
         goal = self._client.worked_seconds + plan.run_seconds / 2
-        on_jvm = self.side.server.name in (Kafka.name, Hazelcast.name)
-        if on_jvm and not self.side.reads:
-            goal = max(goal, plan.jvm_warmup_seconds)
-        elif on_jvm or self.side.client in (clients.JAVA, clients.JAVA_GROUPS):
-            goal = max(goal, plan.jvm_warmup_seconds / 2)  # far less code to compile than a broker's writes
+        if self._has_jvm:  # reads have far less code to compile
+            goal = max(goal, plan.jvm_warmup_seconds / (2 if self.side.reads else 1))
         while self._client.worked_seconds < goal:
             self._client.worked_seconds += self._rehearse()
 
@@ -139,6 +137,8 @@ class _Writing(_Trial):
     def _rehearse(self) -> float:
         self._create_topic()
         seconds = super()._rehearse()
+        if self._has_jvm:  # its first reads make it compile much of the writing again
+            self._client.call("verify", self._load)
         self._client.call("delete", self._load)
         records = self._load.records * min(self._rig.plan.run_seconds / seconds, MAX_GROWTH)
         most = MAX_RUN_BYTES // self._load.record_bytes

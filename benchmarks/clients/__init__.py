@@ -15,3 +15,4 @@ JAVA_GROUPS = "kafka_groups:JavaGroups"
 PLAIT_TRANSACTIONS = "plait_transactions:PlaitTransactions"
 CROWD = "crowd:Crowd"
 BREADTH = "breadth:Breadth"
+ON_A_JVM = (JAVA, SECURED_JAVA, JAVA_GROUPS)

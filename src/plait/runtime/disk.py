@@ -16,11 +16,11 @@ from plait.errors import Unavailable
 from plait.runtime.page_cache import BULK_BYTES, BulkWrite, PageCache
 from plait.runtime.seams import Buffer, File, T
 from plait.runtime.workers import Workers
+from plait.runtime.writing import DirectWriter, write_cached
 
 DISK_THREADS = 6
 # Given up when the process has no descriptor left, which clients or the host program can bring about.
 SPARE_DESCRIPTORS = 16
-MAX_PIECES_PER_WRITE = 1024  # IOV_MAX on Linux and macOS
 # Handing a job to a thread and back costs about as much as a sync on a fast disk.
 FAST_JOB_SECONDS = 0.0005
 
@@ -51,28 +51,37 @@ def sync_path(path: Path) -> None:
 
 
 class LocalFile:
+    """With `direct`, it is a file that is added to in commits, each one write and one sync."""
+
     def __init__(
-        self, name: str, descriptor: int, cache: PageCache, closed: Callable[["LocalFile"], None]
+        self,
+        name: str,
+        descriptor: int,
+        cache: PageCache,
+        direct: DirectWriter | None,
+        closed: Callable[["LocalFile"], None],
     ) -> None:
         self._name = name
         self._descriptor = descriptor
         self._cache = cache
+        self._direct = direct
         self._unsynced: BulkWrite | None = None
         self._closed = closed
 
     def read(self, at: int, size: int) -> bytes:
+        self._cache.note_read(self._name)
         return os.pread(self._descriptor, size, at)
 
     def write(self, at: int, pieces: Sequence[Buffer]) -> None:
-        if len(pieces) > MAX_PIECES_PER_WRITE:
-            pieces = [b"".join(pieces)]
         size = sum(map(len, pieces))
-        began = time.thread_time() if size >= BULK_BYTES else None
-        written = os.pwritev(self._descriptor, pieces, at)
-        if began is not None:
+        if size < BULK_BYTES or not self._direct:
+            write_cached(self._descriptor, at, pieces, size)
+        elif self._direct.works and self._cache.should_pass(self._name, size):
+            self._direct.write(self._descriptor, at, pieces)
+        else:
+            began = time.thread_time()
+            write_cached(self._descriptor, at, pieces, size)
             self._unsynced = BulkWrite(self._name, at + size, size, time.thread_time() - began)
-        while written < size:  # the next attempt raises the reason for a short write
-            written += os.pwrite(self._descriptor, b"".join(pieces)[written:], at + written)
 
     def allocate(self, size: int) -> None:
         start = self.size()
@@ -117,6 +126,7 @@ class LocalDisk:
         self._brief_job_seconds = 0.0  # a moving average
         self._files: set[LocalFile] = set()
         self._cache = PageCache(self._release_pages)
+        self._direct = DirectWriter()
         self._listing = threading.Lock()
         self._spares: list[int] = []
         self._restock()
@@ -126,7 +136,7 @@ class LocalDisk:
         return str(self._path)
 
     def open(self, name: str, *, write: bool = False) -> File:
-        return self._open(name, os.O_RDWR if write else os.O_RDONLY)
+        return self._open(name, os.O_RDWR, self._direct) if write else self._open(name, os.O_RDONLY)
 
     def create(self, name: str) -> File:
         return self._open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
@@ -188,9 +198,9 @@ class LocalDisk:
                 except IndexError:
                     raise error from None
 
-    def _open(self, name: str, flags: int) -> File:
+    def _open(self, name: str, flags: int, direct: DirectWriter | None = None) -> File:
         descriptor = self._with_descriptor(lambda: os.open(name, flags, 0o600, dir_fd=self._directory))
-        file = LocalFile(name, descriptor, self._cache, self._forget)
+        file = LocalFile(name, descriptor, self._cache, direct, self._forget)
         self._files.add(file)
         return file
 

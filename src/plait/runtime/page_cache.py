@@ -1,7 +1,7 @@
-"""Has bulk writes reuse their pages of the kernel's cache, on machines where new ones are dear.
+"""Spares bulk commits the cost of the kernel's cache, where that is large beside the disk's own.
 
-A virtual machine may be given each page of its memory only at first use. Growing the cache can then cost
-more than the disk takes to write the data, so the oldest written pages are better given back.
+Caching a commit takes a copy and new pages, and a virtual machine may be given each page only at first use.
+While nobody reads what is written, commits then go past the cache. While somebody does, they reuse its pages.
 """
 
 import threading
@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 BULK_BYTES = 128 << 10
 TAIL_BYTES = 32 << 20  # stay in the cache, for the readers that follow the log
-WRITES_PER_RELEASE = 32  # pages are given back for so many more writes like the dear one
+WRITES_PER_FINDING = 32  # what one cached write cost is taken to hold for so many more like it
+NOTICEABLE_SHARE = 1 / 4  # of the time that its sync takes
 MAX_WRITES_LISTED = 4096
 
 
@@ -30,11 +31,30 @@ class PageCache:
         self._lock = threading.Lock()
         self._writes: deque[BulkWrite] = deque()  # still cached, oldest first
         self._bytes = 0
+        self._newest = ""  # the file of the last bulk commit
+        self._unread_bytes = 0  # committed in bulk since that file was last read
+        self._passes = 0  # how many more commits may go past the cache
+
+    def note_read(self, name: str) -> None:
+        if name == self._newest:
+            self._unread_bytes = 0
+
+    def should_pass(self, name: str, size: int) -> bool:
+        """Asked once for each bulk commit."""
+        with self._lock:
+            passing = self._passes > 0 and self._unread_bytes >= TAIL_BYTES
+            self._passes -= passing
+            self._newest = name
+            self._unread_bytes += size
+            return passing
 
     def synced(self, write: BulkWrite, sync_seconds: float) -> None:
-        wanted = write.size * WRITES_PER_RELEASE if write.cpu_seconds > sync_seconds else 0
+        """For a commit that went through the cache."""
+        wanted = write.size * WRITES_PER_FINDING if write.cpu_seconds > sync_seconds else 0
         ends: dict[str, int] = {}
         with self._lock:
+            if write.cpu_seconds > sync_seconds * NOTICEABLE_SHARE:
+                self._passes = WRITES_PER_FINDING
             writes = self._writes
             writes.append(write)
             self._bytes += write.size
