@@ -91,11 +91,9 @@ class Replica:
                 stream.links[backup] = link
                 link.on_lost[self._send_soon] = None
                 for some in _messages(appends):
-                    data = memoryview(b"".join(stamped(some)))
                     keys, incarnation = [a.key for a in some], self._state.servers[backup].incarnation
-                    link.tell(
-                        native.encode_request(0, Replicate(incarnation, shard, some[0].place, keys, data))
-                    )
+                    message = Replicate(incarnation, shard, some[0].place, keys, native.LATER)
+                    link.tell(native.encode_head(message, sum(len(a.data) for a in some)), *stamped(some))
 
     def receive(self, message: Replicate) -> None:
         shard, place = message.shard, message.place

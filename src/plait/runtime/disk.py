@@ -69,12 +69,13 @@ class LocalFile:
         self._closed = closed
 
     def read(self, at: int, size: int) -> bytes:
-        self._cache.note_read(self._name)
+        if at:  # a look at its header makes nobody a reader
+            self._cache.note_read(self._name)
         return os.pread(self._descriptor, size, at)
 
     def write(self, at: int, pieces: Sequence[Buffer]) -> None:
         size = sum(map(len, pieces))
-        if size < BULK_BYTES or not self._direct:
+        if size <= BULK_BYTES or not self._direct:
             write_cached(self._descriptor, at, pieces, size)
         elif self._direct.works and self._cache.should_pass(self._name, size):
             self._direct.write(self._descriptor, at, pieces)

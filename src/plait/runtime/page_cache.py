@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-BULK_BYTES = 128 << 10
+BULK_BYTES = 128 << 10  # a bulk commit has more
 TAIL_BYTES = 32 << 20  # stay in the cache, for the readers that follow the log
 WRITES_PER_FINDING = 32  # what one cached write cost is taken to hold for so many more like it
 NOTICEABLE_SHARE = 1 / 4  # of the time that its sync takes

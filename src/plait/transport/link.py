@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from plait.errors import Error
+from plait.runtime.seams import Buffer
 from plait.wire import native
 from plait.wire.address import Address
 from plait.wire.frames import FrameSplitter
@@ -34,11 +35,11 @@ class Link(asyncio.Protocol):
         self.tell(native.encode_request(self._correlation, request))
         self._waiting[self._correlation] = (request, land)
 
-    def tell(self, frame: bytearray) -> None:
+    def tell(self, *pieces: Buffer) -> None:
         """Send an encoded request that has no reply."""
         if not self._transport.is_closing():
-            self._written_bytes += len(frame)
-            self._transport.write(frame)
+            self._written_bytes += sum(map(len, pieces))
+            self._transport.writelines(pieces)
 
     def drop(self, reason: str) -> None:
         if self.lost is None:

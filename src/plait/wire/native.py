@@ -19,6 +19,11 @@ _REQUEST_HEADER_BYTES = _REQUEST.size - LENGTH.size
 _REPLY = struct.Struct(">Ii?")
 _REPLY_HEADER = struct.Struct(">i?")
 
+LATER = memoryview(b"")
+# How msgpack begins bytes: none, and any number.
+_NO_BYTES = b"\xc4\0"
+_BYTES, _BYTES_TAG = struct.Struct(">BI"), 0xC6
+
 _encoder = msgspec.msgpack.Encoder()
 _failures = msgspec.msgpack.Decoder(Failure)
 
@@ -31,6 +36,14 @@ def encode_request(correlation: int, request: Call[Any]) -> bytearray:
         raise Invalid(f"an argument cannot be sent: {error}") from None
     _REQUEST.pack_into(frame, 0, len(frame) - LENGTH.size, request.API_KEY, VERSION, correlation, -1)
     return frame
+
+
+def encode_head(request: Call[None], size: int) -> bytearray:
+    """For a request whose last field is LATER: all but that field's bytes, which need then not be copied."""
+    head = encode_request(0, request)
+    head[-len(_NO_BYTES) :] = _BYTES.pack(_BYTES_TAG, size)
+    LENGTH.pack_into(head, 0, len(head) - LENGTH.size + size)
+    return head
 
 
 def decode_request(version: int, frame: memoryview, family: type[Call[Any]] = Request) -> Call[Any]:
