@@ -165,4 +165,17 @@ def test_a_batch_passes_as_uniform_only_if_all_its_framing_is_right():
         mangled = memoryview(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
         assert uniform.value_size(mangled, 70) == (3 if data[at] == 0xFF else None)
     assert [count for count in range(200) if uniform.value_size(memoryview(data), count) is not None] == [70]
-    assert uniform.build([b"ab"] * 20 + [b"a", b"abc"] + [b"ab"] * 20) is None
+
+
+@pytest.mark.parametrize(
+    "others", [[b"a", b"abc"], [None], ["ab"], ["YWI="], [2], [memoryview(b"abcd").cast("h")]]
+)
+def test_values_are_alike_only_if_all_are_bytes_of_one_size(others):
+    assert uniform.alike([b"ab"] * 20 + others + [b"ab"] * 20) is None
+
+
+def test_alike_values_are_safe_from_their_callers_changes():
+    given = [b"ab"] * 40 + [bytearray(b"cd")]
+    values = uniform.alike(given)
+    given[0], given[-1][0] = b"xy", 0
+    assert values == [b"ab"] * 40 + [b"cd"]

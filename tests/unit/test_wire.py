@@ -9,6 +9,7 @@ from kafka.partitioner import murmur2
 
 import plait
 from plait.client.partitioner import partitions_for
+from plait.cluster.messages import PeerCall, Replicate
 from plait.wire import messages, native
 from plait.wire.address import Address
 from plait.wire.frames import MAX_FRAME_BYTES, FrameSplitter
@@ -24,6 +25,14 @@ def test_frames_survive_any_splitting(frames, steps):
         stream, turn = stream[step:], turn + 1
     assert found == frames
     assert splitter.held_bytes == 0
+
+
+@pytest.mark.parametrize("size", [0, 1, 255, 256, 70_000])
+def test_a_request_may_be_followed_by_the_bytes_of_its_last_field(size):
+    data = b"x" * size
+    head = native.encode_head(Replicate(1, 2, 3, [4], native.LATER), size)
+    [frame] = FrameSplitter().feed(bytes(head) + data)
+    assert native.decode_request(native.VERSION, frame, PeerCall) == Replicate(1, 2, 3, [4], memoryview(data))
 
 
 def test_an_oversized_frame_is_refused_at_its_length():

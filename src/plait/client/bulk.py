@@ -16,6 +16,7 @@ from plait.client.slices import Column, Slice, Writer, sizes
 from plait.client.values import MAX_RECORD_BYTES, Data, as_bytes, as_natural, as_topic, too_large
 from plait.errors import Invalid, OutcomeUnknown, PartlyAppended, WrongType
 from plait.transport.channel import Closed
+from plait.wire import uniform
 from plait.wire.messages import Stored
 from plait.wire.records import RECORD_OVERHEAD_BYTES
 
@@ -95,12 +96,16 @@ class Bulk(Completion):
 
     def _cut(self, values: Sequence[Data | None], keys: Sequence[Data | None] | None) -> Iterator[Slice]:
         for at in range(0, len(values), SLICE_RECORDS):
-            some_values = _column(values[at : at + SLICE_RECORDS])
+            given = values[at : at + SLICE_RECORDS]
+            alike = uniform.alike(given)
+            some_values = cast(Column, alike) or _column(given)
             some_keys = _column(keys[at : at + SLICE_RECORDS]) if keys is not None else None
             first = len(self._positions)
             self._positions += [None] * len(some_values)
             slots = range(first, len(self._positions))
-            whole = Slice(self, self._topic, self._partition, some_values, some_keys, slots, self._writer)
+            whole = Slice(
+                self, self._topic, self._partition, some_values, some_keys, slots, self._writer, bool(alike)
+            )
             if whole.size <= SLICE_BYTES + RECORD_OVERHEAD_BYTES * len(some_values):
                 yield whole
                 continue

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, repeat
-from operator import length_hint
+from functools import reduce
+from itertools import count, repeat
+from operator import iadd, length_hint
 from typing import Protocol, TypeVar, cast
 
 from plait.wire import uniform
@@ -44,9 +45,13 @@ class Owner(Protocol):
 
 
 class Slice:
-    """`slots` number its records for the owner. Only a lone record has headers, a time or a condition."""
+    """`slots` number its records for the owner. Only a lone record has headers, a time or a condition.
+
+    With `alike`, its values have passed `uniform.alike`.
+    """
 
     __slots__ = (
+        "alike",
         "expect_offset",
         "headers",
         "keys",
@@ -69,7 +74,9 @@ class Slice:
         keys: Column | None,
         slots: Sequence[int],
         writer: Writer | None = None,
+        alike: bool = False,
     ) -> None:
+        self.alike = alike
         self.writer = writer
         self.owner = owner
         self.topic = topic
@@ -77,7 +84,8 @@ class Slice:
         self.values = values
         self.keys = keys
         self.slots = slots
-        self.size = _bytes_in(values) + (_bytes_in(keys) if keys else 0) + RECORD_OVERHEAD_BYTES * len(values)
+        size = length_hint(values[0]) * len(values) if alike else _bytes_in(values)
+        self.size = size + (_bytes_in(keys) if keys else 0) + RECORD_OVERHEAD_BYTES * len(values)
         self.headers = NO_HEADERS
         self.timestamp: int | None = None
         self.expect_offset: int | None = None
@@ -158,8 +166,7 @@ def _build_uniform(pieces: list[Slice]) -> bytearray | None:
         return None
     if any(piece.keys or piece.headers or piece.timestamp is not None for piece in pieces):
         return None
-    values = pieces[0].values if len(pieces) == 1 else list(chain.from_iterable(p.values for p in pieces))
-    try:
-        return uniform.build(cast(list[bytes], values))
-    except TypeError:  # a value is None
-        return None
+    if len(pieces) == 1 and pieces[0].alike:
+        return uniform.build(cast(list[bytes], pieces[0].values))
+    values = uniform.alike(reduce(iadd, (piece.values for piece in pieces), list[bytes | None]()))
+    return uniform.build(values) if values else None

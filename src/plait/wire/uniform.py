@@ -6,10 +6,13 @@ a few slices, and no step for each record. The bytes are the same that the gener
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from plait.wire.batch import HEADER_BYTES
 
@@ -76,18 +79,27 @@ def _runs(records: int, size: int) -> list[_Run]:
     return runs
 
 
-def build(values: list[bytes]) -> bytearray | None:
-    """A batch with a blank header, if the values have one size."""
-    if not MIN_RECORDS <= len(values) <= MAX_RECORDS or len(values[0]) != len(values[-1]):
-        return None
-    if len(set(map(len, values))) > 1:
-        return None
+def alike(items: Sequence[object]) -> list[bytes] | None:
+    """The items, if they are values for `build`. It looks at their types and sizes in one quick pass."""
+    if MIN_RECORDS <= len(items) <= MAX_RECORDS and type(first := items[0]) is bytes:
+        with suppress(msgspec.ValidationError, BufferError):
+            return msgspec.convert(items, _all_of_size(len(first)), builtin_types=(bytes,))
+    return None
+
+
+@lru_cache(_SHAPES_KEPT)
+def _all_of_size(size: int) -> type[list[bytes]]:
+    return list[Annotated[bytes, msgspec.Meta(min_length=size, max_length=size)]]
+
+
+def build(values: list[bytes]) -> bytearray:
+    """A batch with a blank header, of values that are `alike`."""
     batch = bytearray(HEADER_BYTES)
     for run in _runs(len(values), len(values[0])):
-        start = len(batch)
-        batch += run.framing
-        batch += (_LAST_BYTE + run.framing).join(values[run.first : run.first + run.records])
-        batch += _LAST_BYTE
+        start, some = len(batch), values[run.first : run.first + run.records]
+        some[0] = b"".join((batch, run.framing, some[0]))  # so that the bulk of it is copied only once
+        some[-1] += _LAST_BYTE
+        batch = bytearray(_LAST_BYTE + run.framing).join(some)
         for at, column in enumerate(run.number_bytes, start + run.number_at):
             batch[at :: run.stride] = column[: run.records]
     return batch
