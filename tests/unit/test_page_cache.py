@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
+import plait
 from plait.runtime import page_cache
 from plait.runtime.disk import LocalDisk
 from plait.runtime.page_cache import TAIL_BYTES, WRITES_PER_FINDING, BulkWrite, PageCache
+from plait.runtime.writing import DirectWriter
 
 MIB = 1 << 20
 
@@ -73,3 +75,20 @@ def test_what_was_given_back_reads_whole_and_a_removed_file_is_passed_over(tmp_p
             disk.remove(name)
     assert (advised, file.read(0, 2 * MIB)) == ([(0, MIB)], data * 2)
     disk.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has direct writes")
+def test_a_log_whose_bulk_commits_passed_the_cache_opens_whole(tmp_path, monkeypatch):
+    sizes, write, values = [], DirectWriter.write, []
+    monkeypatch.setattr(PageCache, "should_pass", lambda *_: True)
+    monkeypatch.setattr(
+        DirectWriter, "write", lambda *given: (sizes.append(sum(map(len, given[3]))), write(*given))
+    )
+    with plait.open(tmp_path) as log:
+        for size in (1, 200_001, 7, 5 * MIB, 4096, MIB):
+            values.append(os.urandom(size))
+            log.append("topic", values[-1])
+        assert [record.value for record in log.read("topic")] == values
+    assert sizes[0] > 200_001
+    with plait.open(tmp_path) as log:
+        assert [record.value for record in log.read("topic")] == values
