@@ -131,6 +131,26 @@ def test_a_commit_is_not_reported_as_refused_when_its_marker_is_late(plait_log, 
     assert [record.value for record in plait_log.read()] == [b"paid"]
 
 
+def test_readers_wait_for_the_verdict_but_not_for_its_marker(plait_log, monkeypatch):
+    async def refuse(*_, commit):
+        raise NotNow("the sequencer is away", "sequencer")
+
+    def pay(tx, value, expected):
+        tx.map("m").expect({"paid": expected})
+        tx.append("t", value)
+
+    plait_log.create_topic("t")
+    reader = plait_log.subscribe("t")
+    with monkeypatch.context() as outage:
+        outage.setattr(Log, "end", refuse)
+        plait_log.atomically(lambda tx: pay(tx, b"paid", None))
+        assert reader.poll(10).value == b"paid"
+        with pytest.raises(plait.Conflict):
+            plait_log.atomically(lambda tx: pay(tx, b"refused", True))
+        assert reader.poll(0.2) is None
+    assert [record.value for record in plait_log.read()] == [b"paid"]
+
+
 def test_a_stale_fence_refuses_even_one_that_only_reads(plait_log):
     with pytest.raises(plait.LockLost):
         plait_log.atomically(lambda tx: tx.counter("n").get(), fence=7)

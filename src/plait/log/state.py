@@ -215,6 +215,7 @@ class State(Struct, dict=True, eq=False):
         }
         self.open_shards: dict[int, Shard] = {s.id: s for s in self.shards.values() if s.final_cut is None}
         self.moving: dict[int, Partition] = {key: p for key, p in self.partitions.items() if p.moving}
+        self.decided: set[TransactionId] = set()  # open, but known here to have the verdict to commit
         mine = (server.id for server in self.servers.values() if server.token == self.owner)
         self.me: int = next(mine, NO_SERVER) if self.servers else 0
 

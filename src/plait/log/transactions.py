@@ -71,6 +71,7 @@ def end(state: State, change: EndTransaction) -> bool:
     producer, _, cut = change.id
     if found := find(state, change.id):
         del state.transactions[producer]
+        state.decided.discard(found.id)
         state.added_partitions -= len(found.keys or ())
         state.last_decision_cut = state.head.cut
         if not change.commit:
@@ -139,7 +140,7 @@ def stable_offset(state: State, partition: Partition) -> int:
 
 def is_undecided(state: State, header: BatchHeader, position: int) -> bool:
     found = state.transactions.get(header.producer) if header.attributes & TRANSACTIONAL else None
-    return found is not None and found.since <= position
+    return found is not None and found.since <= position and found.id not in state.decided
 
 
 def is_aborted(state: State, header: BatchHeader, position: int) -> bool:

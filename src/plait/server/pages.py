@@ -82,14 +82,14 @@ class Pages:
     ) -> bool:
         """Returns False if an open transaction is still in the way at the deadline."""
         while True:
-            decided = self._state.last_decision_cut
+            decided = self._state.last_decision_cut, len(self._state.decided)
             async with connection.room_to_reply(PAGE_ROOM_BYTES):
                 if page := await read():
                     reply(page)
                     return True
             if (seconds := deadline - asyncio.get_running_loop().time()) <= 0:
                 return False
-            if decided == self._state.last_decision_cut:
+            if decided == (self._state.last_decision_cut, len(self._state.decided)):
                 self._log.order.check_following()
                 await self._log.watchers.wait((DECISIONS,), min(seconds, CUT_OFF_CHECK_SECONDS))
 
