@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from functools import cache, partial, wraps
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any, TypeVar, cast
 
@@ -165,22 +165,11 @@ class AsyncAtomicMap(AsyncMap[Any]):
             self.spaces.port().expect(read, [None if value is None else self._values.encode(value)])
 
 
-def _unwaiting(method: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """A call that only adds to the draft needs no trip to the client's thread."""
-
-    @wraps(method)
-    def call(self: Face[Any], /, *args: Any, **kwargs: Any) -> None:
-        for _ in method(self._handle, *args, **kwargs).__await__():
-            raise AssertionError(f"{method.__name__} has waited")
-
-    return call
-
-
 class AtomicMap(Map[Any]):
     __doc__ = AsyncAtomicMap.__doc__
-    expect = _unwaiting(AsyncAtomicMap.expect)
-    put = _unwaiting(AsyncAtomicMap.put)
-    put_many = _unwaiting(AsyncAtomicMap.put_many)
+    expect = blocking(AsyncAtomicMap.expect, waits=False)
+    put = blocking(AsyncAtomicMap.put, waits=False)
+    put_many = blocking(AsyncAtomicMap.put_many, waits=False)
 
 
 class AsyncOutlet:

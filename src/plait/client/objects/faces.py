@@ -25,14 +25,24 @@ class Face(Generic[Handle]):
 
 
 def blocking(
-    method: Callable[Concatenate[Handle, P], Coroutine[Any, Any, T]],
+    method: Callable[Concatenate[Handle, P], Coroutine[Any, Any, T]], *, waits: bool = True
 ) -> Callable[Concatenate[Face[Any], P], T]:
+    """A call that never `waits`, such as one that only adds to a draft, runs on the caller's thread."""
+
     @wraps(method)
     def call(self: Face[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = self._run(lambda: method(self._handle, *args, **kwargs))
+        result: T = (self._run if waits else _run_here)(lambda: method(self._handle, *args, **kwargs))
         return result
 
     return call
+
+
+def _run_here(work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    try:
+        work().send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("the call has waited")
 
 
 def in_steps(items: AsyncIterator[T], run: Run) -> Iterator[T]:

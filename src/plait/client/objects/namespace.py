@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from plait.client.objects import locks, queues, tables
+from plait.client.objects.ahead import KEPT_FOR
 from plait.client.objects.atomic import AsyncAtomic, Atomic, Runs
 from plait.client.objects.handle import Fence, Spaces
 from plait.client.objects.values import as_name
@@ -110,6 +111,8 @@ class AsyncNamespace:
 
 class Namespace:
     """The calls of `AsyncNamespace`, which documents them, for any number of threads."""
+
+    KEPT_AHEAD_FOR = KEPT_FOR  # the share of its seconds for which `begin_ahead` keeps a transaction
 
     def __init__(self, namespace: AsyncNamespace, run: Run) -> None:
         self._namespace = namespace
