@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -20,12 +20,16 @@ ENVIRONMENTS = Path.home() / ".cache" / "plait-benchmarks"
 
 @dataclass(frozen=True)
 class Engine:
-    """`windows` is how many windows' worth of events a run has. A peer gets an environment of its own."""
+    """A peer gets an environment of its own.
+
+    `windows` has, for each work, how many windows' worth of events a run has. They should take several times
+    as long as the engine's start, whose own spread would otherwise decide the figure.
+    """
 
     name: str
     key: str
     guarantee: str
-    windows: int
+    windows: dict[str, int] = field(hash=False)
     packages: tuple[str, ...] = ()
     takes_many_keys: bool = True
 
@@ -45,20 +49,26 @@ class Engine:
         return [str(folder / "bin" / "python"), script]
 
 
-PLAIT = Engine("Plait", "plait", "exactly once", 15)
+PLAIT = Engine("Plait", "plait", "exactly once", {"windows": 15, "function": 25})
 ENGINES = [
     PLAIT,
-    Engine("Quix Streams", "quix", "exactly once", 1, ("quixstreams==3.28.1",)),
+    Engine("Quix Streams", "quix", "exactly once", {"windows": 1, "function": 2}, ("quixstreams==3.28.1",)),
     Engine(
         "Bytewax",
         "bytewax",
         "at least once",
-        2,
+        {"windows": 2, "function": 4},
         ("bytewax==0.21.1", "confluent-kafka", "msgspec"),
         takes_many_keys=False,  # with a million, a run had not ended after 100 s
     ),
     # It cannot be imported with the latest opentelemetry-sdk.
-    Engine("Pathway", "pathway", "at least once", 2, ("pathway==0.33.0", "opentelemetry-sdk<1.40")),
+    Engine(
+        "Pathway",
+        "pathway",
+        "at least once",
+        {"windows": 2, "function": 15},
+        ("pathway==0.33.0", "opentelemetry-sdk<1.40"),
+    ),
 ]
 
 

@@ -152,9 +152,10 @@ def _compare(plan: Plan, work: str, key_counts: tuple[int, ...], target: Target)
                 continue
             print(f"  {case}", file=sys.stderr)
             able = [engine for engine in engines if engine.takes_many_keys or keys <= FEW_KEYS]
-            inputs = {n: rig.fill(work, keys, n, size) for n in {engine.windows for engine in able}}
+            inputs = {n: rig.fill(work, keys, n, size) for n in {engine.windows[work] for engine in able}}
             rounds = [
-                {e: rig.sample(e, work, inputs[e.windows], starts[e]) for e in able} for _ in range(plan.runs)
+                {e: rig.sample(e, work, inputs[e.windows[work]], starts[e]) for e in able}
+                for _ in range(plan.runs)
             ]
             yield by_throughput(
                 [Result(case, e.name, e.guarantee, [r[e] for r in rounds]) for e in able], target
