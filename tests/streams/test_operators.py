@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -44,6 +45,48 @@ def test_a_late_row_is_a_dead_letter_for_the_window_alone(epoch):
     assert len(written["all"]) == 5
     [letter] = written["j.dead"]
     assert (letter["reason"], letter["position"], json.loads(letter["value"])["ts"]) == ("late", 4, 9999)
+
+
+DAY = 86_400_000
+YEAR = 365 * DAY
+
+
+@pytest.mark.parametrize("epoch", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("times", "early"),
+    [
+        ([0, 1, 45 * YEAR, 2, 45 * YEAR, 45 * YEAR + 1, 3], [2, 4, 5]),
+        ([0, 2 * DAY, 1], [1]),
+        ([45 * YEAR, 0, 45 * YEAR, 1], [2]),  # nothing before the first could show it to be wrong
+        ([-50 * YEAR, -20 * YEAR, 900 * YEAR, -YEAR], [2]),  # history
+        ([day * DAY for day in range(30)], []),  # a simulation from now on
+        ([5 * YEAR, 5 * YEAR + 1, 900 * YEAR, 7 * YEAR], [2]),  # and one that begins later
+    ],
+)
+def test_a_time_far_ahead_is_a_dead_letter_and_makes_no_row_late(times, early, epoch):
+    job, stream = source()
+    stream.key_by("user").window("1ms").agg(n=agg.first("n")).sink("out")
+    now = time.time_ns() // 1_000_000
+    written = testing.run(job, {"in": rows(*(now + ts for ts in times))}, epoch=epoch)
+    assert [(dead["reason"], dead["position"]) for dead in written["j.dead"]] == [("early", n) for n in early]
+    assert sorted([row["n"] for row in written["out"]] + early) == list(range(len(times)))
+
+
+@pytest.mark.parametrize("max_ahead", [None, "36500d"])
+def test_a_source_can_let_times_leap(max_ahead):
+    job = Job("j")
+    job.source("in", schema=SCHEMA, time="ts", max_ahead=max_ahead).sink("out")
+    assert testing.run(job, {"in": rows(0, 120 * YEAR)}) == {"out": rows(0, 120 * YEAR)}
+
+
+@pytest.mark.parametrize("names", [["user"], ["user", "it's {a} %s", "state"], ["n", "user"]])
+def test_a_function_with_state_gets_each_row_whole_whatever_its_columns(names):
+    values = [dict.fromkeys(names, "x") | {"user": [None, "a", "\0"][n % 3]} for n in range(1100)]
+    job = Job("j")
+    stream = job.source("in", schema=dict.fromkeys(names, pl.String))
+    stream.key_by("user").process(lambda row, _: {"items": list(row.items())}).sink("out")
+    written = testing.run(job, {"in": values})["out"]
+    assert [row["items"] for row in written] == [list(map(list, value.items())) for value in values]
 
 
 def test_a_record_of_the_wrong_shape_neither_stops_the_job_nor_vanishes():

@@ -23,7 +23,7 @@ from plait import streams
 from plait.client.objects.atomic import Draft
 from plait.jobs.modes import PRIMARY
 from plait.jobs.stored import Measures
-from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, runner, worker
+from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, worker
 from plait.streams.board import Board, new_id
 from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
@@ -216,7 +216,7 @@ def test_a_board_reads_only_anothers_commit_and_loses_to_it_unread_too(log, monk
 
 
 def test_a_job_begins_transactions_ahead_only_while_records_keep_coming(log, monkeypatch):
-    monkeypatch.setattr(runner, "AHEAD_SHARE", 100)  # however slow this machine is
+    monkeypatch.setattr(Board, "kept_ahead", lambda *_: 300)  # however slow this machine is
     begun, begin_ahead = [], Board.begin_ahead
     monkeypatch.setattr(Board, "begin_ahead", lambda *given: begun.append(1) or begin_ahead(*given))
     log.create_topic("in")
@@ -226,6 +226,16 @@ def test_a_job_begins_transactions_ahead_only_while_records_keep_coming(log, mon
             settled(log, ts)
         time.sleep(0.5)
     assert len(begun) == 2 and rows_of(log, "out") == events([1, 2, 3])
+
+
+def test_a_time_is_early_by_its_records_timestamp_whenever_it_is_read(log):
+    day = 86_400_000
+    for ts, timestamp in [(0, 0), (3 * day, 0), (1, 0), (3 * day, 2 * day)]:
+        log.append("in", json.dumps(events([ts])[0]), timestamp=timestamp)
+    counting().run(log.address, until_end=True)
+    [letter] = rows_of(log, "j.dead")
+    assert (letter["reason"], json.loads(letter["value"])["ts"]) == ("early", 3 * day)
+    assert (streams.describe(log, "j").early, [row["n"] for row in rows_of(log, "out")]) == (1, [2, 1])
 
 
 def test_retention_spares_what_a_job_has_yet_to_read(log):

@@ -110,7 +110,13 @@ def needing_extra() -> Iterator[None]:
 
 
 def summary(job: "JobInfo") -> str:
-    unusual = {"late": job.late, "undecodable": job.undecodable, "failed": job.errors, "skipped": job.skipped}
+    unusual = {
+        "late": job.late,
+        "early": job.early,
+        "undecodable": job.undecodable,
+        "failed": job.errors,
+        "skipped": job.skipped,
+    }
     counts = {"read": job.read, "written": job.written} | {what: n for what, n in unusual.items() if n}
     return ", ".join(f"{count} {what}" for what, count in counts.items())
 

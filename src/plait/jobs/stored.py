@@ -18,6 +18,7 @@ SOURCES = 0  # the stage
 # Times and positions. The watermark and the frontier reach END when a job has read all that it ever will.
 BEGINNING = -(1 << 62)
 END = 1 << 62
+DOUBTFUL = BEGINNING + 1  # the watermark of a partition whose only time so far was far in the future
 
 Task = tuple[int, int]  # a stage, and one of its key groups
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 import plait
 from plait.jobs.modes import Guarantee, Mode
-from plait.jobs.stored import BEGINNING, END, SOURCES, Cursor, Plan, View, partition_name
+from plait.jobs.stored import DOUBTFUL, END, SOURCES, Cursor, Plan, View, partition_name
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -37,6 +37,7 @@ class JobInfo(Struct, frozen=True):
     read: int
     written: int
     late: int
+    early: int
     undecodable: int
     errors: int
     skipped: int
@@ -75,10 +76,11 @@ def summarize(name: str, view: View, topics: list[plait.TopicInfo]) -> JobInfo:
         plan.predictions,
         _lag(cursors, sources),
         plan.input_rate if workers else 0.0,
-        watermark // 1000 if BEGINNING < watermark < END else None,
+        watermark // 1000 if DOUBTFUL < watermark < END else None,
         read=counts["read"],
         written=counts["written"],
         late=counts["late"],
+        early=counts["early"],
         undecodable=counts["undecodable"],
         errors=counts["error"],
         skipped=counts["skipped"],

@@ -74,6 +74,10 @@ class Board:
     def begin_ahead(self, seconds: float) -> None:
         self._space.begin_ahead(seconds)
 
+    def kept_ahead(self, seconds: float) -> float:
+        """How long a transaction that is begun ahead waits to be used."""
+        return seconds * self._space.KEPT_AHEAD_FOR
+
     def commit(self, chains: list[tuple[Commit, Commit]], append: Callable[[plait.Atomic], None]) -> bool:
         """Extend each chain by a commit, and append, if every one still ends where it did."""
         olds = {_key(old.task): old for old, _ in chains}

@@ -66,13 +66,14 @@ class Job:
         schema: Schema,
         time: str | None = None,
         lateness: Duration = "0s",
+        max_ahead: Duration | None = "1d",
         time_unit: Unit = "ms",
         optional: Collection[str] = (),
     ) -> Stream:
         """A topic of JSON objects. Each must have every field of the schema that is not `optional`.
 
         `time` names the column with the event time. Within one partition, a record may be `lateness`
-        older than one before it.
+        older than one before it. One that leaps more than `max_ahead` into the future is a dead letter.
         """
         check_topic_name(topic)
         known = as_schema(schema or {})
@@ -83,9 +84,9 @@ class Job:
         slack = microseconds("lateness", lateness, may_be_zero=True)
         if slack and column is None:
             raise Invalid(f"source {topic!r}: lateness needs a `time` column")
-        return Stream(
-            self.graph, self.graph.add(Source(topic, known, optional, column, slack)), known, column
-        )
+        ahead = None if max_ahead is None else microseconds("max_ahead", max_ahead)
+        source = Source(topic, known, optional, column, slack, ahead)
+        return Stream(self.graph, self.graph.add(source), known, column)
 
     def run(self, server: str | None = None, *, until_end: bool = False) -> None:
         """Be one of the job's workers, in this process. It raises JobFailed if the job stops on an error."""

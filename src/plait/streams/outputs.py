@@ -3,8 +3,8 @@
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -27,7 +27,7 @@ from plait.streams.rows import (
 
 T = TypeVar("T")
 OnError = Literal["stop", "dead_letter"]
-Reason = Literal["undecodable", "late", "error", "skipped"]
+Reason = Literal["undecodable", "late", "early", "error", "skipped"]
 
 MAX_LETTER_CHARACTERS = 1_000_000
 MAX_DETAIL_CHARACTERS = 2000
@@ -58,15 +58,12 @@ class Outputs:
         self.counts: Counter[str] = Counter()
         self.user_seconds = 0.0  # spent in the user's functions and expressions
 
-    def timed(self, items: Iterable[T]) -> Iterable[T]:
-        """For a loop that calls the user's code. It adds nothing to the cost of each turn."""
-
-        def stop() -> Iterator[T]:
-            self.user_seconds += time.perf_counter() - began
-            yield from ()
-
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """For a block that calls the user's code."""
         began = time.perf_counter()
-        return chain(items, stop())
+        yield
+        self.user_seconds += time.perf_counter() - began
 
     def bury(self, reason: Reason, detail: str, position: int, value: bytes | None, count: int = 1) -> None:
         text = None if value is None else value.decode(errors="backslashreplace")[:MAX_LETTER_CHARACTERS]
@@ -91,17 +88,22 @@ class Outputs:
         """The rows for a function to keep or change. Any that Python cannot hold, such as year 0, fail."""
         if LOOSE in frame:
             return frame, map(dict, self.loose_rows(frame))
+        return self.converted(what, frame, as_dicts)
+
+    def converted(self, what: str, frame: Frame, convert: Callable[[Frame], T]) -> tuple[Frame, T]:
+        """The rows that do not fail in this, and what it makes of them."""
         try:
-            return frame, as_dicts(frame)
+            return frame, convert(frame)
         except FAILURES:
             pass
 
         def convertible(some: Frame) -> Frame:
-            as_dicts(some)
+            convert(some)
             return some
 
-        kept = self.attempt(what, convertible, frame)
-        return (frame.clear(), iter(())) if kept is None else (kept, as_dicts(kept))
+        if (kept := self.attempt(what, convertible, frame)) is None:
+            kept = frame.clear()
+        return kept, convert(kept)
 
     def _shown(self, row: Frame) -> str:
         try:

@@ -12,6 +12,9 @@ import time
 import plait
 from plait.streams.launching import STOP_SECONDS, STOP_SIGNALS, work
 
+# After each call of Polars, a stage waits this long for the interpreter if another is in a user's function.
+SWITCH_SECONDS = 0.0005
+
 
 def main() -> None:
     logging.basicConfig(format="plait: %(message)s")
@@ -34,6 +37,7 @@ def main() -> None:
     atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)  # Python drops its handlers as it ends
     threading.Thread(target=watch, daemon=True).start()
     gc.freeze()  # or else an epoch with many keys or lists has every imported module searched many times
+    sys.setswitchinterval(SWITCH_SECONDS)
     try:
         work(data, lambda: bool(stopping))
     except plait.Error:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from itertools import chain
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from plait.jobs.stored import BEGINNING, END, SOURCES, Cursor, partition_name
 from plait.streams.operators import Operator
 from plait.streams.sources import Run, Source
 from plait.streams.stages import Context, Epoch, Replica, Stage
+from plait.streams.stateful import Process
 
 MAX_EPOCH_BATCHES = 48  # each has about 512 KiB
 # The sources stay within this of the stages after them, which bounds what those must hold.
@@ -49,6 +50,9 @@ class _Slice(NamedTuple):
         span = slice(self.first, self.stop)
         return copy(self.records.batch).values[span], self.records.positions[span]
 
+    def stamps(self) -> Iterable[tuple[int, int | None]]:
+        return zip(self.records.positions, copy(self.records.batch).timestamps, strict=True)
+
 
 Taken = dict[Partition, list[_Slice]]
 
@@ -68,6 +72,7 @@ class SourceStage(Stage[Records]):
         self._leading: set[int] = set()
         graph = context.graph
         self._shuffled = [n for n, head in graph.heads.items() if isinstance(head.action, Operator)]
+        self._has_functions = any(isinstance(head.action, Process) for head in graph.heads.values())
 
     def open(self, position: int) -> plait.Reader[plait.Batch]:
         context, start = self.context, position or None
@@ -125,7 +130,8 @@ class SourceStage(Stage[Records]):
             mine = [p for p in known if p[0] == source.topic and p[1] % self._tasks in cursors]
             before = {p: _mark(cursors[p[1] % self._tasks], source, p) for p in mine}
             busy = [p for p in mine if p in taken]
-            frame, after = source.rows([Run(map(_Slice.read, taken[p]), before[p]) for p in busy], epoch.out)
+            runs = [_run(taken[p], before[p]) for p in busy]
+            frame, after = source.rows(runs, epoch.out, aside=self._has_functions)
             if frame is not None:
                 frames[node] = frame
             for partition, mark in (
@@ -261,6 +267,10 @@ def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, di
                 following = item.batch.next_offsets()[item.partition] - (item.rows - stop)
                 offsets[replica.group][partition_name(item.partition)] = following
     return dict(taken)
+
+
+def _run(slices: list[_Slice], mark: int) -> Run:
+    return Run(map(_Slice.read, slices), mark, chain.from_iterable(map(_Slice.stamps, slices)))
 
 
 def _count(slices: list[_Slice]) -> int:

@@ -32,6 +32,7 @@ NEVER = END + 1
 
 MAX_PIECE_BYTES = 6 << 20  # which fits a record
 ROWS_AT_ONCE = 4096  # as Python's objects, which then stay in the CPU's cache
+VALUES_AT_ONCE = 512  # of a column, on their way to a function; these stay in its nearest cache
 
 Frame = pl.DataFrame
 Row = dict[str, Any]
@@ -40,12 +41,16 @@ FAILURES = (Exception, PanicException)
 SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
 
 
+def without(frame: Frame, *names: str) -> Frame:
+    """`drop`, but without the cost of a query."""
+    rest = frame.clone()
+    for name in names:
+        rest.drop_in_place(name)
+    return rest
+
+
 def visible(frame: Frame) -> Frame:
-    shown = frame.clone()
-    for name in frame.columns:
-        if name.startswith(RESERVED):
-            shown.drop_in_place(name)
-    return shown
+    return without(frame, *(name for name in frame.columns if name.startswith(RESERVED)))
 
 
 def hidden(frame: Frame) -> list[pl.Series]:
@@ -103,14 +108,14 @@ def _hashes(texts: pl.Series) -> pl.Series:
 
 
 def items(column: pl.Series) -> Iterator[Any]:
-    return chain.from_iterable(_in_lists(column))
+    return chain.from_iterable(in_lists(column))
 
 
-def _in_lists(column: pl.Series) -> Iterable[list[Any]]:
+def in_lists(column: pl.Series) -> Iterable[list[Any]]:
     """Its values, made as they are needed. If any could fail to convert, all are made now."""
-    if len(column) <= ROWS_AT_ONCE:
+    if len(column) <= VALUES_AT_ONCE:
         return [column.to_list()]
-    lists = (column.slice(at, ROWS_AT_ONCE).to_list() for at in range(0, len(column), ROWS_AT_ONCE))
+    lists = (column.slice(at, VALUES_AT_ONCE).to_list() for at in range(0, len(column), VALUES_AT_ONCE))
     return lists if _always_converts(column.dtype) else list(lists)
 
 
@@ -127,7 +132,7 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
     frame = visible(frame)
     if (struct := _struct(tuple(frame.columns))) is None:
         return iter(frame.to_dicts())
-    pieces = zip(*map(_in_lists, frame.get_columns()), strict=True)
+    pieces = zip(*map(in_lists, frame.get_columns()), strict=True)
     return chain.from_iterable(map(msgspec.structs.asdict, map(struct, *columns)) for columns in pieces)
 
 
@@ -182,6 +187,8 @@ as_json = msgspec.json.Encoder(enc_hook=as_builtin).encode
 
 
 def integers(name: str, values: Iterable[int | None]) -> pl.Series:
+    if isinstance(values, range) and len(values) <= ROWS_AT_ONCE:  # Polars would run a query for it
+        values = list(values)
     return pl.Series(name, values, pl.Int64)
 
 

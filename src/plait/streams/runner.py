@@ -25,7 +25,6 @@ from plait.streams.sinks import Outage
 from plait.streams.stages import Epoch, Replica, Stage
 
 COMMIT_SLACK, MAX_COMMIT_SECONDS = 4, 300.0
-AHEAD_SHARE = 0.1  # of a commit's limit: a transaction that is begun ahead waits that long
 RETRY_SECONDS = 0.25
 COMPLAINT_SECONDS = 10.0
 
@@ -176,8 +175,12 @@ class Runner:
         for stage in context.graph.downstream(self.stage.number):
             is_keyed = isinstance(context.graph.heads[stage].action, Operator)
             if is_keyed or out.onward[stage] or any(commit.finished for commit in commits):
-                messages = shuffle.messages(out.onward[stage], context.job.tasks[stage], commits, refuse)
-                records.append((board.inbox(stage), list(messages), None))
+                parcels = list(shuffle.parcels(out.onward[stage], context.job.tasks[stage], refuse))
+                context.sent.update(
+                    ((stage, g), (value, rows)) for g, value, rows in parcels if g in self.led
+                )
+                messages = [*(value for _, value, _ in parcels), shuffle.progress(commits)]
+                records.append((board.inbox(stage), messages, None))
         if out.letters:
             records.append((context.dead_letters, list(map(json.encode, out.letters)), None))
         limit = self._meters.commit_limit = self._commit_limit()
@@ -197,7 +200,7 @@ class Runner:
                 adopt()
         if committed and records:
             earlier, self._appended_at = self._appended_at, time.perf_counter()
-            if self._appended_at - earlier < limit * AHEAD_SHARE:  # so the next is likely to come as soon
+            if self._appended_at - earlier < board.kept_ahead(limit):  # the next is likely to come as soon
                 board.begin_ahead(self._commit_limit())
 
     def _learn(self, epoch: Epoch, worked: float, seconds: float) -> None:

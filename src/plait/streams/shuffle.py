@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import cast
 
 import polars as pl
@@ -48,6 +47,7 @@ def decode(value: bytes) -> Message:
 class Parcel:
     position: int
     message: Message
+    _frame: Frame | None = None
 
     @property
     def end(self) -> int:
@@ -57,22 +57,26 @@ class Parcel:
     def rows(self) -> int:
         return self.message.rows
 
-    @cached_property
+    @property
     def frame(self) -> Frame:
-        return rows.decode(self.message.data)
+        if self._frame is None:
+            self._frame = rows.decode(self.message.data)
+        return self._frame
 
 
-def messages(
-    frames: list[Frame], groups: int, commits: list[Commit], refuse: Refuse | None
-) -> Iterator[bytes]:
+def parcels(frames: list[Frame], groups: int, refuse: Refuse | None) -> Iterator[tuple[int, bytes, Frame]]:
+    """Each with its key group and its rows."""
     for group, frame in _by_group(rows.in_order(frames), groups) if frames else ():
         for piece, data in rows.pieces(frame, refuse=refuse, compress=True):
             last = cast(int, piece[POSITION].max())
-            yield msgpack.encode(Message(FORMAT, group, {}, len(piece), last, memoryview(data)))
-    progress = {
+            yield group, msgpack.encode(Message(FORMAT, group, {}, len(piece), last, memoryview(data))), piece
+
+
+def progress(commits: list[Commit]) -> bytes:
+    promises = {
         _sender(*commit.task): (commit.cursor.frontier, commit.cursor.watermark) for commit in commits
     }
-    yield msgpack.encode(Message(FORMAT, None, progress))
+    return msgpack.encode(Message(FORMAT, None, promises))
 
 
 class ShuffledStage(Stage[Parcel]):
@@ -88,10 +92,17 @@ class ShuffledStage(Stage[Parcel]):
 
     def deal(self, batch: plait.Batch, replicas: list[Replica[Parcel]]) -> None:
         for position, value in zip(batch.positions, batch.values, strict=True):
-            parcel = Parcel(position, decode(value or b""))
+            message = decode(value or b"")
+            parcel = Parcel(position, message, self._own_rows(message, value))
             for replica in replicas:
                 if position >= replica.read_to and parcel.message.group in (None, replica.group):
                     replica.held.append(parcel)
+
+    def _own_rows(self, message: Message, value: bytes | None) -> Frame | None:
+        if message.group is None:
+            return None
+        sent, frame = self.context.sent.pop((self.number, message.group), (None, None))
+        return frame if sent == value else None
 
     def heard(self, before: Heard, parcels: list[Parcel], frontier: int) -> Heard:
         """Each sender's latest promise that does not reach past this frontier."""

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 import plait
 from plait.jobs.modes import Duty
-from plait.jobs.stored import Commit, Cursor, JobRecord, Measures, Plan
+from plait.jobs.stored import Commit, Cursor, JobRecord, Measures, Plan, Task
 from plait.streams.board import Board, new_id
 from plait.streams.graph import Graph
 from plait.streams.measures import Meters
 from plait.streams.outputs import OnError, Outputs
+from plait.streams.rows import Frame
 from plait.streams.state import Store
 
 
@@ -44,6 +45,8 @@ class Context:
     dead_letters: str
     idle_seconds: float
     topics: tuple[float, list[plait.TopicInfo]]
+    # By stage and key group: the last rows that this worker sent itself, which it then need not decode.
+    sent: dict[Task, tuple[bytes, Frame]] = field(default_factory=dict)
 
     @property
     def inherited(self) -> Measures:

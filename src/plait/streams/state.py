@@ -180,7 +180,8 @@ class Table:
             frame.hstack([pl.Series(_RUN, [number], pl.UInt8).new_from_index(0, len(frame))])
             for number, frame in enumerate(frames)
         ]
-        return rows.stacked(numbered).filter(pl.col(_RUN) == pl.col(_RUN).max().over(KEY)).drop(_RUN)
+        newest = rows.stacked(numbered).filter(pl.col(_RUN) == pl.col(_RUN).max().over(KEY))
+        return rows.without(newest, _RUN)
 
     def _merged(self, runs: tuple[Run, ...], *, oldest: bool) -> Run:
         """A range of hashes at a time, so that memory does not limit their size."""

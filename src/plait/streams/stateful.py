@@ -3,7 +3,9 @@
 from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import count, repeat
+from operator import itemgetter
 from typing import Any
 
 import polars as pl
@@ -11,6 +13,7 @@ from msgspec import msgpack
 
 from plait import Invalid
 from plait.jobs.stored import BEGINNING, END
+from plait.streams.calling import Calls
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import JobFailed, Outputs, explain
 from plait.streams.rows import (
@@ -30,6 +33,7 @@ from plait.streams.rows import (
     keyed,
     places,
     stacked,
+    without,
 )
 from plait.streams.state import Table
 from plait.streams.steps import as_rows, from_rows, named
@@ -58,7 +62,7 @@ class Deduplication(Operator):
         seen = self._seen(table, frame)
         until = seen.select(pl.col(DUE).cum_max().shift().over(KEY)).to_series().tail(len(frame))
         is_new = until.is_null() if self._within is None else (frame[TIME] >= until).fill_null(True)
-        return table.add(seen.group_by(KEY, HASH).max()), frame.filter(is_new).drop(KEY, HASH)
+        return table.add(seen.group_by(KEY, HASH).max()), without(frame, KEY, HASH).filter(is_new)
 
     def absorb(self, table: Table, frame: Frame) -> Table:
         return table.add(self._seen(table, frame).group_by(KEY, HASH).max())
@@ -137,14 +141,17 @@ class Process(Operator):
         return keyed(on_time(frame, out, pl.lit(False)) if self._timed else frame, self._keys)
 
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
-        frame, rows = out.dicts(self._what, frame)
+        key = self._keys[0] if len(self._keys) == 1 and frame[self._keys[0]].dtype == pl.String else None
+        frame, calls = out.converted(self._what, frame, partial(Calls, key=key))
         if not len(frame):
             return table, None
         holders, states = self._load_or_make(table, frame)
-        owners = iter([states[place] for place in places(frame[KEY], holders[KEY]).to_list()])
+        numbers = places(frame[KEY], holders[KEY]).to_list()
+        owners = iter(itemgetter(*numbers)(states) if len(numbers) > 1 else [states[numbers[0]]])
         # The row in hand is number `last - left()`. Counting them all would cost more than asking for some.
-        last, left = len(frame) - 1, owners.__length_hint__  # type: ignore[attr-defined]
-        function, undoes, before = self._function, not out.stops, None
+        last, left = len(frame) - 1, owners.__length_hint__  # type: ignore[union-attr]
+        before: _Snapshot | None = None
+        failed = -1  # the last row that did
         made: list[Row] = []
         origins: list[int] = []
         timer_times: dict[int, int] = {}  # by the number of a row that a timer made
@@ -154,7 +161,7 @@ class Process(Operator):
             marks: Iterable[int] = repeat(BEGINNING)
             if self._ttl or self._on_timer:
                 marks = items(frame[MARK].fill_null(frame[TIME]))  # a row without one came as time passed
-            watermark = table.watermark
+            watermark, ttl = table.watermark, self._ttl
             for number, state, time, mark in zip(count(), owners, items(frame[TIME]), marks):
                 if state._timers or state._expiry <= mark:
                     for due, fired in self._pass_time(state, mark, frame, number, out):
@@ -163,28 +170,32 @@ class Process(Operator):
                         origins.append(number)
                 state._time, state._passed = time, mark if mark > watermark else watermark
                 yield state
+                if ttl and failed != number:
+                    state._keep_for(ttl)
 
-        ttl = self._ttl
-        for state, row in zip(out.timed(in_time() if self._timed else owners), rows, strict=False):
-            if undoes:
+        def undoable(states: Iterator[State]) -> Iterator[State]:
+            nonlocal before
+            for state in states:
                 before = self._snapshot(state)
-            try:
-                if (result := function(row, state)) is None:
-                    pass
-                elif type(result) is dict:
-                    made.append(result if _is_fixed(state.value) else _detached(result))
-                    origins.append(last - left())
-                else:
-                    several = _own_rows(result)
-                    made += several
-                    origins += [last - left()] * len(several)
-            except Exception as error:
-                self._restore(state, before)
-                out.fail(self._what, frame.slice(last - left(), 1), error)
-                continue
-            if ttl:
-                state._keep_for(ttl)
-        sources = frame.drop(KEY, HASH)[pl.Series(origins, dtype=pl.UInt32)]
+                yield state
+
+        def keep(result: Row | Iterable[Row], state: State) -> None:
+            if type(result) is dict:
+                made.append(result if _is_fixed(state.value) else _detached(result))
+                origins.append(last - left())
+            else:
+                made.extend(several := _own_rows(result))
+                origins.extend([last - left()] * len(several))
+
+        def fail(error: Exception, state: State) -> None:
+            nonlocal failed
+            self._restore(state, before)
+            out.fail(self._what, frame.slice(failed := last - left(), 1), error)
+
+        each = in_time() if self._timed else owners
+        with out.timing():
+            calls.make(self._function, each if out.stops else undoable(each), keep, fail)
+        sources = without(frame, KEY, HASH)[pl.Series(origins, dtype=pl.UInt32)]
         if timer_times:
             sources = sources.with_columns(
                 sources[TIME].scatter(list(timer_times), list(timer_times.values())),
@@ -198,11 +209,12 @@ class Process(Operator):
             return table, None
         due = due.with_columns(pl.lit(-1, pl.Int64).alias(POSITION))
         states = self._load(due)
-        fired = [
-            (time, number, row)
-            for number, state in enumerate(out.timed(states))
-            for time, row in self._pass_time(state, watermark, due, number, out)
-        ]
+        with out.timing():
+            fired = [
+                (time, number, row)
+                for number, state in enumerate(states)
+                for time, row in self._pass_time(state, watermark, due, number, out)
+            ]
         fired.sort(key=lambda entry: entry[0])
         sources = due.select(*self._keys, POSITION)[pl.Series([n for _, n, _ in fired], dtype=pl.UInt32)]
         sources = sources.hstack([integers(TIME, [time for time, _, _ in fired])])

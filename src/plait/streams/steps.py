@@ -21,8 +21,8 @@ class Columnar:
     work: Work
 
     def __call__(self, frame: Frame, out: Outputs) -> Frame | None:
-        [made] = (out.attempt(self.what, self.work, whole) for whole in out.timed([frame]))
-        return made
+        with out.timing():
+            return out.attempt(self.what, self.work, frame)
 
 
 @dataclass
@@ -36,21 +36,22 @@ class PerRow:
         made: list[Any] = []
         origins: list[int] = []
         frame, rows = out.dicts(what, frame)
-        for number, row in enumerate(out.timed(rows)):
-            try:
-                result = function(row)
-                if kind == "filter":
-                    if result:
+        with out.timing():
+            for number, row in enumerate(rows):
+                try:
+                    result = function(row)
+                    if kind == "filter":
+                        if result:
+                            origins.append(number)
+                    elif kind == "map":
+                        made.append(result)
                         origins.append(number)
-                elif kind == "map":
-                    made.append(result)
-                    origins.append(number)
-                elif result is not None:
-                    several = as_rows(result)
-                    made += several
-                    origins += [number] * len(several)
-            except Exception as error:
-                out.fail(what, frame.slice(number, 1), error)
+                    elif result is not None:
+                        several = as_rows(result)
+                        made += several
+                        origins += [number] * len(several)
+                except Exception as error:
+                    out.fail(what, frame.slice(number, 1), error)
         if len(origins) != len(frame) or kind == "flat_map":
             frame = frame[pl.Series(origins, dtype=pl.UInt32)]
         return frame if kind == "filter" else from_rows(what, made, frame, self.schema, out)
@@ -119,7 +120,7 @@ def widened(schema: pl.Schema, frame: Frame) -> Frame:
 
 def selection(condition: pl.Expr) -> Work:
     def select(frame: Frame) -> Frame:
-        kept = visible(frame).select(condition).to_series()
+        kept = visible(frame).select_seq(condition).to_series()
         return frame if len(kept) and kept.all(ignore_nulls=False) else frame.filter(kept)
 
     return select

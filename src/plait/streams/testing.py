@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 from msgspec import json
 
 from plait import Invalid
 from plait.jobs.stored import BEGINNING, END
+from plait.streams.board import now_ms
 from plait.streams.graph import operate
 from plait.streams.job import Job
 from plait.streams.operators import Operator
@@ -26,7 +28,8 @@ def run(
     """What the job writes for this input if it is run to the end, by topic, dead letters included.
 
     `inputs` has the records of each topic, one topic after another; or pairs of a topic and a record.
-    A record's position is its place among them all. `epoch` records are taken at a time, by default all.
+    A record's position is its place among them all, and its timestamp is the time of this call.
+    `epoch` records are taken at a time, by default all.
     Nothing is written to files or databases: their rows come back under the directory or table.
     """
     job.check()
@@ -41,13 +44,14 @@ def run(
     store, written = Store(job.state_memory), defaultdict[str, list[Row]](list)
     tables = {n: h.action.table(store) for n, h in graph.heads.items() if isinstance(h.action, Operator)}
     marks = dict.fromkeys(graph.sources, BEGINNING)
-    size = epoch or len(pairs) or 1
+    size, now = epoch or len(pairs) or 1, now_ms()
     for start in range(0, len(pairs) or 1, size):
         out, stop, frames = Outputs(job.on_error), min(start + size, len(pairs)), {}
         for node, source in graph.sources.items():
             positions = [position for position in range(start, stop) if pairs[position][0] == source.topic]
             values = [_encoded(pairs[position][1]) for position in positions]
-            frame, [marks[node]] = source.rows([Run([(values, positions)], marks[node])], out)
+            records = Run([(values, positions)], marks[node], zip(positions, repeat(now)))
+            frame, [marks[node]] = source.rows([records], out)
             if frame is not None:
                 frames[node] = frame
         graph.flow(frames, out)
