@@ -168,12 +168,14 @@ class View:
     @classmethod
     def of(cls, name: str, entries: Mapping[str, Any]) -> "View":
         """From the entries of a job's map."""
-        job: JobRecord | None = entries.get(JOB)
+        job, plan = entries.get(JOB), entries.get(PLAN)
+        if not (isinstance(job, JobRecord | None) and isinstance(plan, Plan | None)):
+            raise plait.Invalid(f"something other than job {name!r} has written to its map {MAP!r}")
         if job and job.format != FORMAT:
             raise plait.Invalid(f"job {name!r} is in format {job.format}; this release has {FORMAT}")
         commits = {entry.task: entry for entry in entries.values() if isinstance(entry, Commit)}
         workers = {entry.id: entry for entry in entries.values() if isinstance(entry, WorkerRecord)}
-        return cls(job, entries.get(PLAN), commits, workers)
+        return cls(job, plan, commits, workers)
 
     @property
     def finished(self) -> bool:

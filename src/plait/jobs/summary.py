@@ -7,7 +7,7 @@ from msgspec import Struct
 
 import plait
 from plait.jobs.modes import Guarantee, Mode
-from plait.jobs.stored import DOUBTFUL, END, SOURCES, Cursor, Plan, View, partition_name
+from plait.jobs.stored import BEGINNING, DOUBTFUL, END, SOURCES, Cursor, Plan, View, partition_name
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -53,7 +53,7 @@ def summarize(name: str, view: View, topics: list[plait.TopicInfo]) -> JobInfo:
     commits = list(view.commits.values())
     counts = sum((Counter(commit.counts) for commit in commits), Counter[str]())
     cursors = [commit.cursor for commit in view.of_stage(SOURCES)]
-    watermark = min(cursor.watermark for cursor in cursors)
+    watermark = min((cursor.watermark for cursor in cursors), default=BEGINNING)
     sources = [topic for topic in topics if topic.name in job.topics]
     workers = [
         WorkerInfo(
