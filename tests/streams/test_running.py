@@ -23,8 +23,9 @@ from plait import streams
 from plait.client.objects.atomic import Draft
 from plait.jobs.modes import PRIMARY
 from plait.jobs.stored import Measures
-from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, worker
+from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, testing, worker
 from plait.streams.board import Board, new_id
+from plait.streams.layouts import Layout
 from plait.streams.steward import Steward
 from plait.streams.worker import Orders, Worker
 from tests.servers import require_program, wait_until
@@ -236,6 +237,27 @@ def test_a_time_is_early_by_its_records_timestamp_whenever_it_is_read(log):
     [letter] = rows_of(log, "j.dead")
     assert (letter["reason"], json.loads(letter["value"])["ts"]) == ("early", 3 * day)
     assert (streams.describe(log, "j").early, [row["n"] for row in rows_of(log, "out")]) == (1, [2, 1])
+
+
+def test_a_backlog_for_a_function_gives_what_the_test_helper_does_bad_records_and_all(log, monkeypatch):
+    def count(row, state):
+        state.value = (state.value or 0) + 1
+        return None if state.value % 50 else row | {"n": state.value}
+
+    job, laid_out, read = Job("j"), [], Layout.read
+    monkeypatch.setattr(Layout, "read", lambda *given: laid_out.append(1) or read(*given))
+    job.source("in", schema=SCHEMA, time="ts").key_by("user").process(count).sink("out")
+    rows = events(range(20_000), users=7)
+    rows[3000::3000] = [
+        {"ts": 1 << 44, "user": "u1"},
+        {"ts": "1", "user": "u1"},
+        {"user": "é", "ts": 9000},
+    ] * 2
+    append(log, "in", rows)
+    job.run(log.address, until_end=True)
+    wanted = testing.run(job, {"in": rows})
+    assert laid_out and rows_of(log, "out") == wanted["out"]
+    assert Counter(dead["reason"] for dead in rows_of(log, "j.dead")) == {"early": 2, "undecodable": 2}
 
 
 def test_retention_spares_what_a_job_has_yet_to_read(log):
