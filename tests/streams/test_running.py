@@ -318,6 +318,19 @@ def test_files_and_sqlite_get_each_row_once_and_a_callback_at_least_once(log, mo
     assert set(called) == set(range(300)) and len(called) > 300
 
 
+def test_a_null_list_or_struct_is_null_in_sql(log, tmp_path):
+    append(log, "in", [{"a": None, "b": None}, {"a": [None], "b": {"x": None}}])
+    job = Job("j")
+    schema = {"a": pl.List(pl.Int64), "b": pl.Struct({"x": pl.Int64})}
+    job.source("in", schema=schema, optional=schema).sink_sql(f"sqlite:///{tmp_path}/db", "rows")
+    job.run(log.address, until_end=True)
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        assert database.execute("SELECT a, b FROM rows").fetchall() == [
+            (None, None),
+            ("[null]", '{"x":null}'),
+        ]
+
+
 def test_postgresql_gets_each_row_once(log, monkeypatch, postgres):
     delivering(log, monkeypatch, lambda stream: stream.sink_sql(postgres, "rows"))
     with psycopg.connect(postgres) as database:

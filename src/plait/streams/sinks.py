@@ -198,9 +198,7 @@ class SqlSink(Delivery):
     def _plain(self, frame: Frame) -> Frame:
         """Nested values as JSON; and for SQLite, times as text."""
         return frame.with_columns(
-            pl.struct(value=name).struct.json_encode().str.slice(len('{"value":')).str.head(-1).alias(name)
-            if dtype.is_nested()
-            else pl.col(name).cast(pl.String)
+            _as_json(name) if dtype.is_nested() else pl.col(name).cast(pl.String)
             for name, dtype in frame.schema.items()
             if dtype.is_nested() or (self._is_sqlite and (dtype.is_temporal() or dtype.is_decimal()))
         )
@@ -246,6 +244,12 @@ def _as_key(value: Any) -> bytes | None:
     if isinstance(value, str):
         return value.encode()
     return value if value is None or isinstance(value, bytes) else as_json(value).strip(b'"')
+
+
+def _as_json(name: str) -> pl.Expr:
+    """A null stays one. Polars encodes only structs."""
+    text = pl.struct(value=name).struct.json_encode().str.slice(len('{"value":')).str.head(-1)
+    return pl.when(pl.col(name).is_not_null()).then(text).alias(name)
 
 
 def _psycopg() -> Any:

@@ -1,8 +1,11 @@
 """Stores a function's state so that it comes back as it was. Or else a restart would change the results."""
 
+from datetime import datetime
+from enum import Enum
+from functools import lru_cache
 from itertools import chain
-from types import NoneType
 from typing import Any
+from uuid import UUID
 
 from msgspec import msgpack
 
@@ -10,6 +13,7 @@ from plait.streams.rows import SCALARS
 
 _TUPLE = b"\xc1"  # which begins no MessagePack. A plain tuple is common, and this is quicker than a tag.
 _TAGGED = (tuple, set, frozenset)  # by their extension's code
+_PLAIN = SCALARS | {list, dict}
 _encode = msgpack.Encoder().encode
 
 
@@ -25,30 +29,64 @@ class Codec:
         return [tuple(decode(data[1:])) if data[0] == mark else decode(data) for data in stored]
 
     def encode(self, values: list[Any]) -> list[bytes]:
-        kinds = list(map(type, values))
-        if SCALARS.issuperset(kinds):
+        kinds = set(map(type, values))
+        if kinds <= SCALARS and not self._is_typed:
             return list(map(_encode, values))
         stored = [_TUPLE + _encode(value) if type(value) is tuple else _encode(value) for value in values]
-        if not self._is_typed and set(kinds) <= {tuple, NoneType}:
-            items = chain.from_iterable(filter(None, values))
-            if SCALARS.issuperset(map(type, items)):
-                return stored
-        back = self.decode(stored)
-        if back == values and list(map(type, back)) == kinds:
-            return stored
-        return list(map(self._exactly, values))
-
-    def _exactly(self, value: Any) -> bytes:
         if not self._is_typed:
-            return _encode(_tagged(value))
-        [back] = self.decode([data := _encode(value)])
-        is_alike = type(back) is type(value) or type(value) in SCALARS
-        if not (is_alike and (back == value or repr(back) == repr(value))):  # NaN equals nothing
-            raise TypeError(f"by its `state_type`, {value!r:.200} would come back as {back!r:.200}")
-        return data
+            return stored if _are_plain(values, kinds) else [_encode(_tagged(value)) for value in values]
+        for value, back in zip(values, self.decode(stored), strict=True):
+            if not _is_same(value, back):
+                raise TypeError(f"by its `state_type`, {value!r:.200} would come back as {back!r:.200}")
+        return stored
 
     def _untagged(self, code: int, data: memoryview) -> Any:
         return _TAGGED[code](msgpack.decode(data, ext_hook=self._untagged))
+
+
+def _are_plain(values: list[Any], kinds: set[type]) -> bool:
+    """Whether they need no tags. It looks at a whole level at a time, with few steps in Python."""
+    allowed = _PLAIN | {tuple}
+    while not kinds <= SCALARS:
+        if not kinds <= allowed:
+            return False
+        holders = values if kinds.isdisjoint(SCALARS) else [v for v in values if type(v) not in SCALARS]
+        if dict in kinds:
+            holders = holders + [holder.values() for holder in holders if type(holder) is dict]
+        values, allowed = list(chain.from_iterable(holders)), _PLAIN
+        kinds = set(map(type, values))
+    return True
+
+
+def _is_same(value: Any, back: Any) -> bool:
+    """Equal is not enough: a Counter equals a dict, and a time equals itself in another zone."""
+    kind = type(value)
+    if kind is not type(back):
+        return kind is int and type(back) is float and value == back
+    if kind in SCALARS or isinstance(value, Enum):
+        return bool(value == back or value != value)  # NaN equals nothing
+    if isinstance(value, list | tuple):
+        kinds = list(map(type, value))
+        if SCALARS.issuperset(kinds) and value == back and kinds == list(map(type, back)):
+            return True
+        return len(value) == len(back) and all(map(_is_same, value, back))
+    if isinstance(value, dict):
+        return _is_same([*value, *value.values()], [*back, *back.values()])
+    if isinstance(value, set | frozenset):
+        twins = dict(zip(back, back, strict=True))
+        return _is_same(list(value), list(map(twins.get, value)))
+    if isinstance(value, datetime):
+        return bool(value == back and value.tzname() == back.tzname())
+    if names := {*_fields(value.__class__), *getattr(value, "__dict__", ())}:
+        return _is_same([getattr(value, n, None) for n in names], [getattr(back, n, None) for n in names])
+    return bool(value == back or repr(value) == repr(back))
+
+
+@lru_cache(256)
+def _fields(kind: type) -> list[str]:
+    """Those of a struct, or of a dataclass or other class with slots."""
+    slots = chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__)
+    return [] if kind is UUID else [name for name in slots if not name.startswith("__")]
 
 
 def _tagged(value: Any) -> Any:
@@ -68,10 +106,12 @@ def _survives(key: Any) -> bool:
     """As the key of a dict, where a tuple needs no tag."""
     if type(key) is tuple:
         return all(map(_survives, key))
-    return type(key) in SCALARS or type(msgpack.decode(_encode(key))) is type(key)
+    return type(key) in SCALARS or _is_same(key, msgpack.decode(_encode(key)))
 
 
 def _refuse(value: Any) -> Any:
+    if isinstance(value, datetime) and value.tzinfo:
+        raise TypeError(f"{value!r} would come back in UTC; convert it with `astimezone(UTC)`")
     raise TypeError(
         f"a {type(value).__name__} would not come back as one; name the value's type with `state_type`,"
         " or keep to numbers, text, bytes, lists, tuples, sets and dicts"
