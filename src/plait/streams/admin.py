@@ -51,6 +51,7 @@ def register(job: Job, log: plait.Log, *, until_end: bool) -> Board:
         standby = old.standby if view.workers else job.standby
         return replace(
             old,
+            shape=job.graph.shape(),  # in the words of this release of Polars, which can then compare it all
             guarantee=job.guarantee,
             recover_within=job.recover_within,
             standby=standby,

@@ -15,6 +15,10 @@ from plait.streams.steps import check_by_row
 Column = str | pl.Expr
 
 
+class Printed(str):
+    """A name with Polars' text of an expression, which may differ from release to release."""
+
+
 @dataclass(frozen=True)
 class Aggregate:
     """An aggregate in Polars expressions, over a few columns of partial results.
@@ -33,24 +37,24 @@ class Aggregate:
 def count(column: Column | None = None) -> Aggregate:
     """Of the rows, or of those where the column is not null."""
     one = pl.lit(1, pl.Int64) if column is None else _of(column).is_not_null().cast(pl.Int64)
-    return Aggregate(f"count({'' if column is None else column})", (one,), _sums)
+    return Aggregate(_name("count", "" if column is None else column), (one,), _sums)
 
 
 def sum(column: Column) -> Aggregate:
-    return Aggregate(f"sum({column})", (_widened(column),), _sums)
+    return Aggregate(_name("sum", column), (_widened(column),), _sums)
 
 
 def min(column: Column) -> Aggregate:
-    return Aggregate(f"min({column})", (_of(column),), lambda least: (least.min(),))
+    return Aggregate(_name("min", column), (_of(column),), lambda least: (least.min(),))
 
 
 def max(column: Column) -> Aggregate:
-    return Aggregate(f"max({column})", (_of(column),), lambda most: (most.max(),))
+    return Aggregate(_name("max", column), (_of(column),), lambda most: (most.max(),))
 
 
 def mean(column: Column) -> Aggregate:
     parts = (_of(column) * 1.0, *count(column).parts)
-    return Aggregate(f"mean({column})", parts, _sums, lambda total, n: pl.when(n > 0).then(total / n))
+    return Aggregate(_name("mean", column), parts, _sums, lambda total, n: pl.when(n > 0).then(total / n))
 
 
 def first(column: Column) -> Aggregate:
@@ -92,12 +96,17 @@ def custom(
         return msgpack.encode(reduce(merge, present)) if present else None
 
     return Aggregate(
-        f"custom({column})",
+        _name("custom", column),
         (_of(column).map_elements(lambda value: msgpack.encode(start(value)), pl.Binary),),
         lambda partials: (partials.implode().map_elements(merge_all, pl.Binary),),
         lambda partial: partial.map_elements(lambda data: result(msgpack.decode(data)), returns),
         deterministic=False,
     )
+
+
+def _name(function: str, column: Column) -> str:
+    name = f"{function}({column})"
+    return Printed(name) if isinstance(column, pl.Expr) else name
 
 
 def _of(column: Column) -> pl.Expr:
@@ -122,9 +131,9 @@ def _end(name: str, column: Column, *, last: bool) -> Aggregate:
         return tuple(part.last() if last else part.first() for part in ordered)
 
     time = pl.when(_of(column).is_not_null()).then(TIME)
-    return Aggregate(f"{name}({column})", (_of(column), time, pl.col(POSITION)), merge)
+    return Aggregate(_name(name, column), (_of(column), time, pl.col(POSITION)), merge)
 
 
 def _values(name: str, column: Column, result: Callable[[pl.Expr], pl.Expr]) -> Aggregate:
     parts = (pl.concat_list(_of(column)),)
-    return Aggregate(f"{name}({column})", parts, lambda v: (v.explode().drop_nulls().unique(),), result)
+    return Aggregate(_name(name, column), parts, lambda v: (v.explode().drop_nulls().unique(),), result)

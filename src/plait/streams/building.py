@@ -19,6 +19,7 @@ from plait.streams.joins import IntervalJoin, Side, TableJoin
 from plait.streams.operators import Operator
 from plait.streams.outputs import Outputs
 from plait.streams.rows import FAILURES, RESERVED, Frame, Row, blank, visible
+from plait.streams.shapes import types_text
 from plait.streams.sinks import CallbackSink, ParquetSink, SqlSink, TopicSink
 from plait.streams.stateful import Deduplication, Made, Process, State
 from plait.streams.times import SECOND, Duration, TimeColumn, microseconds
@@ -313,7 +314,7 @@ class KeyedStream:
         return self._then(operator, as_schema(schema))
 
     def _then(self, operator: Operator, schema: pl.Schema | None) -> Stream:
-        operator.signature += f", with keys of {[self._schema[key] for key in self._keys]}"
+        operator.signature += f", with keys of {types_text(self._schema[key] for key in self._keys)}"
         return self._stream._then(operator, schema)
 
     def _sides(self, other: "KeyedStream") -> tuple[Side, Side]:
@@ -346,7 +347,7 @@ class Windowed:
             prepared = operator.prepare(0, blank(self._keyed._schema, timed=True), Outputs("stop"))
             assert prepared is not None
             schema = visible(operator.finish(prepared)).schema
-        operator.signature += f" as {schema.dtypes()}"
+        operator.signature += f" as {types_text(schema.dtypes())}"
         return self._keyed._then(operator, schema)
 
 

@@ -12,6 +12,7 @@ from plait.jobs.stored import SOURCES
 from plait.streams.operators import Operator
 from plait.streams.outputs import Outputs
 from plait.streams.rows import MARK, POSITION, TIME, Frame, in_order
+from plait.streams.shapes import printed_by
 from plait.streams.sinks import Delivery, TopicSink
 from plait.streams.sources import Source
 from plait.streams.state import Table
@@ -30,6 +31,10 @@ class Node:
     @property
     def upstream(self) -> list[int]:
         return sorted(frozenset().union(*(node.stages for node in self.inputs)))
+
+    @property
+    def printed(self) -> tuple[str, ...]:
+        return self.action.printed if isinstance(self.action, Operator) else ()
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Graph:
             s.topic + (f" with event time{s.time.form}" if s.time else "") for s in self.sources.values()
         }
         stages = [
-            f"{head.action.signature}, after stage {head.upstream}"
+            f"{head.action.signature}, after stage {head.upstream}" + (printed_by() if head.printed else "")
             for head in self.heads.values()
             if isinstance(head.action, Operator | Delivery)
         ]

@@ -11,6 +11,7 @@ from plait.jobs.stored import JobRecord
 from plait.streams.building import Schema, Stream, as_schema
 from plait.streams.graph import Graph
 from plait.streams.outputs import OnError
+from plait.streams.shapes import fits
 from plait.streams.sinks import Delivery, TopicSink
 from plait.streams.sources import Source
 from plait.streams.times import SECOND, Duration, TimeColumn, Unit, microseconds
@@ -114,8 +115,9 @@ class Job:
             [f"{self.key_groups} key groups", *self.graph.shape()],
             fillvalue="nothing",
         )
+        printed = {name for head in self.graph.heads.values() for name in head.printed}
         for old, new in pairs:
-            if old != new:
+            if not fits(old, new, printed):
                 raise Conflict(
                     f"job {self.name!r} has changed in a way that its state cannot follow.\n"
                     f"  it had:     {old}\n  it now has: {new}\n"

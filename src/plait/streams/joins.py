@@ -10,6 +10,7 @@ from plait.jobs.stored import BEGINNING
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
 from plait.streams.rows import DUE, HASH, KEY, MARK, NEVER, POSITION, RESERVED, TIME, Frame, keyed, stacked
+from plait.streams.shapes import schema_text
 from plait.streams.state import Table
 from plait.streams.times import in_words
 
@@ -28,9 +29,8 @@ class _Join(Operator):
     """Both sides' rows travel in one frame, under the names that they have in the result."""
 
     def __init__(self, shape: str, left: Side, right: Side, suffix: str) -> None:
-        super().__init__(
-            f"{shape} of {dict(left.schema)} by {left.keys} and {dict(right.schema)} by {right.keys}"
-        )
+        sides = (f"{schema_text(side.schema)} by {side.keys}" for side in (left, right))
+        super().__init__(f"{shape} of {' and '.join(sides)}")
         kinds = [[_kind(side.schema[key]) for key in side.keys] for side in (left, right)]
         if kinds[0] != kinds[1]:
             raise Invalid(f"the two sides' keys must be alike, but are {kinds[0]} and {kinds[1]}")

@@ -19,6 +19,7 @@ class Operator(ABC):
     replaces = True
     ordered = True  # whether the order of its input matters
     combine: Callable[[Frame], Frame] | None = None
+    printed: tuple[str, ...] = ()  # the names in its signature that have Polars' text of an expression
 
     def __init__(self, signature: str) -> None:
         self.signature = signature  # state may be carried over to changed code only if this is the same

@@ -5,7 +5,7 @@ from math import gcd
 
 import polars as pl
 
-from plait.streams.agg import Aggregate
+from plait.streams.agg import Aggregate, Printed
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
 from plait.streams.rows import DUE, HASH, KEY, MARK, POSITION, RESERVED, TIME, Frame, keyed, stacked
@@ -27,6 +27,7 @@ class _Windows(Operator):
         self, shape: str, keys: Sequence[str], aggregates: Mapping[str, Aggregate], time: TimeColumn
     ) -> None:
         super().__init__(f"{shape} by {list(keys)} of {[a.name for a in aggregates.values()]}")
+        self.printed = tuple(a.name for a in aggregates.values() if isinstance(a.name, Printed))
         self.replayable = all(aggregate.deterministic for aggregate in aggregates.values())
         self._shown_keys, self._keys, self._time = list(keys), list(keys) or [_EVERYTHING], time
         self._parts: list[pl.Expr] = [] if keys else [pl.lit(0, pl.Int8).alias(_EVERYTHING)]
