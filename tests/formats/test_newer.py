@@ -114,7 +114,7 @@ def test_a_newer_job_is_refused(sample):
         with pytest.raises(plait.Invalid, match=f"in format {stored.FORMAT + 1}"):
             streams.describe(log, "sample")
     with pytest.raises(plait.Invalid, match=ADVICE):
-        shuffle.decode(msgspec.msgpack.encode([stored.FORMAT + 1, "any layout"]))
+        shuffle.decode(msgspec.msgpack.encode([stored.FORMAT + 1, "any layout"]), "topic", 0)
 
 
 def test_a_newer_first_user_is_refused(sample):

@@ -1,12 +1,15 @@
 """What a job keeps in the log. Whoever may run a job can write there, and the dashboard reads every job's."""
 
+import polars as pl
+import pytest
 from msgspec import json, msgpack
 
 import plait
 from plait.client.objects.values import Codec
 from plait.jobs import stored as s
 from plait.jobs.summary import summarize
-from tests.fuzz.mutations import refused_only_by, rounds, spoilt
+from plait.streams import rows, shuffle
+from tests.fuzz.mutations import damaged, refused_only_by, rounds, spoilt
 
 CURSOR = s.Cursor(5, 5, 1000, 5, {"0/0": (5, 1000)}, {"t/0": 5}, {"t/0": 1000})
 CHECKPOINT = s.Checkpoint(1, CURSOR, 10, 1, [[(7, s.Outline(1, 10, 0, 9, 1, 2))]])
@@ -27,3 +30,34 @@ def test_a_spoilt_board_is_summarized_or_refused(rng, outcomes):
         with refused_only_by(plait.Invalid, (key, packed[key]), outcomes):
             view = s.View.of("name", {key: codec.decode(data) for key, data in packed.items()})
             assert json.decode(json.encode(summarize("name", view, [])))["name"] == "name"
+
+
+def some_rows(count):
+    number = pl.int_range(count, dtype=pl.Int64)
+    frame = pl.select(number.alias(rows.POSITION), text="word " * 3 + number.cast(pl.String))
+    return rows.keyed(frame.with_columns(nested=pl.struct(pl.concat_list("text"))), ["text"])
+
+
+@pytest.mark.parametrize("count", [3, rows.ROWS_AT_ONCE + 1], ids=["plain", "compressed"])
+def test_a_spoilt_parcel_gives_its_own_rows_or_says_where_it_is(count, rng, outcomes):
+    [(_, good, frame)] = shuffle.parcels([some_rows(count)], 1, None)
+    for _ in range(rounds(1500)):
+        with refused_only_by((plait.Corrupt, plait.Invalid), value := spoilt(good, rng), outcomes):
+            try:
+                assert shuffle.Parcel("inbox", 7, shuffle.decode(value, "inbox", 7)).frame.equals(frame)
+            except plait.Error as error:
+                assert "position 7 of topic 'inbox'" in str(error)
+                raise
+
+
+def test_a_damaged_block_is_refused_before_polars_reads_it(rng, outcomes):
+    good = rows.encode(frame := some_rows(3))
+    for _ in range(rounds(5000)):
+        with refused_only_by(plait.Corrupt, data := damaged(good, rng), outcomes):
+            assert rows.decode(data).equals(frame)
+
+
+def test_rows_are_read_with_or_without_their_crc():
+    frame = some_rows(3)
+    assert rows.decode(frame.write_ipc_stream(None).getvalue()).equals(frame)
+    assert pl.read_ipc_stream(rows.encode(frame)).equals(frame)

@@ -2,6 +2,7 @@
 
 import time
 
+from plait import Corrupt
 from plait.jobs.stored import Checkpoint, Outline
 from plait.streams import rows
 from plait.streams.stages import Context
@@ -43,7 +44,11 @@ class Checkpoints:
     def fetch(self, position: int, outline: Outline) -> Block:
         context = self._context
         began, record = time.perf_counter(), context.board.log.record_at(position)
-        block = context.store.add(rows.decode(record.value or b""), outline.bytes)
+        what = f"the block at position {position} of topic {context.board.state_topic!r}"
+        frame = rows.decode(record.value or b"", what)
+        if record.topic != context.board.state_topic or len(frame) != outline.rows:
+            raise Corrupt(f"{what} is not the one that its checkpoint describes")
+        block = context.store.add(frame, outline.bytes)
         context.meters.loading.note(outline.bytes, began)
         block.stored = position
         return block

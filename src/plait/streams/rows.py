@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 import polars as pl
+from google_crc32c import value as crc32c
 from polars.exceptions import PanicException
 
-from plait import TooLarge
+from plait import Corrupt, TooLarge
 from plait.jobs.stored import END
 
 RESERVED = "_plait_"
@@ -33,6 +34,9 @@ NEVER = END + 1
 MAX_PIECE_BYTES = 6 << 20  # which fits a record
 ROWS_AT_ONCE = 4096  # as Python's objects, which then stay in the CPU's cache
 VALUES_AT_ONCE = 512  # of a column, on their way to a function; these stay in its nearest cache
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's mark, past which no reader looks
+_CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end in their own
 
 Frame = pl.DataFrame
 Row = dict[str, Any]
@@ -137,15 +141,23 @@ def as_dicts(frame: Frame) -> Iterator[Row]:
 
 
 def encode(frame: Frame, *, compress: bool = False) -> bytes:
-    """Compressing many rows costs less than it saves in sending them."""
+    """An Arrow IPC stream, and its CRC. Compressing many rows costs less than it saves in sending them."""
     worth_it = compress and len(frame) > ROWS_AT_ONCE
-    return (
-        frame.rechunk().write_ipc_stream(None, compression="lz4" if worth_it else "uncompressed").getvalue()
-    )
+    stream = frame.rechunk().write_ipc_stream(None, compression="lz4" if worth_it else "uncompressed")
+    stream.seek(0, io.SEEK_END)
+    stream.write(crc32c(stream.getvalue()).to_bytes(4, "little"))
+    return stream.getvalue()
 
 
-def decode(data: bytes | memoryview) -> Frame:
-    return pl.read_ipc_stream(bytes(data))
+def decode(data: bytes | memoryview, what: str = "a block of state on this worker") -> Frame:
+    """Polars trusts the sizes in a stream, and a wrong one can abort the process. So the CRC comes first."""
+    data = bytes(data)
+    if not (data.endswith(_END_OF_STREAM) or crc32c(data) == _CRC_RESIDUE):  # up to 0.2.1, there was none
+        raise Corrupt(f"{what} is damaged: its rows do not match their CRC")
+    try:
+        return pl.read_ipc_stream(data)
+    except FAILURES as error:
+        raise Corrupt(f"{what} is damaged: {error}") from None
 
 
 def pieces(

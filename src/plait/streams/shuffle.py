@@ -35,16 +35,31 @@ _version_of = msgpack.Decoder(_Versioned).decode
 _message_of = msgpack.Decoder(Message).decode
 
 
-def decode(value: bytes) -> Message:
-    if (found := _version_of(value).format) != FORMAT:
-        raise plait.Invalid(
-            f"a job's parcel is in format {found}, and this Plait reads {FORMAT}; upgrade Plait"
-        )
-    return _message_of(value)
+def decode(value: bytes, topic: str, position: int) -> Message:
+    try:
+        if (found := _version_of(value).format) == FORMAT:
+            return _message_of(value)
+    except (ValueError, RecursionError) as error:
+        raise _stray(topic, position, str(error)) from None
+    raise plait.Invalid(
+        f"{_place(topic, position)} is in format {found}, and this Plait reads {FORMAT}; upgrade Plait"
+    )
+
+
+def _place(topic: str, position: int) -> str:
+    return f"the record at position {position} of topic {topic!r}"
+
+
+def _stray(topic: str, position: int, why: str) -> plait.Corrupt:
+    return plait.Corrupt(
+        f"{_place(topic, position)} is not one of the job's: {why}. Nothing else may write to that topic;"
+        " to start afresh, use `plait job reset`"
+    )
 
 
 @dataclass
 class Parcel:
+    topic: str
     position: int
     message: Message
     _frame: Frame | None = None
@@ -60,7 +75,10 @@ class Parcel:
     @property
     def frame(self) -> Frame:
         if self._frame is None:
-            self._frame = rows.decode(self.message.data)
+            frame = rows.decode(self.message.data, _place(self.topic, self.position))
+            if len(frame) != self.rows:
+                raise _stray(self.topic, self.position, f"it has {len(frame)} rows, not {self.rows}")
+            self._frame = frame
         return self._frame
 
 
@@ -91,9 +109,12 @@ class ShuffledStage(Stage[Parcel]):
         return board.log.subscribe_batches(board.inbox(self.number), start=position)
 
     def deal(self, batch: plait.Batch, replicas: list[Replica[Parcel]]) -> None:
+        topic, groups = self.context.board.inbox(self.number), self.context.job.tasks[self.number]
         for position, value in zip(batch.positions, batch.values, strict=True):
-            message = decode(value or b"")
-            parcel = Parcel(position, message, self._own_rows(message, value))
+            message = decode(value or b"", topic, position)
+            if not (0 <= (message.group or 0) < groups and message.progress.keys() <= self.unheard.keys()):
+                raise _stray(topic, position, "it names a task that the job does not have")
+            parcel = Parcel(topic, position, message, self._own_rows(message, value))
             for replica in replicas:
                 if position >= replica.read_to and parcel.message.group in (None, replica.group):
                     replica.held.append(parcel)
