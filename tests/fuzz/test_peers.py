@@ -21,6 +21,7 @@ from plait.cluster import messages as c
 from plait.cluster.joining import ask_once
 from plait.errors import Corrupt, Error, Invalid
 from plait.log import queries as q
+from plait.log.archive import _split
 from plait.log.catalog import apply_changes
 from plait.log.state import State
 from plait.ordering import changes
@@ -32,8 +33,8 @@ from plait.wire.frames import LENGTH
 from plait.wire.messages import TransactionId
 from plait.wire.topics import Compaction, Pin, Retention
 from plait.wire.users import UserEdit
-from tests.batches import batch
-from tests.fuzz.mutations import refused_only_by, rounds, spoilt
+from tests.batches import altered, batch
+from tests.fuzz.mutations import damaged, refused_only_by, rounds, spoilt
 from tests.simulation import probes, topics
 from tests.simulation.stage import play
 
@@ -102,6 +103,16 @@ def test_a_cluster_outlasts_spoilt_calls(rng, outcomes):
 
     with patch.dict(probes.EXPECTED_LOGS, {"spoilt call": "closing the connection"}):
         play(script)
+
+
+def test_a_peers_batches_are_split_or_refused_whatever_their_lengths(rng, outcomes):
+    good = batch(b"a") + batch(b"b", b"c")
+    assert _split(memoryview(good)) == [batch(b"a"), batch(b"b", b"c")]
+    endless = altered(batch(b"a"), length=-12)
+    for data in [endless, good[:-1], good + b"x", *(damaged(good, rng) for _ in range(rounds(500)))]:
+        found = _split(memoryview(data))
+        outcomes["refused" if isinstance(found, Corrupt) else "taken"] += 1
+        assert isinstance(found, Corrupt) or b"".join(found) == data
 
 
 def join(number):

@@ -1,9 +1,11 @@
 """The calls under "The log", against a real server in this process."""
 
 import asyncio
+import math
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +15,7 @@ from kafka.partitioner import murmur2
 
 import plait
 from plait.client.inbox import GATHER_BYTES, Inbox
+from plait.client.outbox import MAX_TICK_SECONDS
 from plait.client.values import MAX_RECORD_BYTES
 from tests.embedded import open_log
 from tests.servers import wait_until
@@ -326,6 +329,17 @@ def test_a_forgotten_idle_client_carries_on(tmp_path):
             for step in range(1, 6):
                 other.append("t", b"%d" % (number + step))
         assert [int(record.value) for record in log.read("t")] == list(range(60))
+
+
+def test_a_client_without_a_timeout_waits_out_a_stall(server, caplog):
+    with plait.connect(server.address, timeout=math.inf) as log:
+        log.append("t", b"before")
+        server.kill()
+        sent = log.send("t", b"during")
+        time.sleep(3 * MAX_TICK_SECONDS)
+        server.start()
+        assert sent.result(30) and log.counter("c").add(1) == log.available.counter("c").add(1) == 1
+    assert "OverflowError" not in caplog.text
 
 
 def test_the_largest_record_fits(log):

@@ -175,7 +175,7 @@ class Outbox:
     def _tick(self) -> None:
         self._ticker = None
         if self.holds_baton(self):
-            limit = round(self._servers.any.timeout / self._tick_seconds)
+            limit = round(self._servers.any.timeout / self._tick_seconds, 0)  # a float: it may be infinite
             if refusal := self._servers.any.denied:
                 self.producer.tick(0, lambda _: refusal)
             else:

@@ -107,7 +107,7 @@ class Producer:
             if lane.server == server:
                 self._doubt(lane)
 
-    def tick(self, limit: int, cause: Callable[[str], Error]) -> None:
+    def tick(self, limit: float, cause: Callable[[str], Error]) -> None:
         """Fail whatever has made no progress for more than `limit` ticks."""
         for lane in list(self._active):
             lane.silent_ticks += 1

@@ -14,7 +14,7 @@ from plait.log.state import NO_SHARD, Partition, Shard, State
 from plait.ordering.changes import NewStart
 from plait.storage.index import Entry, unpack_rows
 from plait.storage.limits import Limits
-from plait.wire.batch import read_header
+from plait.wire.batch import batch_at
 from plait.wire.messages import Failure, Reply
 
 MAIN = -1
@@ -233,10 +233,12 @@ def stays(partition: Partition, offset: int) -> Iterator[q.Stay]:
         yield q.Stay(partition.shard, partition.key, offset, None)
 
 
-def _split(data: memoryview) -> list[memoryview]:
-    batches = []
-    while data:
-        size = read_header(data).size
-        batches.append(data[:size])
-        data = data[size:]
+def _split(data: memoryview) -> list[memoryview] | Corrupt:
+    batches, at = [], 0
+    try:
+        while at < len(data):
+            batches.append(batch := batch_at(data, at)[1])
+            at += len(batch)
+    except Corrupt as error:
+        return error
     return batches
