@@ -19,7 +19,7 @@ from plait.machines.replay import Replay
 from plait.machines.sessions import Sessions
 from plait.ordering.sequencer import Tally
 from plait.server.kafka import fetching
-from plait.storage import batches
+from plait.storage import index
 from plait.storage.journal import Journal, Mark
 from plait.storage.store import Store
 from tests.simulation.disk import SimulatedDisk, SimulatedFile
@@ -65,7 +65,7 @@ def no_trimmed_error():
 
 
 def no_checksum_on_reads():
-    return patch.object(batches, "is_intact", lambda *_: True)
+    return patch.object(index, "is_intact", lambda *_: True)
 
 
 def no_removal_of_files():

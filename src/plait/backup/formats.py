@@ -11,7 +11,6 @@ from plait.errors import Corrupt
 from plait.storage.blocks import NewerFormat
 from plait.storage.index import Entry, unpack_rows
 from plait.wire import compression
-from plait.wire.batch import is_intact
 
 FORMAT_VERSION = 1
 MAX_EXPANDED_BYTES = 1 << 30
@@ -48,7 +47,7 @@ class Batches(Struct, array_like=True):
         at = 0
         for entry in unpack_rows(self.rows):
             batch = self.data[at : at + entry.size]
-            if len(batch) != entry.size or not is_intact(batch, entry.offset, entry.leader_epoch, entry.crc):
+            if not entry.matches(batch):
                 raise Corrupt(f"{source} has a damaged batch at position {entry.position}")
             yield entry, batch
             at += entry.size

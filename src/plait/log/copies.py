@@ -23,7 +23,6 @@ from plait.storage.journal import DiskFull, running_out_of_space
 from plait.storage.runs import Writer, write_segment
 from plait.storage.segments import Segment
 from plait.storage.store import Store
-from plait.wire.batch import is_intact
 
 MAX_MEND_RETRY_SECONDS = 300.0
 BUCKET_RETRIES = 5  # of one run, before all that was copied of its shard is given up
@@ -221,9 +220,7 @@ class Copies:
                     raise DiskFull
                 found, position, _ = await self._archive.scan(held, Selection(), position, end)
                 for entry, batch in found:
-                    if len(batch) != entry.size or not is_intact(
-                        batch, entry.offset, entry.leader_epoch, entry.crc
-                    ):
+                    if not entry.matches(batch):
                         raise Corrupt(f"the batch at position {entry.position} was damaged on its way here")
                 if run.cold and tier and not whole:
                     old = list(takewhile(lambda pair: tier.is_old(pair[0].appended_ms), found))

@@ -20,6 +20,7 @@ from plait.storage.cold.reader import read_parts
 from plait.storage.incarnations import MEMBER_NAME, read_incarnations
 from plait.storage.index import ROW, Directory, read_index, unpack_rows
 from plait.storage.journal import MARK_NAME, Mark
+from plait.storage.prefixed import PrefixedDisk
 from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
 from plait.storage.sidecar import Sidecar
@@ -158,7 +159,7 @@ def _verify_sidecar(sidecar: Sidecar, report: Report) -> None:
 
 
 def _prefix(disk: Disk) -> str:
-    return f"among the files {disk}*, " if isinstance(disk, Annex) else ""
+    return f"among the files {disk}*, " if isinstance(disk, PrefixedDisk) else ""
 
 
 def _verify_open(disk: Disk, segment: Segment, mark: Mark | None, report: Report) -> None:

@@ -9,7 +9,6 @@ from plait.runtime.seams import Disk
 from plait.storage.blocks import unreadable
 from plait.storage.index import Entry
 from plait.storage.segments import Segment
-from plait.wire.batch import is_intact
 
 # Batches closer than this are fetched in one read. It spans the framing between two blocks.
 MAX_GAP_BYTES = 256
@@ -30,7 +29,7 @@ def _check(
     segment: Segment, entries: Sequence[Entry], batches: list[memoryview]
 ) -> list[memoryview] | Corrupt:
     for good, (entry, batch) in enumerate(zip(entries, batches, strict=True)):
-        if len(batch) != entry.size or not is_intact(batch, entry.offset, entry.leader_epoch, entry.crc):
+        if not entry.matches(batch):
             return batches[:good] or Corrupt(
                 f"positions {entry.position} to {entry.position + entry.count - 1} are damaged"
                 f" ({segment.name}, byte {entry.location})"

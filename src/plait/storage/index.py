@@ -19,6 +19,7 @@ from plait.errors import Corrupt
 from plait.runtime.seams import Buffer, Disk
 from plait.storage.blocks import FILE_HEADER_BYTES, BlockFile, DamagedHeader, Kind, write_file
 from plait.storage.segments import Segment
+from plait.wire.batch import is_intact
 
 assert sys.byteorder == "little", "index files are read as arrays of little-endian numbers"
 
@@ -45,6 +46,10 @@ class Entry(Struct, gc=False):
     @property
     def end_offset(self) -> int:
         return self.offset + self.count
+
+    def matches(self, batch: memoryview) -> bool:
+        """Whether this is its batch, whole and undamaged."""
+        return len(batch) == self.size and is_intact(batch, self.offset, self.leader_epoch, self.crc)
 
 
 Test = Callable[[Entry], bool]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from plait.errors import Corrupt
 from plait.runtime.seams import Disk
-from plait.storage.annex import Annex
 from plait.storage.blocks import Block, BlockFile, Kind
 from plait.storage.journal import MARK_NAME, Mark, recover_blocks
+from plait.storage.prefixed import PrefixedDisk
 from plait.storage.segments import Segment, survey
 
 PREFIX = "available-"
@@ -21,11 +21,11 @@ class Found(NamedTuple):
     torn: bool
 
 
-class Sidecar(Annex):
-    """A `Disk`. Each of its segments stands for all those before, so only the newest counts."""
+class Sidecar(PrefixedDisk):
+    """Each of its segments stands for all those before, so only the newest counts."""
 
     def __init__(self, disk: Disk) -> None:
-        self._disk, self._prefix = disk, PREFIX
+        super().__init__(disk, PREFIX)
 
     def replay(self, visit: Callable[[Block], object]) -> Found | None:
         """Changes nothing. Raises Corrupt if anything that was synced is missing."""

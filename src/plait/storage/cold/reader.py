@@ -16,7 +16,6 @@ from plait.storage.cold.downloads import Downloads
 from plait.storage.cold.formats import IN_STUB, Batch, Pointer, decode_part, part_key
 from plait.storage.index import Entry
 from plait.storage.segments import Segment
-from plait.wire.batch import is_intact
 
 # Batches closer than this come in one request: the bytes between cost less time than another would.
 MAX_GAP_BYTES = 1 << 20
@@ -47,7 +46,7 @@ async def read_cold(
             return
         for entry in extent:  # copied, or a small batch would keep the whole range in memory
             batch = memoryview(data[entry.location - first :][: entry.size].tobytes())
-            if len(batch) == entry.size and is_intact(batch, entry.offset, entry.leader_epoch, entry.crc):
+            if entry.matches(batch):
                 found[entry.position] = batch
             else:
                 downloads.forget(key)
