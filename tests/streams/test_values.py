@@ -70,6 +70,8 @@ def test_a_lookalike_is_refused_wherever_it_is(state_type, hold):
     for item in LOOKALIKES:
         with pytest.raises(TypeError, match="come back"):
             codec.encode([None, hold(0), hold(item)])
+        with pytest.raises(TypeError, match="come back"):
+            codec.encode([hold(0), hold(item)])
 
 
 def test_what_its_type_would_change_or_drop_is_refused():

@@ -1,13 +1,13 @@
 """Stores a function's state so that it comes back as it was. Or else a restart would change the results."""
 
+from collections.abc import Sequence
+from dataclasses import is_dataclass
 from datetime import datetime
-from enum import Enum
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
-from uuid import UUID
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from plait.streams.rows import SCALARS
 
@@ -35,10 +35,10 @@ class Codec:
         stored = [_TUPLE + _encode(value) if type(value) is tuple else _encode(value) for value in values]
         if not self._is_typed:
             return stored if _are_plain(values, kinds) else [_encode(_tagged(value)) for value in values]
-        for value, back in zip(values, self.decode(stored), strict=True):
-            if not _is_same(value, back):
-                raise TypeError(f"by its `state_type`, {value!r:.200} would come back as {back!r:.200}")
-        return stored
+        if _are_same(values, backs := self.decode(stored)):
+            return stored
+        value, back = next(pair for pair in zip(values, backs, strict=True) if not _is_same(*pair))
+        raise TypeError(f"by its `state_type`, {value!r:.200} would come back as {back!r:.200}")
 
     def _untagged(self, code: int, data: memoryview) -> Any:
         return _TAGGED[code](msgpack.decode(data, ext_hook=self._untagged))
@@ -58,35 +58,49 @@ def _are_plain(values: list[Any], kinds: set[type]) -> bool:
     return True
 
 
+def _are_same(values: Sequence[Any], backs: Sequence[Any]) -> bool:
+    """Objects of one class are compared a field at a time, which is quicker."""
+    kinds: list[type] = list(map(type, values))
+    if kinds == list(map(type, backs)):
+        if SCALARS.issuperset(kinds) and values == backs:
+            return True
+        if len(set(kinds)) == 1 and _has_fields(kinds[0]):
+            names = set(_slots(kinds[0])).union(*map(getattr, values, repeat("__dict__"), repeat(())))
+            return all(_are_same(_field(values, name), _field(backs, name)) for name in names)
+    return len(values) == len(backs) and all(map(_is_same, values, backs))
+
+
 def _is_same(value: Any, back: Any) -> bool:
     """Equal is not enough: a Counter equals a dict, and a time equals itself in another zone."""
     kind = type(value)
     if kind is not type(back):
         return kind is int and type(back) is float and value == back
-    if kind in SCALARS or isinstance(value, Enum):
+    if kind in SCALARS:
         return bool(value == back or value != value)  # NaN equals nothing
     if isinstance(value, list | tuple):
-        kinds = list(map(type, value))
-        if SCALARS.issuperset(kinds) and value == back and kinds == list(map(type, back)):
-            return True
-        return len(value) == len(back) and all(map(_is_same, value, back))
+        return _are_same(value, back)
     if isinstance(value, dict):
-        return _is_same([*value, *value.values()], [*back, *back.values()])
+        return _are_same([*value, *value.values()], [*back, *back.values()])
     if isinstance(value, set | frozenset):
         twins = dict(zip(back, back, strict=True))
-        return _is_same(list(value), list(map(twins.get, value)))
+        return _are_same(list(value), list(map(twins.get, value)))
     if isinstance(value, datetime):
         return bool(value == back and value.tzname() == back.tzname())
-    if names := {*_fields(value.__class__), *getattr(value, "__dict__", ())}:
-        return _is_same([getattr(value, n, None) for n in names], [getattr(back, n, None) for n in names])
-    return bool(value == back or repr(value) == repr(back))
+    return _are_same([value], [back]) if _has_fields(kind) else value == back or repr(value) == repr(back)
+
+
+def _has_fields(kind: type) -> bool:
+    return issubclass(kind, Struct) or is_dataclass(kind) or hasattr(kind, "__attrs_attrs__")
 
 
 @lru_cache(256)
-def _fields(kind: type) -> list[str]:
-    """Those of a struct, or of a dataclass or other class with slots."""
+def _slots(kind: type) -> list[str]:
     slots = chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__)
-    return [] if kind is UUID else [name for name in slots if not name.startswith("__")]
+    return [name for name in slots if not name.startswith("__")]
+
+
+def _field(objects: Sequence[Any], name: str) -> list[Any]:
+    return list(map(getattr, objects, repeat(name), repeat(None)))
 
 
 def _tagged(value: Any) -> Any:
