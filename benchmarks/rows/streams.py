@@ -15,7 +15,7 @@ from benchmarks.engines import ENGINES, PLAIT, Engine, running
 from benchmarks.errors import BenchmarkError
 from benchmarks.plan import Plan
 from benchmarks.results import Outcome, Result, Sample, Target
-from benchmarks.rows.judging import by_throughput, ratio
+from benchmarks.rows.judging import SYNC_DELAYS_US, by_throughput, ratio
 from benchmarks.server_process import ServerProcess, prepared
 from benchmarks.servers import SYNCED, Plait
 from benchmarks.trials import new_topic
@@ -121,8 +121,8 @@ class Bench:
 
 
 @contextmanager
-def bench(plan: Plan) -> Iterator[Bench]:
-    with prepared(Plait(), plan.scratch) as server:
+def bench(plan: Plan, sync_delay_us: int = 0) -> Iterator[Bench]:
+    with prepared(Plait(), plan.scratch, sync_delay_us) as server:
         server.start()
         with plait.connect(server.address) as log:
             yield Bench(plan, server, log)
@@ -176,10 +176,15 @@ def memory(plan: Plan) -> Iterator[Outcome]:
 
 
 def lone_record(plan: Plan) -> Iterator[Outcome]:
+    for disk, delay_us in SYNC_DELAYS_US.items():
+        yield from _lone_record(plan, disk, delay_us)
+
+
+def _lone_record(plan: Plan, disk: str, sync_delay_us: int) -> Iterator[Outcome]:
     """From the start of an append until a subscriber has the job's result; and in turn the append alone."""
     count = LONE_RECORDS // (10 if plan.quick else 1)
     value = json.dumps({"ts": 0, "user": "u", "amount": 1})
-    with bench(plan) as rig:
+    with bench(plan, sync_delay_us) as rig:
         log, unread = rig.log, new_topic()
         for work, guarantee in (("copy", "exactly once"), ("copy-rollback", "at least once")):
             source, name = new_topic(), new_topic()
@@ -195,7 +200,8 @@ def lone_record(plan: Plan) -> Iterator[Outcome]:
                 sides = {"one append": lambda: log.append(unread, value), "a job": through}
                 runs = [_latencies(sides.values(), count) for _ in range(plan.runs + 1)][1:]
             alone, job = (
-                Result(guarantee, side, SYNCED, [run[n] for run in runs]) for n, side in enumerate(sides)
+                Result(f"{guarantee}, {disk}", side, SYNCED, [run[n] for run in runs])
+                for n, side in enumerate(sides)
             )
             yield Outcome([alone, job], [ratio("latency", "p50_ms", job, alone, Target(5, at_most=True))])
 
