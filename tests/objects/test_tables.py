@@ -49,6 +49,13 @@ def test_a_map(plait_log):
     assert plait_log.namespaces() == ["apart", "default"]
 
 
+def test_a_position_is_stored_as_its_number(plait_log):
+    plait_log.append("topic", b"first")
+    position, marks = plait_log.append("topic", b"second"), plait_log.map("marks")
+    marks.put(position, {"at": [position]})
+    assert marks.get(int(position)) == {"at": [int(position)]}
+
+
 def test_a_value_that_an_older_class_wrote_can_be_compared(plait_log):
     plait_log.map("users").put(1, {"name": "a", "dropped": True})
     users = plait_log.map("users", type=User)

@@ -14,8 +14,15 @@ MAX_NESTING_LEVELS = 100
 
 T = TypeVar("T")
 
-_encode = msgpack.Encoder(order="sorted").encode
-_encode_unsorted = msgpack.Encoder().encode
+
+def _as_plain(value: object) -> int:
+    if isinstance(value, int):  # such as the position that an append gives
+        return int(value)
+    raise TypeError(f"the type {type(value).__name__} is unsupported")
+
+
+_encode = msgpack.Encoder(order="sorted", enc_hook=_as_plain).encode
+_encode_unsorted = msgpack.Encoder(enc_hook=_as_plain).encode
 _BEGINS_NO_CONTAINER = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING_LEVELS} levels deep, or contains itself"
 
