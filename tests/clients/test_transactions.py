@@ -7,10 +7,12 @@ from confluent_kafka import KafkaException, TopicPartition
 from kafka.protocol import consumer as consuming
 from kafka.protocol import producer as protocol
 
+from plait.machines.coordinator import timers, writers
 from plait.wire.batch import TRANSACTIONAL
 from plait.wire.kafka.codes import Code
 from tests.clients.drivers import Confluent, KafkaPython, move_partitions
 from tests.clients.raw import CLASSES, FOR_EVER_MS, RawClient, altered, batch, fetch_request, values_in
+from tests.clients.samples import build
 from tests.servers import wait_until
 
 
@@ -290,6 +292,46 @@ def test_a_group_keeps_the_offset_that_was_sent_last_whichever_is_decided_last(r
     log.reset_group("g", "t", to="earliest")
     assert first.end(True) == Code.NONE
     assert offset() == 0
+
+
+@pytest.mark.parametrize("call", ["OffsetDelete", "DeleteGroups", "delete_group"])
+def test_a_transaction_does_not_bring_back_offsets_that_were_deleted_meanwhile(raw, log, call):
+    writer = Writer(raw)
+    log.reset_group("g", "t", to="earliest")
+    assert writer.begin() == writer.stage(30) == Code.NONE
+    if call == "OffsetDelete":
+        raw.call(build(call, 0, group_id="g", topics=[{"name": "t", "partitions": [{"partition_index": 0}]}]))
+    elif call == "DeleteGroups":
+        raw.call(build(call, 2, groups_names=["g"]))
+    else:
+        log.delete_group("g")
+    assert writer.end(True) == Code.NONE
+    assert [group.offsets for group in log.groups()] == ([[]] if call == "OffsetDelete" else [])
+
+
+def test_offsets_staged_for_a_deleted_topic_do_not_replace_those_of_its_successor(raw, log):
+    writer = Writer(raw)
+    assert writer.begin() == writer.stage(30) == Code.NONE
+    log.delete_topic("t")
+    log.create_topic("t", 2)
+    topics = [{"name": "t", "partitions": [{"partition_index": 1, "committed_offset": 7}]}]
+    raw.call(build("OffsetCommit", 8, group_id="g", topics=topics))
+    assert writer.end(True) == Code.NONE
+    [topic] = raw.call(build("OffsetFetch", 7, group_id="g", topics=None)).topics
+    assert [(found.partition_index, found.committed_offset) for found in topic.partitions] == [(1, 7)]
+
+
+def test_a_transactional_id_does_not_expire_during_a_transaction(plait_log, monkeypatch):
+    plait_log.create_topic("t")
+    with RawClient(plait_log.address) as raw:
+        writer = Writer(raw)
+        assert writer.begin() == Code.NONE
+        monkeypatch.setattr(writers, "WRITER_IDLE_MS", 0)
+        monkeypatch.setattr(timers, "EXPIRY_CHECK_TICKS", timers.SESSION_CHECK_TICKS + 1)
+        time.sleep(1)
+        assert writer.end(True) == Code.NONE
+        request = build("ListTransactions", 0)
+        wait_until(lambda: not raw.call(request).transaction_states, seconds=10)
 
 
 def test_bad_arguments_are_refused(raw):

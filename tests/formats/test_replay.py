@@ -15,16 +15,25 @@ def offsets(offset):
     return ["SetOffsets", ["g", "", None, -1], {"t": [7, {0: [offset, -1, ""]}]}]
 
 
+def offset_after(*log):
+    coordinator, step = Coordinator(), Step()
+    inits = [(["InitWriter", [name, -1, -1], 60_000, producer], None) for name, producer, _ in (X, Y)]
+    for command, writer in [*inits, *log]:
+        step.transaction = writer and TransactionId(writer[1], writer[2], 1)
+        coordinator.apply(msgpack.decode(msgpack.encode(command), type=Command), step)
+    return coordinator.groups["g"].offsets["t"].partitions[0].offset
+
+
 @pytest.mark.parametrize(
     "meanwhile",
     [[(offsets(20), None)], [(["StageOffsets", Y, offsets(20)], Y), (["Decide", Y, True], Y)]],
     ids=["a commit", "a transaction"],
 )
 def test_in_a_log_of_0_2_0_the_offset_that_was_decided_last_stays(meanwhile):
-    coordinator, step = Coordinator(), Step()
-    inits = [(["InitWriter", [name, -1, -1], 60_000, producer], None) for name, producer, _ in (X, Y)]
-    log = [*inits, (["StageOffsets", X, offsets(10)], X), *meanwhile, (["Decide", X, True], X)]
-    for command, writer in log:
-        step.transaction = writer and TransactionId(writer[1], writer[2], 1)
-        coordinator.apply(msgpack.decode(msgpack.encode(command), type=Command), step)
-    assert coordinator.groups["g"].offsets["t"].partitions[0].offset == 10
+    assert offset_after((["StageOffsets", X, offsets(10)], X), *meanwhile, (["Decide", X, True], X)) == 10
+
+
+@pytest.mark.parametrize("deletion", [["DeleteGroup", "g"], ["DeleteOffsets", "g", {"t": [0]}]])
+def test_in_a_log_of_0_2_1_a_transaction_brings_deleted_offsets_back(deletion):
+    staging = (["StageOffsets", X, [*offsets(10), True]], X)
+    assert offset_after((offsets(5), None), staging, (deletion, None), (["Decide", X, True], X)) == 10

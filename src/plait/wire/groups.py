@@ -155,3 +155,4 @@ class IdentifyTopics(GroupCall[dict[str, tuple[int, int]]]):
 
 class DeleteGroup(GroupCall[None]):
     name: str
+    overtakes: bool = False  # the offsets that transactions have staged. From 0.2.2 on, the server sets it.

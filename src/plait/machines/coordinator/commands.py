@@ -28,6 +28,7 @@ class DeleteOffsets(_Command):
 
     group: str
     partitions: dict[str, list[int]]
+    overtakes: bool = False  # as above. Those logged before 0.2.2 did not.
 
 
 class Writer(Struct, array_like=True, frozen=True, gc=False):

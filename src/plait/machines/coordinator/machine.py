@@ -79,10 +79,12 @@ class Coordinator:
             case Join() | Sync() | Leave() | c.StopWaiting():
                 self._change_membership(command, step)
             case c.DeleteOffsets():
-                return self._delete_offsets(self.group(command.group), command.partitions)
+                return self._delete_offsets(command)
             case DeleteGroup():
                 self.group(command.name).check_empty()
                 del self.groups[command.name]
+                if command.overtakes:
+                    self.staged.delete(command.name, self.staged.undecided(command.name))
             case c.Expire():
                 self._expire(set(command.topic_ids), step.time_ms)
             case _:
@@ -128,7 +130,8 @@ class Coordinator:
             step.decide(commit=command.commit)
             writer.committed = command.commit
             for offsets in self.staged.end(step.transaction, commit=command.commit):
-                self._set_offsets(offsets, step)
+                if offsets.offsets or not offsets.overtakes:  # or else it would bring a deleted group back
+                    self._set_offsets(offsets, step)
         elif writer.committed not in (None, command.commit):  # such as an abort after a commit in doubt
             raise Rejected("the transaction has already ended the other way", Code.INVALID_TXN_STATE)
 
@@ -181,16 +184,20 @@ class Coordinator:
         for topic, offsets in command.offsets.items():
             _merge(group, topic, offsets)
 
-    def _delete_offsets(self, group: Group, partitions: dict[str, list[int]]) -> list[str]:
+    def _delete_offsets(self, command: c.DeleteOffsets) -> list[str]:
+        group, partitions = self.group(command.group), command.partitions
         if (subscribed := group.topics()) is None:
             group.check_empty()
-        for topic, indexes in partitions.items():
-            if topic not in (subscribed or ()) and (offsets := group.offsets.get(topic)):
+        unused = {topic: indexes for topic, indexes in partitions.items() if topic not in (subscribed or ())}
+        if command.overtakes:
+            self.staged.delete(group.name, [(topic, i) for topic, indexes in unused.items() for i in indexes])
+        for topic, indexes in unused.items():
+            if offsets := group.offsets.get(topic):
                 for index in indexes:
                     offsets.partitions.pop(index, None)
                 if not offsets.partitions:
                     del group.offsets[topic]
-        return [topic for topic in partitions if topic in (subscribed or ())]
+        return [topic for topic in partitions if topic not in unused]
 
     def _expire(self, topic_ids: set[int], time_ms: int) -> None:
         self.writers.expire(time_ms)

@@ -54,8 +54,10 @@ class CoordinatorService(Service):
                 return await self.sync(call, NATIVE_WAIT_SECONDS)
             case g.Beat():
                 await self.beat(call.who)
-            case g.Leave() | g.DeleteGroup():
+            case g.Leave():
                 await self.host.submit(call, once)
+            case g.DeleteGroup():
+                await self.host.submit(g.DeleteGroup(call.name, overtakes=True), once)
             case g.Commit():
                 return await self.commit(call, once=once)
             case g.GetOffsets():

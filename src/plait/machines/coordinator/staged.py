@@ -32,6 +32,12 @@ class Staged:
         """These are set at once, outside any transaction."""
         _withdraw(self._of_group.get(command.who.group, []), command)
 
+    def delete(self, group: str, places: list[tuple[str, int]]) -> None:
+        gone = set(places)
+        for _, command in self._of_group.get(group, ()):
+            for topic, offsets in list(command.offsets.items()):
+                _drop(command, topic, [index for index in offsets.partitions if (topic, index) in gone])
+
     def end(self, transaction: TransactionId, *, commit: bool) -> list[SetOffsets]:
         """Returns those that are now to be set."""
         due = []
@@ -51,8 +57,14 @@ class Staged:
 def _withdraw(earlier: list[Entry], later: SetOffsets) -> None:
     for _, command in earlier if later.overtakes else ():
         for topic in command.offsets.keys() & later.offsets.keys():
-            waiting = command.offsets[topic].partitions
-            for index in waiting.keys() & later.offsets[topic].partitions.keys():
-                del waiting[index]
-            if not waiting:
-                del command.offsets[topic]
+            old, new = command.offsets[topic], later.offsets[topic]
+            is_deleted = old.id != new.id  # then any of them would replace all those of the new topic
+            _drop(command, topic, [i for i in old.partitions if is_deleted or i in new.partitions])
+
+
+def _drop(command: SetOffsets, topic: str, indexes: list[int]) -> None:
+    waiting = command.offsets[topic].partitions
+    for index in indexes:
+        del waiting[index]
+    if not waiting:
+        del command.offsets[topic]

@@ -75,5 +75,8 @@ class Timers:
             for topic, offsets in group.offsets.items()
             if views.identify(state, topic)[0] != offsets.id
         }
-        if deleted or machine.idle_groups(now_ms) or machine.writers.idle(now_ms):
+        writers = machine.writers.idle(now_ms)
+        if any(writer.producer in state.transactions for writer in writers):
+            return  # it is back at work, and the end of its transaction will count as a use
+        if deleted or machine.idle_groups(now_ms) or writers:
             self._host.tell(c.Expire(sorted(deleted)))

@@ -92,7 +92,7 @@ class Groups:
             asked.setdefault(topic.name, []).extend(p.partition_index for p in topic.partitions)
         try:
             service = await coordinator(self._hosts)
-            spared = await service.host.submit(c.DeleteOffsets(request.group_id, asked))
+            spared = await service.host.submit(c.DeleteOffsets(request.group_id, asked, overtakes=True))
         except Error as error:
             return m.OffsetDeleteReply(coordinator_code_of(error))
 
@@ -140,8 +140,9 @@ class Groups:
 
     async def _delete(self, request: m.DeleteGroupsRequest, _: Caller) -> m.DeleteGroupsReply:
         names = list(dict.fromkeys(request.groups_names))
+        commands = [g.DeleteGroup(name, overtakes=True) for name in names]
         try:
-            errors = await (await coordinator(self._hosts)).host.submit_each(list(map(g.DeleteGroup, names)))
+            errors = await (await coordinator(self._hosts)).host.submit_each(commands)
         except Error as error:
             errors = [error] * len(names)
         codes = [coordinator_code_of(error) if error else Code.NONE for error in errors]
