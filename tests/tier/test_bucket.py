@@ -3,7 +3,9 @@
 import asyncio
 import subprocess
 import sys
+import threading
 from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 from types import SimpleNamespace
 
@@ -97,6 +99,68 @@ def test_failures_name_the_bucket_and_the_cause(s3, monkeypatch):
         assert s3.name in await failure(s3.url)
 
     asyncio.run(main())
+
+
+class StrictS3(BaseHTTPRequestHandler):
+    """What moto does not play: Object Lock, a race of two puts, and a narrow policy."""
+
+    def do_GET(self):
+        if "prefix=mine" in self.path:
+            entry = "<Key>mine/there</Key><Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
+            self.answer(200, f"<ListBucketResult><Contents>{entry}</Contents></ListBucketResult>")
+        else:
+            self.refuse(403, "AccessDenied")
+
+    def do_PUT(self):
+        if not (self.headers["Content-MD5"] or self.headers["x-amz-checksum-sha256"]):
+            self.refuse(400, "InvalidRequest")
+        elif self.headers["If-None-Match"]:
+            self.refuse(409, "ConditionalRequestConflict")
+        else:
+            self.answer(200, "")
+
+    def do_POST(self):
+        error = "<Error><Key>mine/there</Key><Code>AccessDenied</Code><Message>no</Message></Error>"
+        self.answer(200, f"<DeleteResult>{error}</DeleteResult>")
+
+    def refuse(self, status, code):
+        self.answer(status, f"<Error><Code>{code}</Code></Error>")
+
+    def answer(self, status, body):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", '"1"')
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    go_offline(monkeypatch)
+    with ThreadingHTTPServer(("127.0.0.1", 0), StrictS3) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield open_bucket(f"s3://bucket?endpoint=http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("key", "error"), [("mine/gone", MissingObject), ("mine/there", BucketError), ("theirs/x", BucketError)]
+)
+def test_a_refused_read_is_of_a_missing_object_only_if_a_listing_shows_that(strict, key, error):
+    with pytest.raises(error):
+        asyncio.run(strict.get(key))
+
+
+def test_a_bucket_with_object_lock_takes_a_put_and_a_conflict_does_not_count_as_an_object(strict):
+    asyncio.run(strict.put("mine/new", b"data"))
+    with pytest.raises(BucketError, match="ConditionalRequestConflict"):
+        asyncio.run(strict.put_if_absent("mine/new", b"data"))
+
+
+def test_a_deletion_that_is_refused_within_a_reply_of_200_fails(strict):
+    with pytest.raises(BucketError, match="AccessDenied"):
+        asyncio.run(strict.delete(["mine/there"]))
 
 
 def test_a_reason_holds_no_secret(monkeypatch):

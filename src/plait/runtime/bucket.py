@@ -145,6 +145,8 @@ def _connect(name: str, options: dict[str, str], silence_seconds: int) -> Any:
     from obstore.store import from_url
 
     config: Any = dict(options)
+    if name.startswith("s3:"):  # Object Lock refuses a put without one, and the signature needs this anyway
+        config["checksum_algorithm"] = "SHA256"
     return from_url(
         name,
         config=config,
@@ -214,11 +216,15 @@ class _Store:
         with self._explaining("write", key):
             try:
                 await self._writer.put_async(key, bytes(data), mode="create", use_multipart=False)
-            except AlreadyExistsError:
+            except AlreadyExistsError as error:
+                if "ConditionalRequestConflict" in str(error):  # it met another call, which may have failed
+                    raise
                 return False
         return True
 
     async def get(self, key: str, at: int = 0, size: int | None = None) -> bytes:
+        from obstore.exceptions import PermissionDeniedError
+
         if size == 0:
             return b""
         wanted = {"range": (at, at + size)} if size else {"range": {"offset": at}} if at else {}
@@ -228,7 +234,15 @@ class _Store:
             except Exception as error:
                 if wanted and re.search("InvalidRange|416 Range|StartTooLarge", str(error)):
                     return b""
+                if isinstance(error, PermissionDeniedError) and await self._is_unlisted(key):
+                    raise FileNotFoundError from None
                 raise
+
+    async def _is_unlisted(self, key: str) -> bool:
+        """S3 refuses the read of a missing key, unless the reader may list the whole bucket."""
+        with suppress(BucketError):
+            return key not in [found.key async for found in self.list(key.rpartition("/")[0])]
+        return False
 
     async def list(self, folder: str = "") -> AsyncIterator[Listed]:
         pages = aiter(self._reader.list(folder or None, chunk_size=1000))

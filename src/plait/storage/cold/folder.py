@@ -117,7 +117,6 @@ class Folder:
         return min([until_ms, *ends]) if claims else 0
 
     async def has_mark(self, key: str) -> bool:
-        # Not by `get`: S3 tells of a missing key only to those who may list the whole bucket.
         return bool([found async for found in self._bucket.list(key.rpartition("/")[0])])
 
     async def claims(self, folder: str | None = None) -> dict[str, tuple[int, int]]:
