@@ -255,6 +255,53 @@ def test_a_move_that_would_lose_files_is_refused(s3, source, target, options):
     assert s3.store.find(s3.root) == [files[1], f"{s3.root}/d/done/a"]
 
 
+def test_a_move_of_two_files_to_one_name_is_refused(s3):
+    fs, files = s3.cache(), [f"{s3.root}/a/x", f"{s3.root}/b/x"]
+    fs.pipe(dict.fromkeys(files, b"kept"))
+    with pytest.raises(plait.Invalid, match="all but one of 2"):
+        fs.mv(files, f"{s3.root}/to/")
+    assert s3.store.find(s3.root) == files
+
+
+def test_the_move_of_a_folder_deletes_just_what_it_has_copied(s3, monkeypatch):
+    def copy_and_write(*arguments, **options):
+        s3.store.pipe_file(f"{s3.root}/d/a1", b"new")
+        copy(*arguments, **options)
+
+    fs = s3.cache()
+    for key in ("d/a[1]", "d/deep/", "d/deep/b"):
+        s3.store.call_s3("put_object", Bucket=s3.root, Key=key, Body=b"")
+    copy = fs.fs.copy
+    monkeypatch.setattr(fs.fs, "copy", copy_and_write)
+    fs.mv(f"{s3.root}/d", f"{s3.root}/e", recursive=True)
+    assert fs.find(s3.root) == [f"{s3.root}/{key}" for key in ("d/a1", "e/a[1]", "e/deep/b")]
+
+
+def test_a_removal_goes_no_deeper_than_its_maxdepth(world):
+    fs, files = world.cache(), [f"{world.root}/d/a", f"{world.root}/d/deep/b"]
+    fs.pipe(dict.fromkeys(files, b"data"))
+    fs.rm(f"{world.root}/d", recursive=True, maxdepth=1)
+    assert fs.find(world.root) == files[1:]
+
+
+@pytest.mark.parametrize("folder", ["", "/deep"])
+def test_a_listing_that_failed_is_not_kept_as_an_empty_folder(world, monkeypatch, folder):
+    def fail(path):
+        if path.rstrip("/") == world.root + folder:
+            raise OSError(errno.EBUSY, "slow down")
+
+    fs, file = world.cache(), f"{world.root}/deep/a"
+    fs.pipe_file(file, b"data")
+    with monkeypatch.context() as patch:
+        for name in ("ls", "_ls"):  # the walk of an async store calls the second
+            if real := getattr(fs.fs, name, None):
+                patch.setattr(fs.fs, name, lambda path, real=real, **rest: fail(path) or real(path, **rest))
+        with pytest.raises(OSError, match="slow down"):
+            fs.glob(f"{world.root}/*/*")
+    assert fs.glob(f"{world.root}/*/*") == [file]
+    assert fs.glob(f"{world.root}/missing/*") == fs.glob(f"{file}/*") == []
+
+
 def test_arguments_may_be_given_in_fsspecs_order(world, tmp_path):
     fs, path = world.cache(), f"{world.root}/file"
     (tmp_path / "new").write_bytes(b"put")

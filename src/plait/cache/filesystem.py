@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from functools import partial
-from glob import has_magic
+from glob import escape, has_magic
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -229,7 +230,12 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> Any:
         with self.changing(*self._reach(path)) as store:
-            return store.rm(_urls(path), recursive=recursive, maxdepth=maxdepth, **kwargs)
+            if maxdepth is None:
+                return store.rm(_urls(path), recursive=recursive, **kwargs)
+            # s3fs and the local disk ignore it, and delete at every depth.
+            found = store.expand_path(_urls(path), recursive=recursive, maxdepth=maxdepth)
+            self._each([partial(store.rm_file, p, **kwargs) for p in found if not store.isdir(p)])
+            return None
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
@@ -242,8 +248,8 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 return None
             steps = self._copies(source, target, recursive, maxdepth)
             self._check_move(source, [to for _, to in steps], recursive, maxdepth)
-            self._copy_each(steps, on_error="raise")
-            return store.rm(source, recursive=recursive)
+            self._each([partial(self._copy_to_move, *step) for step in steps])
+            return self._remove_exactly([copied for copied, _ in steps])
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
         with self.changing(path2) as store:
@@ -259,8 +265,10 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         steps = self._copies(_urls(path1), _urls(path2), recursive, maxdepth)
-        with self.changing(*(target for _, target in steps)):
-            self._copy_each(steps, recursive=recursive, on_error=on_error, **kwargs)
+        with self.changing(*(target for _, target in steps)) as store:
+            # In one call of the store's, a refusal would hide that another copy may still land.
+            copy = partial(store.copy, recursive=recursive, on_error=on_error, **kwargs)
+            self._each([partial(copy, [source], [target]) for source, target in steps])
 
     def put_file(self, lpath: Any, rpath: Any, callback: Any = DEFAULT_CALLBACK, **kwargs: Any) -> Any:
         with self.changing(rpath) as store:
@@ -334,9 +342,12 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return plan.steps
 
     def _check_move(self, source: Any, targets: list[str], recursive: bool, maxdepth: int | None) -> None:
-        """fsspec's move is a copy, and then a removal of all that the source matches by then."""
+        """The moves with which fsspec's own, a copy and then a removal, would lose files."""
         if recursive and maxdepth is not None:
             raise plait.Invalid("a move with maxdepth would delete the deeper files, and not copy them")
+        for target, count in Counter(targets).items():
+            if count > 1:
+                raise plait.Invalid(f"the move would delete all but one of {count} files that go to {target}")
         patterns = self._strip([source] if isinstance(source, str) else source)
         plain = {path.rstrip("/") for path in patterns}
         globs = [re.compile(glob_translate(path)) for path in plain if has_magic(path)]
@@ -345,9 +356,18 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 if path in plain or any(glob.match(path) for glob in globs):
                     raise plait.Invalid(f"the move would delete {target}, since its source covers that too")
 
-    def _copy_each(self, steps: list[tuple[Any, ...]], **kwargs: Any) -> None:
-        """In one call of the store's, a refusal would hide that another copy may still land."""
-        self._each([partial(self.fs.copy, [source], [target], **kwargs) for source, target in steps])
+    def _copy_to_move(self, source: str, target: str) -> None:
+        try:
+            self.fs.copy([source], [target], on_error="raise")
+        except FileNotFoundError:
+            if not self.fs.isdir(source):  # on S3 a folder is no object
+                raise
+
+    def _remove_exactly(self, paths: list[str]) -> None:
+        """Not whatever their folder or glob holds by now. `rm` would drop the slash of a folder's marker."""
+        if patterns := [escape(path) for path in paths if not path.endswith("/")]:
+            self.fs.rm(patterns)
+        self._each([partial(self.fs.rm_file, path) for path in paths if path.endswith("/")])
 
     def _reach(self, patterns: Any) -> Iterator[str]:
         """For each path or glob, the folder or file that holds all its matches."""

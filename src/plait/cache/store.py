@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
+from fsspec import AbstractFileSystem
 from fsspec.utils import tokenize
 
 from plait.cache.names import Naming, filesystem_class
@@ -84,6 +86,16 @@ class Store:
         data: bytes = self.fs.cat_file(path, start=start, end=end, **one_request)
         return data
 
+    def find(self, path: str, maxdepth: int | None, withdirs: bool) -> dict[str, Info]:
+        """Unlike fsspec's own, it does not take a folder that could not be listed for an empty one."""
+        is_flat = self.fs.async_impl and maxdepth is None  # object stores then have a listing of their own
+        walk = _Walk(self)
+        find = self.fs.find if is_flat else partial(AbstractFileSystem.find, walk)
+        found: dict[str, Info] = find(path, maxdepth=maxdepth, withdirs=withdirs, detail=True)
+        if walk.failure:
+            raise walk.failure
+        return found
+
     def is_over(self, error: BaseException) -> bool:
         """Whether a write that raised this is sure not to land later."""
         if isinstance(error, _REFUSALS) or self.naming.is_local:
@@ -119,6 +131,29 @@ class Store:
             return _stamp(self.fs.info(path)) == _stamp(info)
         except FileNotFoundError:
             return False
+
+
+class _Walk:
+    """Stands in for a store, to note the failure that fsspec's walk passes over."""
+
+    walk = AbstractFileSystem.walk
+
+    def __init__(self, store: Store) -> None:
+        self.failure: OSError | None = None
+        self._store = store
+
+    def ls(self, path: str, **kwargs: Any) -> Any:
+        try:
+            return [] if self.failure else self._store.fs.ls(path, **kwargs)
+        except (FileNotFoundError, NotADirectoryError):
+            raise
+        except OSError as error:
+            if not (self._store.naming.is_local and isinstance(error, PermissionError)):  # as lost+found
+                self.failure = error
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store.fs, name)
 
 
 def is_linked(info: Info) -> bool:
