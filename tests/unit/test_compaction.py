@@ -10,7 +10,9 @@ import pytest
 
 import plait
 from plait import Compaction
+from plait.errors import NotNow
 from plait.log.ledger import Ledger
+from plait.log.log import Log
 from plait.log.verify import verify
 from plait.runtime.disk import LocalDisk
 from plait.storage.store import Store
@@ -231,3 +233,25 @@ def test_a_record_without_a_key_fails_alone(plait_log):
     sent = [plait_log.send("t", b"v", key=key) for key in (b"a", None, b"b")]
     assert [isinstance(future.exception(), plait.Invalid) for future in sent] == [False, True, False]
     assert [record.key for record in plait_log.read("t")] == [b"a", b"b"]
+
+
+def test_a_commit_supersedes_nothing_until_kafkas_readers_can_see_it(tmp_path, monkeypatch):
+    async def refuse(*_, commit):
+        raise NotNow("the sequencer is away", "sequencer")
+
+    def replace_it(tx):
+        tx.map("m").put("k", 1)
+        tx.append("t", b"new", key=b"k")
+
+    with open_log(tmp_path, **QUICK) as log:
+        for topic in ("witness", "t"):
+            log.create_topic(topic, compact=EAGER)
+        log.append("t", b"old", key=b"k")
+        with monkeypatch.context() as outage:
+            outage.setattr(Log, "end", refuse)  # so the stable offset stays below the new record
+            log.atomically(replace_it)
+            for _ in range(2):
+                log.append_many("witness", [b"1", b"2"], [b"k", b"k"])
+                wait_until(lambda: len(pairs(log, "witness")) == 1)
+            assert pairs(log) == [(b"k", b"old"), (b"k", b"new")]
+        wait_until(lambda: pairs(log) == [(b"k", b"new")])

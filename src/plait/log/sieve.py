@@ -10,10 +10,12 @@ from itertools import chain, islice
 from plait.log.archive import Archive, stays
 from plait.log.queries import Bounds, Selection
 from plait.log.state import State, Topic
+from plait.log.transactions import is_open
 from plait.ordering.changes import Sweep
 from plait.runtime.seams import Disk
 from plait.storage.index import PARTITION_BITS, Entry
 from plait.wire import records
+from plait.wire.batch import read_header
 from plait.wire.records import RawRecord
 
 # A key this long is remembered by a hash this long, which no shorter key can be taken for.
@@ -57,7 +59,8 @@ class Sieve:
     ) -> tuple[Latest, int]:
         """The latest offsets among some partitions' committed records, and the position that it came to.
 
-        It stops early at an undecided or young record, and when it has no more room.
+        It stops early when it has no more room, at a young record, and at one of an open transaction.
+        That may have its verdict, but Kafka's readers cannot see it yet, so they need what it replaces.
         """
         partitions = [partition for partition in topic.partitions if partition.key in keys]
         shards = sorted({stay.shard for p in partitions for stay in stays(p, p.start_offset)})
@@ -67,7 +70,7 @@ class Sieve:
         while position < wanted.stop and not blocked:
             found, end, blocked = await archive.scan(shards, selection, position, wanted.stop)
             for entry, batch in found:
-                if young.passed_by(entry):
+                if young.passed_by(entry) or is_open(self._state, read_header(batch), entry.position):
                     return learnt, max(position, entry.position)
                 latest, shift = learnt.setdefault(entry.key, {}), entry.position - entry.offset
                 first, stop = position - shift, wanted.stop - shift

@@ -138,9 +138,14 @@ def stable_offset(state: State, partition: Partition) -> int:
     return max(partition.start_offset, min(end.undecided.values(), default=(end.offset,))[0])
 
 
-def is_undecided(state: State, header: BatchHeader, position: int) -> bool:
+def is_open(state: State, header: BatchHeader, position: int) -> bool:
+    """Whether the batch's transaction has yet to end."""
     found = state.transactions.get(header.producer) if header.attributes & TRANSACTIONAL else None
-    return found is not None and found.since <= position and found.id not in state.decided
+    return found is not None and found.since <= position
+
+
+def is_undecided(state: State, header: BatchHeader, position: int) -> bool:
+    return is_open(state, header, position) and state.transactions[header.producer].id not in state.decided
 
 
 def is_aborted(state: State, header: BatchHeader, position: int) -> bool:
