@@ -12,7 +12,7 @@ from plait.streams.outputs import Outputs
 
 TYPES = [pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64]
 TYPES += [pl.Float64, pl.String, pl.Boolean]
-NAMES = ["a", "b c", "^.*$", "*", "é", "(x|y)", "<1>", "1", "#&~-"]
+NAMES = ["a", "b c", "^.*$", "*", "é", "(x|y)", "<1>", "1", "#&~-", ""]
 ODD = ["null", "true", "false", "True", "-0", "-0.0", "01", "+1", "1.", ".5", "1e3", "1E-99", "1e999", "1.0"]
 ODD += ["NaN", "-", "", "1 ", "[1]", '{"a":1}']
 ODD += ['""', '"1"', '"null"', '"\\n"', '"\\ud800"', '"\t"', '"\x7f😀"']

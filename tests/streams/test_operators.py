@@ -89,6 +89,12 @@ def test_a_function_with_state_gets_each_row_whole_whatever_its_columns(names):
     assert [row["items"] for row in written] == [list(map(list, value.items())) for value in values]
 
 
+def test_a_column_keeps_an_empty_name():
+    job, schema = Job("j"), {"": pl.Int64}
+    job.source("in", schema=schema).map(dict, schema=schema).sink("out")
+    assert testing.run(job, {"in": [{"": 1}]}) == {"out": [{"": 1}]}
+
+
 def test_a_record_of_the_wrong_shape_neither_stops_the_job_nor_vanishes():
     job, stream = source()
     stream.sink("out")

@@ -239,6 +239,40 @@ def test_a_time_is_early_by_its_records_timestamp_whenever_it_is_read(log):
     assert (streams.describe(log, "j").early, [row["n"] for row in rows_of(log, "out")]) == (1, [2, 1])
 
 
+@pytest.mark.parametrize("other", [{"max_ahead": "1h"}, {"schema": SCHEMA | {"rare": pl.Int64}}])
+def test_two_sources_of_one_topic_keep_their_own_watermarks(log, other):
+    def twice():
+        job = Job("j")
+        job.source("in", **{"schema": SCHEMA, "time": "ts"} | other).sink("other")
+        job.source("in", schema=SCHEMA, time="ts").window("1s").agg(n=agg.count()).sink("out")
+        return job
+
+    times = [0, 7_200_000, 5000]
+    log.create_topic("in")
+    for read, ts in enumerate(times, 1):  # an epoch for each, and a restart
+        log.append("in", json.dumps(events([ts])[0]), timestamp=0)
+        with working(twice(), log):
+            described = settled(log, read)
+    assert described.late == 1
+
+
+def test_a_silent_partition_does_not_inherit_the_doubt_of_another(log):
+    def add(partition, ts):
+        log.append("in", json.dumps(events([ts])[0]), partition=partition, timestamp=0)
+
+    log.create_topic("in", partitions=2)
+    with working(counting(idle="50ms"), log):
+        add(0, 1 << 44)
+        settled(log, 1)
+        for _ in range(3):  # so that its lane is looked at again, once it is idle
+            time.sleep(0.5)
+            log.append("in", b"", partition=0)
+        settled(log, 4)
+        add(1, 1 << 44)
+        add(1, 5)
+        assert settled(log, 6).late == 0
+
+
 def test_a_backlog_for_a_function_gives_what_the_test_helper_does_bad_records_and_all(log, monkeypatch):
     def count(row, state):
         state.value = (state.value or 0) + 1

@@ -1,8 +1,9 @@
 """The first stage: decodes the sources, and keeps their watermarks. Each task has some partitions."""
 
+import zlib
 from bisect import bisect_left
-from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from itertools import chain
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 import plait
-from plait.jobs.stored import BEGINNING, END, SOURCES, Cursor, partition_name
+from plait.jobs.stored import BEGINNING, DOUBTFUL, END, SOURCES, Cursor, partition_name
 from plait.streams.operators import Operator
+from plait.streams.shapes import schema_text
 from plait.streams.sources import Run, Source
 from plait.streams.stages import Context, Epoch, Replica, Stage
 from plait.streams.stateful import Process
@@ -72,6 +74,7 @@ class SourceStage(Stage[Records]):
         self._leading: set[int] = set()
         graph = context.graph
         self._shuffled = [n for n, head in graph.heads.items() if isinstance(head.action, Operator)]
+        self._lanes = _lanes(graph.sources.values())
         self._has_functions = any(isinstance(head.action, Process) for head in graph.heads.values())
 
     def open(self, position: int) -> plait.Reader[plait.Batch]:
@@ -128,7 +131,8 @@ class SourceStage(Stage[Records]):
         for node, source in self.context.graph.sources.items():
             known = dict.fromkeys(chain(self._samples[-1].end_offsets, taken))
             mine = [p for p in known if p[0] == source.topic and p[1] % self._tasks in cursors]
-            before = {p: _mark(cursors[p[1] % self._tasks], source, p) for p in mine}
+            lanes = {p: partition_name(p) + self._lanes[source] for p in mine}
+            before = {p: _mark(cursors[p[1] % self._tasks], lanes[p]) for p in mine}
             busy = [p for p in mine if p in taken]
             runs = [_run(taken[p], before[p]) for p in busy]
             frame, after = source.rows(runs, epoch.out, aside=self._has_functions)
@@ -137,11 +141,11 @@ class SourceStage(Stage[Records]):
             for partition, mark in (
                 (before | dict(zip(busy, after, strict=True))).items() if source.time else ()
             ):
-                group, lane = partition[1] % self._tasks, _lane(source, partition)
+                group = partition[1] % self._tasks
                 if partition not in taken:
                     drained = caught_up and not any(replica.held for replica in replicas)
                     mark = max(mark, self._lift(partition, cursors[group], drained=drained))
-                marks[group][lane] = min(mark, marks[group].get(lane, mark))
+                marks[group][lanes[partition]] = mark
         self.context.graph.flow(frames, epoch.out)
 
         for replica in replicas:
@@ -184,9 +188,8 @@ class SourceStage(Stage[Records]):
         if not samples or samples[-1].time < time:
             ends = {(topic.name, p.index): p.end_offset for topic in topics for p in topic.partitions}
             commits = self.context.board.view.of_stage(SOURCES)
-            peak = max(
-                (mark for commit in commits for mark in commit.cursor.marks.values()), default=BEGINNING
-            )
+            marks = (mark for commit in commits for mark in commit.cursor.marks.values())
+            peak = max((mark for mark in marks if mark != DOUBTFUL), default=BEGINNING)
             samples.append(_Sample(time, ends, peak))
             self._starts = {
                 (topic.name, p.index): p.start_offset for topic in topics for p in topic.partitions
@@ -281,9 +284,16 @@ def _batches(replicas: list[Replica[Records]], below: int = END) -> int:
     return len({item.end for replica in replicas for item in replica.held if item.end <= below})
 
 
-def _lane(source: Source, partition: Partition) -> str:
-    return f"{partition_name(partition)}/{source.time and source.time.name}/{source.lateness}"
+def _lanes(sources: Collection[Source]) -> dict[Source, str]:
+    """What follows a partition's name in that of its watermark. Sources share one only if they read alike."""
+    lanes = {source: f"/{source.time and source.time.name}/{source.lateness}" for source in sources}
+    users = Counter((source.topic, lane) for source, lane in lanes.items())
+    for s in sources:
+        if s.time and users[s.topic, lanes[s]] > 1:
+            rest = schema_text(s.schema), sorted(s.optional), s.time.unit, s.max_ahead
+            lanes[s] += f"/{zlib.crc32(repr(rest).encode())}"
+    return lanes
 
 
-def _mark(cursor: Cursor, source: Source, partition: Partition) -> int:
-    return cursor.marks.get(_lane(source, partition), cursor.watermark)
+def _mark(cursor: Cursor, lane: str) -> int:
+    return cursor.marks.get(lane, cursor.watermark)

@@ -45,6 +45,11 @@ FAILURES = (Exception, PanicException)
 SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
 
 
+def framed(*columns: pl.Series) -> Frame:
+    """Given a list, Polars would make up a name for a column whose own is empty."""
+    return Frame({column.name: column for column in columns})
+
+
 def without(frame: Frame, *names: str) -> Frame:
     """`drop`, but without the cost of a query."""
     rest = frame.clone()

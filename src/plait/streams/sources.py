@@ -11,7 +11,7 @@ from plait.columns import Decoder
 from plait.jobs.stored import BEGINNING, DOUBTFUL
 from plait.streams.layouts import VALUE, common_layout
 from plait.streams.outputs import Outputs
-from plait.streams.rows import MARK, POSITION, ROWS_AT_ONCE, TIME, Frame, in_order, integers
+from plait.streams.rows import MARK, POSITION, ROWS_AT_ONCE, TIME, Frame, framed, in_order, integers
 from plait.streams.times import TimeColumn, in_words
 
 Records = tuple[Sequence[bytes | None], Sequence[int]]  # values and positions
@@ -77,7 +77,7 @@ class Source:
             for index, cause in sorted(misfits.items()):
                 out.bury("undecodable", f"topic {self.topic}: {cause}", positions[index], values[index])
             positions = [position for index, position in enumerate(positions) if index not in misfits]
-        return Frame([*columns, integers(POSITION, positions)])
+        return framed(*columns, integers(POSITION, positions))
 
     def _timed(self, frame: Frame, time: TimeColumn, run: Run, out: Outputs) -> tuple[Frame, int]:
         """A row is judged by its own partition alone, so no order of reading can make it late."""

@@ -10,7 +10,7 @@ import polars as pl
 
 from plait import Invalid
 from plait.streams.outputs import Outputs
-from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, hidden, visible
+from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, framed, hidden, visible
 
 Work = Callable[[Frame], Frame]
 
@@ -86,7 +86,7 @@ def from_rows(
             columns = [pl.Series(LOOSE, range(start, len(out.loose)), pl.Int64)]
         else:
             columns = _columns(rows, schema)
-        return Frame([*columns, *(column for column in hidden(some) if column.name not in (number, LOOSE))])
+        return framed(*columns, *(column for column in hidden(some) if column.name not in (number, LOOSE)))
 
     number = RESERVED + "number"
     return out.attempt(what, build, origins.with_row_index(number)) if made else None
