@@ -4,13 +4,18 @@ import os
 import time
 from contextlib import closing, suppress
 from datetime import UTC, datetime
+from itertools import chain
 from random import Random
 
 import pytest
 
 import plait
 from plait import Compaction
+from plait.cli.export import Range
+from plait.cli.progress import Progress
 from plait.errors import NotNow
+from plait.log import watermarks
+from plait.log.holdings import Holdings
 from plait.log.ledger import Ledger
 from plait.log.log import Log
 from plait.log.verify import verify
@@ -122,6 +127,31 @@ def test_a_thinned_batch_keeps_all_about_its_records(tmp_path):
             log.record_at(5)
         assert next(log.read("t", start=datetime.fromtimestamp(0.005, UTC))) == before[6]
     assert verified(tmp_path).records == len(kept)
+
+
+@pytest.mark.parametrize("known_by", ["the sweep", "its declaration", "the export"])
+def test_a_read_that_a_sweep_overtakes_misses_no_key(tmp_path, monkeypatch, states, known_by):
+    if known_by == "the sweep":
+        monkeypatch.setattr(watermarks, "declare", lambda *_: None)
+    elif known_by == "its declaration":
+        monkeypatch.setattr(Holdings, "note_sweep", lambda *_: None)
+    keys = [b"%d" % number for number in range(10)]
+    with open_log(tmp_path, **QUICK, page_batches=1) as log:
+        log.create_topic("t", compact=EAGER)
+        for key in keys:
+            log.append("t", b"old", key=key)
+        tail, whole = log.tail(), log.read("t")
+        export = Range(log, ["t"], None, tail, True, False, Progress(wanted=False))
+        if known_by == "the export":
+            whole = chain.from_iterable(export.batches(""))
+        fixed, first = log.read("t", end=tail), next(whole)
+        last = log.append_many("t", [b"new"] * 9, keys[1:])[-1]
+        wait_until(lambda: len(pairs(log)) == 10)
+        if known_by == "its declaration":
+            wait_until(lambda: watermarks.sweep_of(states[-1].topics["t"], 0).below > last)
+        assert {record.key: record.value for record in [first, *whole]} == dict(pairs(log))
+        assert all(record.position < tail for record in fixed)
+        assert export.end == (last + 1 if known_by == "the export" else tail)
 
 
 def test_no_reader_is_handed_an_empty_batch(tmp_path):

@@ -28,12 +28,15 @@ FORMATS: dict[str, Format] = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson
 
 @dataclass
 class Range:
-    """The records to export. Its end is fixed, so that a second reading meets no new ones."""
+    """The records to export. Unless its end is `soft`, a second reading meets no new ones."""
 
     log: plait.Log
     topics: Sequence[str]
     start: int | datetime | None
     end: int
+    soft: (
+        bool  # it is the tail of a compacted topic, where a fixed end could lose a key that is written again
+    )
     skip_removed: bool
     progress: Progress
     records: int = 0  # in the latest reading
@@ -41,10 +44,13 @@ class Range:
     def batches(self, doing: str) -> Iterator[plait.Batch]:
         self.records = 0
         for batch in self.log.read_batches(
-            *self.topics, start=self.start, end=self.end, skip_removed=self.skip_removed
+            *self.topics,
+            start=self.start,
+            end=None if self.soft else self.end,
+            skip_removed=self.skip_removed,
         ):
             yield batch
-            self.records += len(batch)
+            self.records, self.end = self.records + len(batch), max(self.end, batch.end)
             self.progress.show(f"{doing} {self.records:,} records", batch.end, self.end)
 
 
@@ -84,7 +90,10 @@ def export(
         log = stack.enter_context(connect(server, *topics, timeout=DEFAULT_TIMEOUT_SECONDS))
         file = stack.enter_context(whole_file(output, replace=force)) if output else None
         progress = stack.enter_context(Progress(wanted=file is not None))
-        records = Range(log, topics, first, _end(log, topics, stop), skip_removed, progress)
+        soft = stop is None and any(
+            t.retention.compaction for t in log.topics() if not topics or t.name in topics
+        )
+        records = Range(log, topics, first, _end(log, topics, stop), soft, skip_removed, progress)
         try:
             if file and format == "parquet":
                 misfits = _to_parquet(records, file, decode)

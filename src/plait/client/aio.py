@@ -193,7 +193,8 @@ class AsyncLog(AsyncNamespace):
 
         `start` is a position, inclusive, or a time; by default, the oldest record kept. If records from
         a given position on have been removed, it raises Trimmed, unless `skip_removed`.
-        With `end`, it stops before that position.
+        With `end`, it stops before that position. Without, it goes on past the tail as far as any
+        compaction does meanwhile, so that it misses no key.
         """
         return AsyncReader(self._reading(topics, start, False, skip_removed, as_records, end))
 

@@ -164,7 +164,7 @@ async def _request(
         if cursor is None:
             first = await channel.call(seek)
             if end is not None and first.end is not None:
-                first = replace(first, end=min(end, first.end))
+                first = replace(first, end=min(end, first.end), soft_end=False)
             return m.Page([], _NO_DATA, first, more=True)
         wait_ms = LONG_POLL_MS if seek.follow else UNDECIDED_WAIT_MS
         request = m.Read(seek.topics, cursor, wait_ms, seek.starts)

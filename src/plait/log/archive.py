@@ -36,6 +36,7 @@ class Scanned(NamedTuple):
     found: list[tuple[Entry, memoryview]]
     end: int  # the position up to which that is all
     blocked: bool  # by an open transaction
+    swept: int  # as in a Stretch
 
 
 class Archive:
@@ -60,7 +61,7 @@ class Archive:
         max_bytes = self._limits.page_bytes // min(max(len(pending), 1), max(len(state.members()), 1))
         failed: dict[Source, Error] = {}
         found: list[tuple[Entry, memoryview]] = []
-        blocked = False
+        blocked, swept = False, 0
         while pending:
             source = self._source(pending[0], failed)
             group = [shard.id for shard in pending if source in self._sources(shard)]
@@ -72,6 +73,7 @@ class Archive:
                 failed[source] = error
                 continue
             await self._order.reach(stretch.cut)
+            swept = max(swept, stretch.swept)
             if stretch.end < end or stretch.blocked:
                 end, blocked = stretch.end, stretch.blocked
             at = 0
@@ -83,7 +85,7 @@ class Archive:
             found = sorted(
                 (pair for pair in found if pair[0].position < end), key=lambda pair: pair[0].position
             )
-        return Scanned(found, end, blocked)
+        return Scanned(found, end, blocked, swept)
 
     async def fetch(
         self, wanted: Sequence[Wanted], max_bytes: int, *, committed: bool = False

@@ -192,7 +192,7 @@ class Copies:
                     found: list[Batch] = []
                     position = run.start
                     while position < end and not found:
-                        found, position, _ = await self._archive.scan({shard.id}, Selection(), position, end)
+                        found, position, *_ = await self._archive.scan({shard.id}, Selection(), position, end)
                     if found and tier.is_old(found[0][0].appended_ms):
                         attempt = tier.made_cold(run)
                 return attempt, await self._write(store, attempt, {shard.id}, end, whole=False)
@@ -218,7 +218,7 @@ class Copies:
             ):
                 if self._local.scribe.journal.spare_bytes() <= 0 and not whole:
                     raise DiskFull
-                found, position, _ = await self._archive.scan(held, Selection(), position, end)
+                found, position, *_ = await self._archive.scan(held, Selection(), position, end)
                 for entry, batch in found:
                     if not entry.matches(batch):
                         raise Corrupt(f"the batch at position {entry.position} was damaged on its way here")

@@ -33,6 +33,8 @@ class Holdings:
         self._limits = limits
         self.main = main
         self.annexes: dict[int, Store] = {}
+        # By topic: how far any sweep may have come, declared or not. One may have been cut short by a crash.
+        self.swept = {t.number: t.end_position for t in state.topics.values() if t.retention.compaction}
 
     async def open_annexes(self) -> None:
         for shard in annexed_shards(await self.main.disk.run(self.main.disk.names)):
@@ -48,6 +50,11 @@ class Holdings:
     def use(self, tier: Tier | None) -> None:
         for store in self.stores():
             store.tier = tier
+
+    def note_sweep(self, below: dict[int, int]) -> None:
+        """Before it changes any file."""
+        known = self._state.topics_by_number
+        self.swept = {n: max(self.swept.get(n, 0), below.get(n, 0)) for n in self.swept | below if n in known}
 
     def cold_segments(self) -> list[tuple[Store, Segment]]:
         return [(store, segment) for store in self.stores() for segment in store.segments if segment.cold]
@@ -155,7 +162,8 @@ class Holdings:
                 found, end, blocked = found[:number], entry.position, True
                 break
         rows = b"".join([pack_row(entry) for entry, _ in found])
-        return q.Stretch(cut, end, rows, memoryview(b"".join([batch for _, batch in found])), blocked)
+        swept = max((below for n, below in self.swept.items() if topics is None or n in topics), default=0)
+        return q.Stretch(cut, end, rows, memoryview(b"".join([batch for _, batch in found])), blocked, swept)
 
     def _plan(self, candidates: Iterator[Entry], query: q.Scan, end: int) -> tuple[list[Entry], int]:
         partitions, limits, shards = self._state.partitions, self._limits, set(query.shards)

@@ -64,13 +64,18 @@ class OrderedReader:
         first = min((topic.first_position for topic in topics or () if topic.end_position), default=0)
         start = max(cursor.position, min(first, end))
         holding = self._holding.beyond([None] if topics is None else topics, start)
-        found, end, blocked = await self._archive.scan(holding, Selection(numbers, offsets, True), start, end)
+        wanted = Selection(numbers, offsets, True)
+        found, end, blocked, swept = await self._archive.scan(holding, wanted, start, end)
         # Only now, so that whatever removal made the scan leave something out is seen.
         self._check_intact(names, cursor, starts)
         if blocked and (end <= cursor.position or (patient and not found)):
             return None
         spans, batches, end = self._fit(found, cursor.position, end, offsets or {})
         following = replace(cursor, position=max(end, cursor.position), as_of=state.head.cut)
+        if cursor.soft_end and cursor.end is not None:
+            # A holder knows of its own sweeps, but not of those that thinned what it has copied.
+            declared = (sweep.below for topic in self._topics(names) for sweep in topic.sweeps.values())
+            following = replace(following, end=max(cursor.end, swept, *declared))
         return Page(spans, memoryview(b"".join(batches)), following, self.has_news(names, following))
 
     async def record_at(self, position: int) -> Page | None:

@@ -80,6 +80,7 @@ class Stretch(Struct, array_like=True):
     rows: bytes
     data: memoryview
     blocked: bool  # the batch at `end` is undecided
+    swept: int = 0  # its topics may have lost records for the sake of any below this position
 
 
 class Scan(Query[Stretch]):

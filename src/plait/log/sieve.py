@@ -68,7 +68,7 @@ class Sieve:
         learnt: Latest = {}
         position, blocked = wanted.start, False
         while position < wanted.stop and not blocked:
-            found, end, blocked = await archive.scan(shards, selection, position, wanted.stop)
+            found, end, blocked, _ = await archive.scan(shards, selection, position, wanted.stop)
             for entry, batch in found:
                 if young.passed_by(entry) or is_open(self._state, read_header(batch), entry.position):
                     return learnt, max(position, entry.position)

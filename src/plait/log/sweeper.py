@@ -102,6 +102,7 @@ class Sweeper:
         doomed = self._aborted_positions(aborts)
         if not (sieve.plans or aborts):
             return
+        local.holdings.note_sweep({number: plan.new.below for number, plan in sieve.plans.items()})
         waste, damage = 0, None
         for store, segment in self._segments(stores):
             try:

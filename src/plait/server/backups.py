@@ -54,7 +54,7 @@ class BackupFront:
         if request.others:
             topics = sorted(state.topics_by_number.keys() - request.topics) if request.topics else None
         holding = self._holding.beyond([None], request.start)
-        found, end, _ = await self._log.archive.scan(holding, Selection(topics), request.start, request.end)
+        found, end, *_ = await self._log.archive.scan(holding, Selection(topics), request.start, request.end)
         rows, data = b"".join([pack_row(entry) for entry, _ in found]), b"".join([b for _, b in found])
         return m.RecordsPage(end, rows, memoryview(data), state.head.cut, backups.settled_position(state))
 

@@ -41,7 +41,7 @@ class Pages:
             position = await ordered.position_at_offsets(request.starts, skip_removed=request.skip_removed)
         elif request.position is not None and not request.skip_removed:
             as_of = 0
-        return m.Cursor(state.cluster_id, position, end, as_of)
+        return m.Cursor(state.cluster_id, position, end, as_of, soft_end=end is not None)
 
     async def read(self, connection: Connection, reader: Reader, request: m.Read, reply: Send) -> None:
         await self._catch_up_with(request.cursor)

@@ -218,12 +218,14 @@ class Cursor(Struct, array_like=True, frozen=True):
 
     The reader has seen all it wants below `position`, and stops at `end` if there is one. It accepts
     that records were removed up to cut `as_of`; a later removal ahead of it is an error.
+    A `soft_end` moves on with any compaction that passes it, so that the reader still meets every key.
     """
 
     log_id: str
     position: Natural
     end: Natural | None
     as_of: Natural
+    soft_end: bool = False
 
 
 class Page(Struct, array_like=True):
