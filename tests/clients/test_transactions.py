@@ -126,7 +126,8 @@ class Writer:
 
     def produce(self, value, topic="t"):
         data = batch(value, producer=self.producer, epoch=self.epoch, sequence=self.sequence)
-        code = self._raw.produce(topic, altered(data, attributes=TRANSACTIONAL)).error_code
+        data = altered(data, attributes=TRANSACTIONAL)
+        code = self._raw.produce(topic, data, transactional_id=self._name).error_code
         self.sequence += not code
         return code
 
