@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import speed_plot
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -17,6 +19,13 @@ def test_the_examples_run(page, plait_log, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(code.replace("127.0.0.1:9092", plait_log.address), names)
     assert plait_log.tail() or plait_log.available.list()
+
+
+def test_the_speed_pages_plot_shows_its_figures_and_its_misses_are_in_bold():
+    rows = speed_plot.margins(page := speed_plot.PAGE.read_text())
+    assert speed_plot.plot(rows) == (ROOT / "docs/speed.svg").read_text()
+    missed = [margin for margins in rows.values() for margin in margins if margin < 1]
+    assert len(missed) == len(re.findall(r"\*\*[\d.]+x\*\*", page))
 
 
 def test_every_link_between_pages_leads_somewhere():
