@@ -34,9 +34,7 @@ class Range:
     topics: Sequence[str]
     start: int | datetime | None
     end: int
-    soft: (
-        bool  # it is the tail of a compacted topic, where a fixed end could lose a key that is written again
-    )
+    soft: bool  # for compacted topics, where a fixed end could lose a key that is written again
     skip_removed: bool
     progress: Progress
     records: int = 0  # in the latest reading
