@@ -160,6 +160,20 @@ def test_whoever_closes_the_client_it_flushes_first(tmp_path, closer):
     assert wait_until(reopened) == 3000
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_closing_does_not_scan_the_tasks_of_other_threads(tmp_path, monkeypatch):
+    def scan(loop=None):
+        raise RuntimeError("Set changed size during iteration")  # as it does beside a busy loop
+
+    monkeypatch.setattr(asyncio.tasks, "all_tasks", scan)
+    monkeypatch.setattr(asyncio, "all_tasks", scan)
+    with plait.open(tmp_path) as log:
+        log.subscribe("t").poll(0)
+        log.send("t", b"x")
+    with plait.open(tmp_path) as log:
+        assert [record.value for record in log.read("t")] == [b"x"]
+
+
 def test_closing_during_append_many_says_what_was_stored(log):
     def values():
         yield from [bytes(1000)] * 3000

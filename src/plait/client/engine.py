@@ -12,12 +12,11 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-import uvloop
-
 from plait.client import inbox, shortcut
 from plait.client.aio import AsyncLog
 from plait.client.completion import Completion
 from plait.client.shortcut import Shortcut
+from plait.runtime.side_loop import SideLoop
 from plait.runtime.system import keep_freed_memory
 from plait.transport.channel import Closed
 
@@ -63,7 +62,7 @@ class Engine:
         keep_freed_memory()
         self._log = log
         self._resources = resources
-        self._loop = uvloop.new_event_loop()
+        self._loop = SideLoop()
         self._stop = asyncio.Event()
         self._accepting = threading.RLock()  # held to hand work to the loop, and to end that
         self._stopping = False
@@ -123,8 +122,7 @@ class Engine:
         return True
 
     def _main(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve())
+        self._loop.run(self._serve())
         try:
             self._resources.close()
         except Exception as failure:
@@ -143,7 +141,7 @@ class Engine:
         except Exception as failure:
             self._failures.append(failure)
         self.shortcut.close()
-        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        if calls := self._loop.other_tasks():
             await asyncio.wait(calls)  # each ends now, and tells its caller what became of it
 
 

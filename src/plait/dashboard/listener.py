@@ -6,9 +6,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 
-import uvloop
-
 from plait.dashboard.messages import Handler
+from plait.runtime.side_loop import SideLoop
 from plait.server.server import cannot_listen
 from plait.wire.address import Address
 
@@ -42,7 +41,7 @@ class Listener:
         self._open: set[asyncio.Task[None]] = set()
         self._waiting: Waiting = {}
         self._stop = asyncio.Event()
-        self._loop = uvloop.new_event_loop()
+        self._loop = SideLoop()
         self._thread = threading.Thread(target=self._run, name="plait-http", daemon=True)
         self._thread.start()
 
@@ -51,8 +50,8 @@ class Listener:
         self._thread.join()
 
     def _run(self) -> None:
-        with self._socket, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve())
+        with self._socket:
+            self._loop.run(self._serve())
 
     async def _serve(self) -> None:
         accepting = asyncio.create_task(self._accept())
@@ -66,7 +65,7 @@ class Listener:
     async def _accept(self) -> None:
         while True:
             try:
-                connection, peer = await self._loop.sock_accept(self._socket)
+                connection, peer = await asyncio.get_running_loop().sock_accept(self._socket)
             except OSError:  # such as too many open files
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue

@@ -12,10 +12,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import uvloop
-
 from plait.errors import Denied, Unavailable
 from plait.runtime.disk import LocalDisk
+from plait.runtime.side_loop import SideLoop
 from plait.runtime.system import SystemRuntime, is_socket_path, keep_freed_memory
 from plait.server.server import Ready, cannot_listen, serve
 from plait.server.settings import Settings
@@ -100,7 +99,7 @@ def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[async
         with closing(disk):
             await serve(settings, _runtime(settings), disk, ready, stop)
 
-    uvloop.run(main())
+    SideLoop().run(main())
 
 
 def _runtime(settings: Settings) -> SystemRuntime:

@@ -16,6 +16,7 @@ from plait.client.machines import Machine
 from plait.client.servers import Servers
 from plait.client.session import Session
 from plait.errors import Error, LockLost, Unavailable
+from plait.runtime.side_loop import SideLoop
 from plait.wire import objects as o
 
 RENEWALS_PER_LEASE = 5
@@ -166,7 +167,7 @@ async def _in_a_thread(work: Callable[[], Any]) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(asyncio.run(work()))
+            outcome.set_result(SideLoop().run(work()))
         except Exception as error:
             outcome.set_exception(error)
 
