@@ -1,6 +1,7 @@
 """Measure Plait beside its peers, and print the figures as Markdown."""
 
 import argparse
+import compileall
 import json
 import resource
 import signal
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import plait
 from benchmarks import report
 from benchmarks.errors import BenchmarkError
 from benchmarks.plan import Plan
@@ -24,6 +26,7 @@ def main() -> int:
         only=frozenset(arguments.only),
         case_filter=arguments.case,
     )
+    compileall.compile_dir(plait.__path__[0], quiet=2)  # as an install does, and a checkout may not
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for many connections

@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -10,6 +11,12 @@ os.environ["PLAIT_HTTP"] = "off"  # so that servers do not vie for the default p
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """As an install does. Where Python writes no bytecode, each process would compile all of Plait."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(plait.__path__[0], quiet=2)
 
 
 @pytest.fixture
