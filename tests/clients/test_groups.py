@@ -224,6 +224,34 @@ def test_a_leader_that_never_assigns_is_left_behind(member):
     wait_until(lambda: leader.beat() == Code.UNKNOWN_MEMBER_ID)
 
 
+@pytest.mark.parametrize("leader_syncs", [True, False])
+def test_just_the_members_that_never_sync_are_left_behind(member, leader_syncs):
+    leader, follower = member(rebalance_ms=1000), member(rebalance_ms=1000)
+    leader.join()
+    leader.sync()
+    follower.ask_to_join()
+    wait_until(lambda: leader.beat() == Code.REBALANCE_IN_PROGRESS)
+    leader.join()
+    follower.joined()
+    prompt, idle = (leader, follower) if leader_syncs else (follower, leader)
+    prompt.sync()
+    wait_until(lambda: idle.beat() == Code.UNKNOWN_MEMBER_ID, 5)
+    assert prompt.beat() == Code.REBALANCE_IN_PROGRESS
+
+
+def test_a_member_that_has_synced_stays_even_after_a_crash(server, member):
+    synced = member(rebalance_ms=500)
+    synced.join()
+    synced.sync()
+    time.sleep(0.8)
+    server.kill()
+    server.start()
+    with RawClient(server.address) as synced.raw:
+        wait_until(lambda: synced.beat() == Code.NONE)
+        time.sleep(0.8)
+        assert synced.beat() == Code.NONE
+
+
 def test_a_member_that_waits_in_a_rebalance_outlasts_its_session(member):
     slow, waiting = member(), member(session_ms=1000)
     slow.join()

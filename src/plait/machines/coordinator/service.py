@@ -99,6 +99,7 @@ class CoordinatorService(Service):
     async def sync(self, call: g.Sync, seconds: float) -> bytes | None:
         """The member's assignment, once the leader has given it."""
         group, member = await self.present(call.who)
+        self._timers.hear_sync(call.who)
         if member.id == group.leader and group.phase == "CompletingRebalance":
             await self.host.submit(call)
 

@@ -20,19 +20,26 @@ class Timers:
         self._uptime = Uptime()
         self._heard: dict[str, dict[str, float]] = {}  # by group that has members, and member
         self._rebalancing: dict[str, tuple[tuple[str, int], float]] = {}  # by group: which wait, since when
+        self._unsynced: dict[str, set[str]] = {}  # by group: who has yet to ask for its assignment
 
     def hear(self, who: Who) -> None:
         self._heard.setdefault(who.group, {})[who.member] = self._uptime.seconds()
+
+    def hear_sync(self, who: Who) -> None:
+        self._unsynced.get(who.group, set()).discard(who.member)
 
     def follow(self, name: str) -> None:
         """The group has had a turn."""
         group = self._machine.groups.get(name)
         if group and group.members:
             self._heard.setdefault(name, {})
-        if group is None or group.phase in ("Empty", "Stable"):
-            self._rebalancing.pop(name, None)
-        elif (wait := (group.phase, group.generation)) != self._rebalancing.get(name, (None,))[0]:
-            self._rebalancing[name] = (wait, self._uptime.seconds())
+        if group is None or group.phase == "Empty":
+            self._stop_waiting(name)
+        elif group.phase != "Stable":  # there the wait for the followers goes on
+            wait = (group.phase, group.generation)
+            if wait != self._rebalancing.get(name, (None,))[0]:
+                self._rebalancing[name] = (wait, self._uptime.seconds())
+                self._unsynced[name] = set(group.members)
 
     async def run(self) -> None:
         ticks = 0
@@ -41,7 +48,10 @@ class Timers:
             if self._host.loaded:
                 ticks, now = ticks + 1, self._uptime.seconds()
                 for name, (wait, since) in list(self._rebalancing.items()):
-                    if (group := self._machine.groups.get(name)) and self._hurry(group, now - since):
+                    group = self._machine.groups.get(name)
+                    if group is None or (group.phase == "Stable" and not self._laggards(group)):
+                        self._stop_waiting(name)
+                    elif self._hurry(group, now - since):
                         self._rebalancing[name] = (wait, now)
                 if not ticks % SESSION_CHECK_TICKS:
                     self._end_sessions(now)
@@ -54,9 +64,19 @@ class Timers:
             return False
         if group.phase == "PreparingRebalance":
             self._host.tell(c.StopWaiting(group.name, group.generation))
-        else:  # the leader is alive, but gives no assignments
-            self._host.tell(Leave(Who(group.name, group.leader)))
+        else:
+            for member in self._laggards(group):
+                self._host.tell(Leave(Who(group.name, member)))
         return True
+
+    def _laggards(self, group: Group) -> list[str]:
+        """They may be alive, but have not asked for their assignments, or as the leader given them."""
+        unsynced = self._unsynced[group.name] | (set() if group.phase == "Stable" else {group.leader})
+        return [member for member in group.members if member in unsynced]
+
+    def _stop_waiting(self, name: str) -> None:
+        self._rebalancing.pop(name, None)
+        self._unsynced.pop(name, None)
 
     def _end_sessions(self, now: float) -> None:
         before, self._heard = self._heard, {}
