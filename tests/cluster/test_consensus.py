@@ -22,9 +22,13 @@ def wait_for_halt(cluster):
     assert "NOT ACCEPTED" in out and "problem (consensus)" in out and "plait recover" in out
 
 
+def channel_to(url):
+    return grpc.insecure_channel(urlsplit(url).netloc, [("grpc.enable_http_proxy", 0)])
+
+
 def leader_of(etcd):
     for node, url in enumerate(etcd.urls):
-        with grpc.insecure_channel(urlsplit(url).netloc, [("grpc.enable_http_proxy", 0)]) as channel:
+        with channel_to(url) as channel:
             status = rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=30)
         if status.leader == status.header.member_id:
             return [node]
@@ -114,6 +118,45 @@ def test_a_server_waits_for_etcd_and_says_so(tmp_path):
             assert log.append("t", "first") == 0
 
 
+def add_root(auth):
+    auth.UserAdd(rpc.AuthUserAddRequest(name="root", password=PASSWORD))
+    auth.RoleAdd(rpc.AuthRoleAddRequest(name="root"))
+    auth.UserGrantRole(rpc.AuthUserGrantRoleRequest(user="root", role="root"))
+    auth.AuthEnable(rpc.AuthEnableRequest())
+
+
+def test_a_server_waits_while_etcd_refuses_its_login_or_its_writes(tmp_path, monkeypatch):
+    def change_password(old, new):
+        token = auth.Authenticate(rpc.AuthenticateRequest(name="root", password=old)).token
+        change = rpc.AuthUserChangePasswordRequest(name="root", password=new)
+        auth.UserChangePassword(change, metadata=[("token", token)])
+
+    def alarm(action):
+        token = auth.Authenticate(rpc.AuthenticateRequest(name="root", password=PASSWORD)).token
+        request = rpc.AlarmRequest(action=action, memberID=1, alarm="NOSPACE")
+        rpc.MaintenanceStub(channel).Alarm(request, metadata=[("token", token)])
+
+    monkeypatch.setenv("PLAIT_ETCD_PASSWORD", PASSWORD)
+    with Cluster(tmp_path, "--replicas", "1", "--etcd-user", "root") as cluster:
+        [server] = cluster.grow()
+        with channel_to(cluster.etcd.urls[0]) as channel, cluster.connect(timeout=10) as log:
+            add_root(auth := rpc.AuthStub(channel))
+            fill(log, "t")
+            change_password(PASSWORD, "another")
+            wait_until(lambda: "refused the login of 'root'" in problems(log.status()))
+            assert not log.status().writable
+            change_password("another", PASSWORD)
+            fill(log, "t")
+
+            alarm("ACTIVATE")
+            waiting = log.send("t", "waits")
+            wait_until(lambda: "is out of space" in problems(log.status()), 5)
+            assert len(list(log.read("t"))) == 120
+            alarm("DEACTIVATE")
+            assert waiting.result() == 120
+        assert len(server.output().splitlines()) < 30
+
+
 def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "certificate-and-key.pem"
     authority.cert_pem.write_to_path(ca)
@@ -126,11 +169,7 @@ def test_etcd_with_tls_and_a_login(tmp_path, monkeypatch):
         credentials = grpc.ssl_channel_credentials(ca.read_bytes(), pem.read_bytes(), pem.read_bytes())
         target = urlsplit(cluster.etcd.urls[0]).netloc
         with grpc.secure_channel(target, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
-            auth = rpc.AuthStub(channel)
-            auth.UserAdd(rpc.AuthUserAddRequest(name="root", password=PASSWORD))
-            auth.RoleAdd(rpc.AuthRoleAddRequest(name="root"))
-            auth.UserGrantRole(rpc.AuthUserGrantRoleRequest(user="root", role="root"))
-            auth.AuthEnable(rpc.AuthEnableRequest())
+            add_root(rpc.AuthStub(channel))
 
         monkeypatch.setenv("PLAIT_ETCD_PASSWORD", "wrong horse")
         assert "certificate" in refusal_of(cluster.new_server())

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from urllib.parse import urlsplit
 
+import grpc
 import pytest
 import trustme
 import uvloop
@@ -17,11 +18,11 @@ from plait.errors import Denied, Invalid, TooLarge, Unavailable
 from plait.runtime.etcd import Etcd
 from plait.runtime.etcd_settings import EtcdSettings
 from plait.runtime.local_etcd import LocalEtcd
+from tests.cluster.test_consensus import PASSWORD, add_root
 from tests.keyvalues_contract import KeyValuesContract, everything
 from tests.servers import require_program, wait_until
 
 QUICK = ["--heartbeat-interval=30", "--election-timeout=300", "--bcrypt-cost=4"]
-PASSWORD = "correct horse"
 
 
 def local_etcd(folder, *arguments, nodes=1):
@@ -273,6 +274,25 @@ def test_login_is_made_when_needed_renewed_and_refused(tmp_path):
             with pytest.raises(Denied, match=f"{etcd.urls[0]}.*{text}") as caught:
                 play(read, etcd.urls, **login)
             assert "horse" not in str(caught.value)
+
+
+def test_a_client_with_a_named_certificate_logs_in_once_etcd_wants_that(tmp_path):
+    async def scenario(store):
+        assert await read(store) == []
+        credentials = grpc.ssl_channel_credentials(ca.read_bytes(), pem.read_bytes(), pem.read_bytes())
+        target = urlsplit(etcd.urls[0]).netloc
+        with grpc.secure_channel(target, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+            add_root(rpc.AuthStub(channel))
+        assert (
+            await everything(store) == []
+        )  # without a token, etcd takes the certificate's name for the user
+
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "certificate-and-key.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1", common_name="x").private_key_and_cert_chain_pem.write_to_path(pem)
+    secured = [f"--cert-file={pem}", f"--key-file={pem}", f"--trusted-ca-file={ca}", "--client-cert-auth"]
+    with local_etcd(tmp_path, *secured) as etcd:
+        play(scenario, etcd.urls, ca_file=ca, cert_file=pem, key_file=pem, user="root", password=PASSWORD)
 
 
 def test_settings_take_urls_and_bare_addresses():

@@ -20,6 +20,7 @@ class Etcd:
         self.revisions = 0  # since the last compaction
         self.latency_seconds = random.choice([0.0005, 0.002, 0.01])
         self.has_quorum = True
+        self.is_full = False  # it refuses swaps, and nothing else
         self.doubt_chance = 0.0  # that a call is held up, or its answer lost
         self.replaced = False  # it has been wiped or restored
         self._network = network
@@ -83,6 +84,9 @@ class EtcdConnection:
                 self._etcd.revisions += 1
             return holds
 
+        if self._etcd.is_full:
+            await self._etcd.call(self._source, lambda: None)
+            raise Unavailable("etcd is out of space", "consensus")
         return await self._etcd.call(self._source, write)
 
     async def delete(self, start: bytes, end: bytes) -> None:

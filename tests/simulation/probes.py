@@ -75,6 +75,7 @@ EXPECTED_LOGS = {
     "Kafka client turned away": r"closing the connection .* has not joined its cluster yet",
     "hoarder closed": r"closing the connection .* others need the memory",
     "etcd does not answer": r"^(no etcd endpoint is reachable|etcd has no quorum)$",
+    "etcd is full": r"^etcd is out of space$",
     "etcd answers again": r"etcd answers again",
 }
 DAMAGE_LOGS = {

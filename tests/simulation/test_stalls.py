@@ -87,6 +87,24 @@ def test_etcd_without_a_quorum(asked):
     play(script)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_etcd_that_answers_reads_and_refuses_writes(seed):
+    async def script(world, cluster, client):
+        world.etcd.is_full = True
+        waiting = asyncio.create_task(client.append(KEPT))
+        home = cluster.state.primary_of(cluster.state.topics[KEPT].partitions[0])
+        problem = await stall_seen_from(world, cluster.server(home))
+        assert problem.layer == "consensus" and "out of space" in problem.message
+        assert world.seen["etcd is full"] < 10
+        cluster.sequencer.crash()
+        await asyncio.sleep(NOTICE_SECONDS)  # the others try in vain to take over
+        world.etcd.is_full = False
+        await waiting
+        await after_healing(world, cluster, client)
+
+    play(script, seed=seed)
+
+
 def test_a_slow_disk_is_not_taken_for_a_dead_server():
     async def script(world, cluster, client):
         slow = world.servers[1]

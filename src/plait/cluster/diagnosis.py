@@ -105,7 +105,7 @@ class Diagnosis:
                     "replicas", f"{name} is slow, not down: a write has taken {seen.write_seconds:.0f} s"
                 )
             elif seen.box_trouble and server.id != state.sequencer:
-                yield Problem("consensus", f"{name} cannot serve fresh reads: {seen.box_trouble}")
+                yield Problem("consensus", f"{name} cannot use etcd: {seen.box_trouble}")
             elif not server.up and state.sequencer in seen.suspects:
                 yield Problem(
                     "sequencer", f"{name} cannot reach the sequencer, {self._name(state.sequencer)}"

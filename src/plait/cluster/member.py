@@ -359,6 +359,7 @@ class Member:
         sequencer = self._peers.heard().get(state.sequencer)
         useless = state.sequencer in suspects or (sequencer and sequencer.unable)
         write_seconds, box_trouble = scribe.busy_seconds(), follower.lasting_trouble(BOX_TROUBLE_SECONDS)
+        box_trouble = box_trouble or self._sequencing.lasting_trouble(BOX_TROUBLE_SECONDS)
         unable = follower.halted or box_trouble
         if not (unable or self._prepared):
             unable = f"it is not in the cluster yet: {self._joining.waiting_for}"

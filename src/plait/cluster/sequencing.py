@@ -1,8 +1,10 @@
 """The sequencer's work: commits a cut whenever the last has ended and something waits."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -21,6 +23,18 @@ from plait.ordering.sequencer import Reports, Tally, make_cut
 from plait.wire import native
 
 MAX_QUEUED_PROPOSALS = 20_000
+RETRY_SECONDS = 0.2  # once the same cut has failed twice
+# A server that has stopped trying must forget its failure, or none would ever stand again.
+FAILURE_MEMORY_SECONDS = 3.0
+
+logger = logging.getLogger("plait")
+
+
+class _Failure(NamedTuple):
+    cut: int
+    cause: str
+    first_at: float
+    last_at: float
 
 
 class Sequencing:
@@ -50,10 +64,17 @@ class Sequencing:
         self._review_due = False
         self._relaying = False
         self._committed_at = 0.0
+        self._failure = _Failure(0, "", 0.0, 0.0)
 
     @property
     def _leading(self) -> bool:
         return self._state.sequencer == self._state.me
+
+    def lasting_trouble(self, seconds: float) -> str | None:
+        """Why it cannot commit the next cut. The box may answer reads meanwhile, as a full etcd does."""
+        failure, now = self._failure, self._loop.time()
+        holds = failure.cut > self._state.head.cut and now - failure.last_at < FAILURE_MEMORY_SECONDS
+        return failure.cause if holds and now - failure.first_at >= seconds else None
 
     def review(self) -> None:
         """Look again at the servers' health."""
@@ -151,7 +172,7 @@ class Sequencing:
             list(dict.fromkeys([*(s.address for s in state.members()), *joining])) if joining else None
         )
         with suppress(Unavailable):
-            if await follower.from_box(self._box.commit(state.cluster_id, cut, addresses)):
+            if await self._write(cut, addresses):
                 self._committed_at = self._loop.time()
                 self._announce(cut)
                 follower.offer(cut)
@@ -162,6 +183,19 @@ class Sequencing:
         with suppress(Unavailable):
             await follower.fresh()
         self.review()
+
+    async def _write(self, cut: Cut, addresses: list[str] | None) -> bool:
+        try:
+            return await self._box.commit(self._state.cluster_id, cut, addresses)
+        except Unavailable as error:
+            now = self._loop.time()
+            if self.lasting_trouble(0):
+                self._failure = _Failure(cut.number, str(error), self._failure.first_at, now)
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self._failure = _Failure(cut.number, str(error), now, now)
+                logger.warning("%s", error)
+            raise
 
     def _announce(self, cut: Cut) -> None:
         state, peers = self._state, self._peers

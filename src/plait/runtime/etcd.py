@@ -27,6 +27,7 @@ SLOW_CALL_SECONDS = 4.0  # for the repeat of a read or login that timed out on a
 DIAGNOSIS_SECONDS = 0.25  # how long a failed call waits to learn what is wrong
 SETTLE_SECONDS = 3.0  # how long after a failure to stay put, so as not to flap back to a sick leader
 REDIAL_SECONDS = 5.0
+RELOGIN_SECONDS = 1.0  # from a refusal to the next login
 MAX_RESPONSE_BYTES = 65 << 20
 
 _OPTIONS = (
@@ -49,8 +50,11 @@ _TIMED_OUT = "no answer in time"
 _MAY_BE_SLOW = ("Range", "Authenticate")
 
 # etcd's status codes vary between releases. Its own client goes by the text too.
-_STALE_LOGIN = re.compile("invalid auth token|revision of auth store is old|revision in header is old")
 _NO_LOGIN = "user name is empty"
+_NO_PERMISSION = "permission denied"  # without a token, etcd takes a certificate's name for the user
+_LOGIN_MAY_HELP = re.compile(
+    f"invalid auth token|revision (of auth store|in header) is old|{_NO_LOGIN}|{_NO_PERMISSION}"
+)
 _TOO_LARGE = re.compile("request is too large|too many operations|larger than max")
 _BAD_CERTIFICATE = re.compile("certificate|hostname verification|unknown_ca", re.IGNORECASE)
 
@@ -124,6 +128,8 @@ class Etcd:
         self._metadata: tuple[tuple[str, str], ...] = _NEEDS_LEADER
         self._login: asyncio.Task[None] | None = None
         self._must_log_in = bool(settings.user)
+        self._may_log_in_at = 0.0
+        self._was_let_in = False
         self._probes: dict[_Member, asyncio.Task[None]] = {}
         self._term = 0  # the Raft term whose leader was last looked for
         self._settled_at = 0.0
@@ -188,7 +194,7 @@ class Etcd:
                 return None
             if method == "Authenticate" and "authentication is not enabled" in reason:
                 return _pb.AuthenticateResponse()
-            if self._settings.user and not renewed and (_STALE_LOGIN.search(reason) or _NO_LOGIN in reason):
+            if self._settings.user and not renewed and _LOGIN_MAY_HELP.search(reason):
                 # Refused, not applied: the one case in which sending again is safe.
                 self._must_log_in |= metadata is self._metadata
                 return await self._call(method, request, renewed=True)
@@ -196,7 +202,11 @@ class Etcd:
             # Not for writes: one that a follower passed to a dead leader is never answered.
             if reason == _TIMED_OUT and member.health is _Health.SERVING and method in _MAY_BE_SLOW:
                 self._slow_request = request
+            if isinstance(failure, Denied) and self._was_let_in:
+                self._may_log_in_at = asyncio.get_running_loop().time() + RELOGIN_SECONDS
+                failure = Unavailable(str(failure), "consensus")
             raise failure from None
+        self._was_let_in |= method != "Authenticate"
         if reply.header.raft_term != self._term and asyncio.get_running_loop().time() >= self._settled_at:
             self._term = reply.header.raft_term
             if len(self._members) > 1:
@@ -223,6 +233,7 @@ class Etcd:
         await asyncio.shield(self._login)
 
     async def _log_in(self) -> None:
+        await asyncio.sleep(self._may_log_in_at - asyncio.get_running_loop().time())
         self._metadata = _NEEDS_LEADER  # etcd refuses even a login that comes with a stale token
         request = _pb.AuthenticateRequest(name=self._settings.user, password=self._settings.password)
         if token := (await self._call("Authenticate", request, renewed=True)).token:
@@ -242,7 +253,7 @@ class Etcd:
             return Denied(f"{etcd} refused the login of {user!r}: wrong user or password")
         if _NO_LOGIN in reason and not user:
             return Denied(f"{etcd} requires a login: give a user and a password")
-        if "permission denied" in reason:
+        if _NO_PERMISSION in reason:
             return Denied(f"{etcd} denied permission to {user or 'this client'}: grant it etcd's root role")
         if _TOO_LARGE.search(reason):
             return TooLarge(f"a call to {etcd} is past a limit: {reason}")

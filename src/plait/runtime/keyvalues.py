@@ -8,7 +8,8 @@ class KeyValues(Protocol):
     """A linearizable store. Every call ends within a few seconds, and none is retried here.
 
     A call that gets no answer raises Unavailable with the layer "consensus"; a write may then still
-    take effect, at any later time. A refused login or certificate raises Denied.
+    take effect, at any later time. A refused login or certificate raises Denied if no call has ever
+    succeeded. After that the settings are known to be right, and a refusal is one more outage.
     """
 
     async def range(self, start: bytes, end: bytes | None, limit: int) -> list[tuple[bytes, bytes]]:
