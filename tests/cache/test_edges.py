@@ -6,6 +6,7 @@ import fcntl
 import os
 import pickle
 import time
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -284,22 +285,62 @@ def test_a_removal_goes_no_deeper_than_its_maxdepth(world):
     assert fs.find(world.root) == files[1:]
 
 
-@pytest.mark.parametrize("folder", ["", "/deep"])
-def test_a_listing_that_failed_is_not_kept_as_an_empty_folder(world, monkeypatch, folder):
+@contextmanager
+def unlistable(store, folder):
     def fail(path):
-        if path.rstrip("/") == world.root + folder:
+        if path.rstrip("/") == folder:
             raise OSError(errno.EBUSY, "slow down")
 
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("ls", "_ls"):  # the walk of an async store calls the second
+            if real := getattr(store, name, None):
+                patch.setattr(store, name, lambda path, real=real, **rest: fail(path) or real(path, **rest))
+        yield
+
+
+@pytest.mark.parametrize("folder", ["", "/deep"])
+def test_a_listing_that_failed_is_not_kept_as_an_empty_folder(world, folder):
     fs, file = world.cache(), f"{world.root}/deep/a"
     fs.pipe_file(file, b"data")
-    with monkeypatch.context() as patch:
-        for name in ("ls", "_ls"):  # the walk of an async store calls the second
-            if real := getattr(fs.fs, name, None):
-                patch.setattr(fs.fs, name, lambda path, real=real, **rest: fail(path) or real(path, **rest))
-        with pytest.raises(OSError, match="slow down"):
-            fs.glob(f"{world.root}/*/*")
+    with unlistable(fs.fs, world.root + folder), pytest.raises(OSError, match="slow down"):
+        fs.glob(f"{world.root}/*/*")
     assert fs.glob(f"{world.root}/*/*") == [file]
     assert fs.glob(f"{world.root}/missing/*") == fs.glob(f"{file}/*") == []
+
+
+@pytest.mark.parametrize(
+    ("store", "change"),
+    [
+        ("s3", lambda fs, root: fs.copy(f"{root}/*/*", f"{root}/to/")),
+        ("s3", lambda fs, root: fs.mv(f"{root}/[ab]/*", f"{root}/to/")),
+        ("s3", lambda fs, root: fs.rm(f"{root}/*/*")),
+        ("s3", lambda fs, root: fs.rm(root, recursive=True, maxdepth=2)),
+        ("local", lambda fs, root: fs.copy(root, f"{root}-to", recursive=True)),
+        ("local", lambda fs, root: fs.put(root, f"{root}-to", recursive=True)),
+    ],
+    ids=["copy", "mv", "rm", "rm to a depth", "copy of a folder", "put"],
+)
+def test_a_bulk_change_raises_and_does_nothing_if_a_listing_fails(request, store, change):
+    world = request.getfixturevalue(store)
+    fs, files = world.cache(), [f"{world.root}/a/x", f"{world.root}/b/y"]
+    fs.pipe(dict.fromkeys(files, b"data"))
+    with (
+        unlistable(fs.fs, f"{world.root}/b"),
+        unlistable(fsspec.filesystem("file"), f"{world.root}/b") if store == "local" else nullcontext(),
+        pytest.raises(OSError, match="slow down"),
+    ):
+        change(fs, world.root)
+    assert fs.find(world.root) == files and not fs.exists(f"{world.root}-to") and not world.open_intents()
+
+
+def test_a_glob_removes_odd_names_and_folders_but_no_buckets(s3):
+    fs = s3.cache()
+    for key in ("d[1]/", "d[1]/a*", "d2/b", "kept"):
+        s3.store.call_s3("put_object", Bucket=s3.root, Key=key, Body=b"")
+    with pytest.raises(plait.Invalid, match="match buckets"):
+        fs.rm(f"{s3.root}*", recursive=True)
+    fs.rm(f"{s3.root}/d*", recursive=True)
+    assert s3.store.find(s3.root) == [f"{s3.root}/kept"]
 
 
 def test_arguments_may_be_given_in_fsspecs_order(world, tmp_path):

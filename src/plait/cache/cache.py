@@ -249,7 +249,7 @@ class Cache:
                 return (info := fs.info(path)), [info]
             if method == "ls":
                 return (listing := fs.ls(path, detail=True)), listing
-            found = self.store.find(path, *arguments)
+            found = self.store.listing.find(path, *arguments)
             return found, list(found.values())
         except FileNotFoundError:
             return None, []

@@ -15,11 +15,13 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.chained import ChainedFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate, isfilelike, stringify_path
 
 import plait
 from plait.cache.cache import Cache, shared_cache
 from plait.cache.files import ReadFile, WriteFile
+from plait.cache.listing import Listing
 from plait.cache.names import LOCAL, Naming, ancestors, filesystem_class, without_plait
 from plait.cache.settings import Settings
 from plait.cache.stats import Stats
@@ -229,27 +231,36 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return self._change("rm_file", path)
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        urls, wrapped = _urls(path), self._live().store
+        is_glob = not wrapped.naming.is_local and any(map(has_magic, _listed(urls)))
+        is_plain = maxdepth is None and not is_glob
+        # Outside the intent, which a failure of the store would leave open.
+        found = [] if is_plain else wrapped.listing.expand_path(urls, recursive, maxdepth)
         with self.changing(*self._reach(path)) as store:
+            if is_plain:
+                return store.rm(urls, recursive=recursive, **kwargs)
             if maxdepth is None:
-                return store.rm(_urls(path), recursive=recursive, **kwargs)
+                return self._remove_exactly(found, **kwargs)
             # s3fs and the local disk ignore it, and delete at every depth.
-            found = store.expand_path(_urls(path), recursive=recursive, maxdepth=maxdepth)
             self._each([partial(store.rm_file, p, **kwargs) for p in found if not store.isdir(p)])
             return None
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> Any:
-        with self.changing(*self._reach(path1), *self._reach(path2)) as store:
-            source, target = _urls(path1), _urls(path2)
-            if type(store).mv is not AbstractFileSystem.mv:
-                return store.mv(source, target, recursive=recursive, maxdepth=maxdepth, **kwargs)
+        source, target = _urls(path1), _urls(path2)
+        has_own = type(self.fs).mv is not AbstractFileSystem.mv
+        if self.fs.async_impl or not has_own:  # Google's own goes by fsspec's plan too
             if self._strip(source) == self._strip(target):
                 return None
             steps = self._copies(source, target, recursive, maxdepth)
             self._check_move(source, [to for _, to in steps], recursive, maxdepth)
-            self._each([partial(self._copy_to_move, *step) for step in steps])
-            return self._remove_exactly([copied for copied, _ in steps])
+        with self.changing(*self._reach(path1), *self._reach(path2)) as store:
+            if has_own:
+                return store.mv(source, target, recursive=recursive, maxdepth=maxdepth, **kwargs)
+            self._each([partial(self._live().store.copy_to_move, *step) for step in steps])
+            self._remove_exactly([copied for copied, _ in steps])
+            return None
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
         with self.changing(path2) as store:
@@ -284,7 +295,12 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         plan = _Plan(self.fs)
-        AbstractFileSystem.put(plan, _urls(lpath), _urls(rpath), recursive, maxdepth=maxdepth)
+        source, target = _urls(lpath), _urls(rpath)
+        if isinstance(source, str) or isinstance(
+            target, str
+        ):  # fsspec's own walk follows, and hides failures
+            Listing(LocalFileSystem()).expand_path(source, recursive, maxdepth)
+        AbstractFileSystem.put(plan, source, target, recursive, maxdepth=maxdepth)
         callback.set_size(len(plan.steps))
         with self.changing(*(target for _, target in plan.steps)) as store:
             for are_folders in (True, False):
@@ -337,7 +353,7 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def _copies(
         self, source: Any, target: Any, recursive: bool, maxdepth: int | None
     ) -> list[tuple[Any, ...]]:
-        plan = _Plan(self.fs)
+        plan = _Plan(self._live().store.listing)
         AbstractFileSystem.copy(plan, source, target, recursive, maxdepth)
         return plan.steps
 
@@ -348,7 +364,7 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         for target, count in Counter(targets).items():
             if count > 1:
                 raise plait.Invalid(f"the move would delete all but one of {count} files that go to {target}")
-        patterns = self._strip([source] if isinstance(source, str) else source)
+        patterns = self._strip(_listed(source))
         plain = {path.rstrip("/") for path in patterns}
         globs = [re.compile(glob_translate(path)) for path in plain if has_magic(path)]
         for target in self._strip(targets):
@@ -356,23 +372,21 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 if path in plain or any(glob.match(path) for glob in globs):
                     raise plait.Invalid(f"the move would delete {target}, since its source covers that too")
 
-    def _copy_to_move(self, source: str, target: str) -> None:
-        try:
-            self.fs.copy([source], [target], on_error="raise")
-        except FileNotFoundError:
-            if not self.fs.isdir(source):  # on S3 a folder is no object
-                raise
+    def _remove_exactly(self, paths: list[str], **kwargs: Any) -> Any:
+        """Not whatever their folder or glob holds by now.
 
-    def _remove_exactly(self, paths: list[str]) -> None:
-        """Not whatever their folder or glob holds by now. `rm` would drop the slash of a folder's marker."""
-        if patterns := [escape(path) for path in paths if not path.endswith("/")]:
-            self.fs.rm(patterns)
-        self._each([partial(self.fs.rm_file, path) for path in paths if path.endswith("/")])
+        `rm` would drop the slash of a folder's marker, and look for a name like a glob in a listing.
+        """
+        store = self.fs
+        odd = {path for path in paths if path.endswith("/") or (has_magic(path) and not store.isdir(path))}
+        self._each([partial(store.rm_file, path) for path in sorted(odd)])
+        holders = {folder for path in odd for folder in ancestors(path)}  # which may have gone with them
+        rest = [escape(p) for p in paths if p not in odd and (p not in holders or store.exists(p))]
+        return store.rm(rest, **kwargs) if rest else None
 
     def _reach(self, patterns: Any) -> Iterator[str]:
         """For each path or glob, the folder or file that holds all its matches."""
-        urls = _urls(patterns)
-        for path in self._strip([urls] if isinstance(urls, str) else urls):
+        for path in self._strip(_listed(patterns)):
             yield "/".join(takewhile(lambda part: not has_magic(part), path.split("/"))) or self.root_marker
 
     def _each(self, calls: list[partial[Any]], on_error: str = "raise") -> list[Any]:
@@ -406,8 +420,7 @@ def _settings(protocol: str, options: dict[str, Any]) -> Settings:
         )
     for name in ("mounts", "refresh"):
         if options.get(name) is not None:
-            urls = _urls(options[name])
-            options[name] = (urls,) if isinstance(urls, str) else tuple(urls)
+            options[name] = tuple(_listed(options[name]))
     return Settings(**options)
 
 
@@ -417,6 +430,10 @@ def _url(path: Any) -> str:
 
 def _urls(paths: Any) -> str | list[str]:
     return [_url(path) for path in paths] if isinstance(paths, list | tuple | set) else _url(paths)
+
+
+def _listed(paths: Any) -> list[str]:
+    return [urls] if isinstance(urls := _urls(paths), str) else urls
 
 
 def _transfer(move: Callable[..., object], step: tuple[Any, ...], callback: Any, kwargs: Any) -> None:

@@ -24,6 +24,7 @@ MAX_DEPTH = 200
 LOCAL = "file"
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
+_VERSION = re.compile(r"\?version[Ii]d=|\?generation=|#\d{16}")  # of a file on S3, Azure or Google
 _LOGIN = re.compile(r"(^|://)(?:[A-Z0-9]{16,}:[^@]*|[^/]*)@")  # the secret of an AWS key may have slashes
 
 
@@ -58,7 +59,7 @@ class Naming:
         return [self._name(path)]
 
     def _name(self, path: str) -> str:
-        path = (path if self.is_local else _without_secrets(path)).partition("?versionId=")[0]
+        path = _VERSION.split(path if self.is_local else _without_secrets(path))[0]
         if self.is_local and sys.platform == "darwin":
             path = unicodedata.normalize("NFC", path).casefold()
         parts = [part for part in path.split("/") if part not in ("", ".")]

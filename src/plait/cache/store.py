@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Any, TypeVar
 
-from fsspec import AbstractFileSystem
 from fsspec.utils import tokenize
 
+from plait.cache.listing import Listing
 from plait.cache.names import Naming, filesystem_class
 from plait.cache.stats import Stats
 
@@ -25,6 +24,8 @@ Info = dict[str, Any]
 
 _TAGS = ("ETag", "etag", "generation")  # each changes with the content
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modify", "created")
+# Several requests for one read might get different versions.
+_ONE_REQUEST = {"s3": {"max_concurrency": 1}, "gs": {"concurrency": 1}}
 _REFUSALS = (
     *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
     *(ValueError, TypeError, NotImplementedError),
@@ -47,6 +48,7 @@ class Store:
         fixed = {"use_listings_cache": False, "skip_instance_cache": True}
         self.fs = kind(**options | fixed | ({"local_expiry_check": True} if self.is_s3 else {}))
         self.naming = Naming(self.fs)
+        self.listing = Listing(self.fs)
         if self.is_s3:  # new credentials find the same blocks, once S3 has told them the ETag
             endpoint = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url")
             options = {"endpoint_url": endpoint}
@@ -56,6 +58,8 @@ class Store:
     def version(self, path: str, info: Info, *, is_followed: bool) -> bytes | None:
         """What names this content. If only a random name can, it lasts while `info` is known to hold."""
         if info.get("type") != "file" or info.get("size") is None:
+            return None
+        if info.get("contentEncoding") == "gzip":  # Google gives neither its ranges nor its true size
             return None
         if self.is_s3 or (_tag(info) and self.naming.protocol not in ("http", "https")) or _is_settled(info):
             return repr((self._identity, path, _stamp(info))).encode(errors="backslashreplace")
@@ -82,19 +86,20 @@ class Store:
 
     def read_plainly(self, path: str, start: int | None, end: int | None) -> bytes:
         self._stats.store_calls += 1
-        one_request = {"max_concurrency": 1} if self.is_s3 else {}  # several might get different versions
+        one_request = _ONE_REQUEST.get(self.naming.protocol, {})
         data: bytes = self.fs.cat_file(path, start=start, end=end, **one_request)
         return data
 
-    def find(self, path: str, maxdepth: int | None, withdirs: bool) -> dict[str, Info]:
-        """Unlike fsspec's own, it does not take a folder that could not be listed for an empty one."""
-        is_flat = self.fs.async_impl and maxdepth is None  # object stores then have a listing of their own
-        walk = _Walk(self)
-        find = self.fs.find if is_flat else partial(AbstractFileSystem.find, walk)
-        found: dict[str, Info] = find(path, maxdepth=maxdepth, withdirs=withdirs, detail=True)
-        if walk.failure:
-            raise walk.failure
-        return found
+    def copy_to_move(self, source: str, target: str) -> None:
+        """On return, the source may be deleted."""
+        try:
+            self.fs.copy([source], [target], on_error="raise")
+        except FileNotFoundError:
+            if not self.fs.isdir(source):  # on S3 a folder is no object
+                raise
+        else:  # adlfs only begins a copy, whose target is empty until it ends
+            if self.naming.protocol == "abfs" and self.fs.size(source) != self.fs.size(target):
+                raise OSError(errno.EINPROGRESS, f"Azure is still copying to {target}, so this stays", source)
 
     def is_over(self, error: BaseException) -> bool:
         """Whether a write that raised this is sure not to land later."""
@@ -102,7 +107,9 @@ class Store:
             return True
         if self.is_s3 and (type(error).__name__ in _UNSENT or _is_refused_by_s3(error)):
             return True
-        return type(error) is OSError and error.errno in _REFUSING_ERRNOS
+        if type(error) is OSError:  # gcsfs has only words for a 403
+            return error.errno in _REFUSING_ERRNOS or str(error).startswith("Forbidden: ")
+        return getattr(error, "status_code", None) in (401, 403)  # as Azure's errors have
 
     def has_other_links(self, url: str) -> bool:
         with suppress(OSError, ValueError):
@@ -131,29 +138,6 @@ class Store:
             return _stamp(self.fs.info(path)) == _stamp(info)
         except FileNotFoundError:
             return False
-
-
-class _Walk:
-    """Stands in for a store, to note the failure that fsspec's walk passes over."""
-
-    walk = AbstractFileSystem.walk
-
-    def __init__(self, store: Store) -> None:
-        self.failure: OSError | None = None
-        self._store = store
-
-    def ls(self, path: str, **kwargs: Any) -> Any:
-        try:
-            return [] if self.failure else self._store.fs.ls(path, **kwargs)
-        except (FileNotFoundError, NotADirectoryError):
-            raise
-        except OSError as error:
-            if not (self._store.naming.is_local and isinstance(error, PermissionError)):  # as lost+found
-                self.failure = error
-            raise
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store.fs, name)
 
 
 def is_linked(info: Info) -> bool:
