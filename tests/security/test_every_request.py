@@ -54,6 +54,11 @@ def world(secured):
         assert log.describe_group("t").lag == 1
 
 
+def with_batch(topic, machine, call):
+    command = m.CallMachine(machine, encoded(call), m.Once(1, 1, 1, 0))
+    return m.AppendAndDecide(m.OutgoingBatch(topic, 0, memoryview(batch(b"x"))), command)
+
+
 def forbidden_requests(world):
     topic, _, transaction, log_id = world
     return [
@@ -64,6 +69,8 @@ def forbidden_requests(world):
         m.Abort(SPACE, transaction),
         m.FindMachine("objects.theirs"),
         m.CallMachine("objects.theirs", encoded(o.Inspect(None)), None),
+        with_batch("t", "objects.theirs", o.Submit([], None, transaction)),
+        with_batch("other", SPACE, o.Submit([o.Commit([], [])], None, transaction)),
         m.DescribeTopics("t"),
         m.FindTopic("t", None, create=False),
         m.FindTopic("new", None, create=True),
@@ -195,6 +202,8 @@ def test_a_user_gets_nothing_without_its_grant_by_plaits_own_calls(secured, worl
             assert SECRET not in sent and b"\xa1t" not in sent and b"admin" not in sent, request
         batches = [m.OutgoingBatch(topic, 0, memoryview(batch(b"x"))) for topic in ("t", world[0].id, "none")]
         assert [result.kind for result in line.ask(m.Append(batches)).results] == ["Denied"] * 3
+        own = line.ask(m.Begin(79, 0, 1000, SPACE))
+        assert line.ask(with_batch("t", SPACE, o.Submit([o.Commit([], [])], None, own))) is None
         allowed = [a.Add(a.Target("counter", "other"), 1), a.ListObjects()]
         *refused, added, listed = line.ask(a.Apply([*AVAILABLE, *allowed])).results
         assert [failure.kind for failure in refused] == ["Denied"] * len(AVAILABLE)

@@ -8,11 +8,13 @@ from unittest.mock import patch
 from plait.cluster.follower import Follower
 from plait.cluster.sequencing import Sequencing
 from plait.log.collector import Collector
+from plait.log.holdings import Holdings
 from plait.log.intake import Intake
 from plait.log.ledger import Snapshot
 from plait.log.ordered_reads import OrderedReader
 from plait.log.rewrite import Rewriter
 from plait.machines.coordinator.transactions import LateCall
+from plait.machines.host import Host
 from plait.ordering.box import Box
 from plait.ordering.changes import TakeOver
 from plait.storage.annex import Annex
@@ -34,6 +36,8 @@ CALLS = [
         "_follows",
         lambda intake, partition, *_: partition.end.producers_known_from,
     ),
+    ("page from memory", Holdings, "scan_recent", lambda holdings, *_: holdings._recent._kept),
+    ("verdict with its batch", Host, "_store", lambda host, entry: any(sent.cargo for sent in host._sent)),
     ("index evicted", IndexCache, "_evict", lambda *_: True),
     ("paging", OrderedReader, "page", lambda reader, names, cursor, *_: cursor.end and cursor.position),
     (

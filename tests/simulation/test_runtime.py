@@ -177,7 +177,7 @@ def test_a_verdict_whose_marker_was_cut_off_finishes_by_itself(snapshots):
         machine = toy_of(client)
         writes = client.begin_together([(topic, None, None) for topic in topics.KEPT])
         await client.commit(
-            writes, Verdict(machine, lambda transaction: machine.command(Add(0, transaction)))
+            writes, Verdict(machine, lambda transaction: Add(0, transaction), lambda place: None)
         )
 
     async def script(world, cluster, operator):

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec import msgpack
@@ -69,16 +71,18 @@ class ToyService(Service):
         self.machine = Toy()
         super().__init__(log, runtime, topic, self.machine, Add)
 
-    async def answer(self, call: Any, once) -> object:
+    async def answer(self, call: Any, once, cargo=None) -> object:
         if isinstance(call, Get):
             await self.host.fresh()
             return list(self.machine.tokens)
         if call.transaction:
             await self.host.log.order.reach(call.transaction.cut)
-        place = await self.host.submit(call, once, call.transaction)
-        if call.transaction:
+        place = await self.host.submit(call, once, call.transaction, cargo)
+        if call.transaction and place is not None:
             await self.settle(call.transaction)
         return place
+
+    decide = answer
 
     async def settle(self, transaction: TransactionId) -> None:
         with suppress(Unavailable):  # the command has had its effect, and the judge goes on by itself
@@ -112,23 +116,22 @@ class ToyWork(Work):
     def cast(self, clients: int) -> list[Actor]:
         return [Player(self) for _ in range(clients)]
 
-    async def add(self, client: Client, *, in_transaction: bool = False) -> None:
+    async def add(self, client: Client, written: Sequence[str] = ()) -> None:
         token, toy = len(self.addings), toy_of(client)
         self.addings.append(adding := Adding(self.world.now))
 
-        async def command(transaction: TransactionId | None = None) -> None:
-            try:
-                adding.place = await toy.command(Add(token, transaction))
-            except (Unavailable, Conflict) as error:
-                adding.refused = True
-                raise Unavailable(str(error)) from None
-            adding.ended = self.world.now
+        def done(place: int) -> None:
+            adding.place, adding.ended = place, self.world.now
 
-        if in_transaction:
-            adding.writes = tuple(client.begin_together([(topic, None, None) for topic in topics.KEPT]))
-            await client.commit(adding.writes, Verdict(toy, command))
-        else:
-            await command()
+        if written:  # what became of its writes is checked, and that its command went the same way
+            adding.writes = tuple(client.begin_together([(topic, None, None) for topic in written]))
+            await client.commit(adding.writes, Verdict(toy, partial(Add, token), done))
+            return
+        try:
+            done(await toy.command(Add(token)))
+        except (Unavailable, Conflict) as error:
+            adding.refused = True
+            raise Unavailable(str(error)) from None
 
     async def get(self, client: Client) -> list[int]:
         began = self.world.now
@@ -158,7 +161,7 @@ class Player(Actor):
         calls = [lambda: work.add(client), lambda: work.add(client), self._be_refused]
         await asyncio.gather(
             self._repeat(calls, 0.1),
-            self._repeat([*calls, lambda: work.add(client, in_transaction=True)], 0.1),
+            self._repeat([*calls, *(partial(work.add, client, topics.KEPT[n:]) for n in (0, -1))], 0.1),
             self._repeat([lambda: work.get(client)], 0.2),
             self._repeat([self._reshard], 2),
         )

@@ -1,6 +1,9 @@
 """Calls to a machine, wherever its home is."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import count
+from typing import Any, TypeVar
 
 from msgspec import Raw, msgpack
 
@@ -12,6 +15,7 @@ from plait.wire import messages as m
 from plait.wire import native
 from plait.wire.address import Address
 
+T = TypeVar("T")
 _encode = msgpack.Encoder().encode
 
 
@@ -32,15 +36,37 @@ class Machine:
 
     async def command(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
         """A call that takes effect once, however often it must be sent."""
-        channel, body = self._channel or await self._connect(), encoded(call)
+        reply, _ = await self._once(call, lambda command: command, waits)
+        return _decoded(call, reply)
+
+    async def command_with(
+        self, batch: m.OutgoingBatch, call: m.Call[m.Reply]
+    ) -> tuple[m.Reply, m.Stored] | None:
+        """A transaction's verdict, in one cut with its only batch. None means that neither was stored."""
+        decided, repeated = await self._once(call, partial(m.AppendAndDecide, batch))
+        if decided is None and repeated:
+            raise OutcomeUnknown("the change was sent, and may or may not be made: its repeat was refused")
+        return (_decoded(call, decided.reply), decided.stored) if decided else None
+
+    async def abort(self, transaction: m.TransactionId) -> None:
+        """One that this machine judges, unless it has decided already."""
+        channel = self._channel or await self._connect()
+        await channel.call(m.Abort(self.name, transaction))
+
+    async def _once(
+        self, call: m.Call[Any], request: Callable[[m.CallMachine], m.Call[T]], waits: float = 0
+    ) -> tuple[T, bool]:
+        """The reply, and whether an earlier attempt may have had any effect."""
+        channel, body, again = self._channel or await self._connect(), encoded(call), False
         while True:
             sequence = next(self._sequences)
             self._open[sequence] = None
             once = m.Once(self._client, sequence, next(iter(self._open)), self._since)
             doubts: list[object] = []
             try:
-                request = m.CallMachine(self.name, body, once)
-                return _decoded(call, await channel.call(request, changes=True, waits=waits, doubts=doubts))
+                command = request(m.CallMachine(self.name, body, once))
+                reply = await channel.call(command, changes=True, waits=waits, doubts=doubts)
+                return reply, again or bool(doubts)
             except UnknownProducer as error:
                 if doubts:
                     raise OutcomeUnknown(
@@ -48,12 +74,8 @@ class Machine:
                     ) from None
             finally:
                 del self._open[sequence]
+            again = True
             await self._find()
-
-    async def abort(self, transaction: m.TransactionId) -> None:
-        """One that this machine judges, unless it has decided already."""
-        channel = self._channel or await self._connect()
-        await channel.call(m.Abort(self.name, transaction))
 
     async def _connect(self) -> Channel:
         """A channel of its own even to a single server, which may become one of a cluster."""

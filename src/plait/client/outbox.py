@@ -57,8 +57,11 @@ class Outbox:
     def flush(self) -> Completion:
         """Finishes once every send that was put so far has its outcome."""
         flushed = Completion()
-        self._flushes.append(flushed)
-        self.wake()
+        if self.inbox.slices or self._baton:  # in this order, since slices leave only for the baton's holder
+            self._flushes.append(flushed)
+            self.wake()
+        else:
+            flushed.finish()
         return flushed
 
     def raise_failures(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from plait.client.lane import MAX_UNANSWERED_BATCHES, Batch, Lane
 from plait.client.route import ANY_SERVER, Placement, Route
-from plait.client.slices import Slice
+from plait.client.slices import Slice, build_batch
 from plait.errors import (
     Conflict,
     Error,
@@ -73,6 +73,14 @@ class Producer:
         """This only raises a flag, so it need not be called by the thread that drives."""
         if route := self._routes.get(name):
             route.expect(partitions)
+
+    def only_batch(self, item: Slice) -> m.OutgoingBatch | None:
+        """For a caller that sends a transaction's one item itself. It needs no baton: nothing changes."""
+        if not ((route := self._routes.get(item.topic)) and (place := route.only_place(item))):
+            return None
+        return m.OutgoingBatch(
+            *place, memoryview(build_batch([item], 0, 0, self._runtime.now_ms())), self._tail
+        )
 
     def unsettled(self) -> list[Slice]:
         items = [item for lane in self._active for item in lane.items()]

@@ -82,6 +82,17 @@ class Route:
                 lane.queued.append(piece)
                 active[lane] = None
 
+    def only_place(self, item: Slice) -> tuple[int, int] | None:
+        """The topic's id and a partition, if the log has a single server and all of the item goes there."""
+        if not (topic := self._topic) or not self.known or self._placement:
+            return None
+        if topic.partitions[0].server != ANY_SERVER:
+            return None
+        if item.partition is not None:
+            return topic.id, item.partition
+        first, *others = set(self._usual(item.keys)) if item.keys and topic.partitions[1:] else [self._sticky]
+        return None if others else (topic.id, first)
+
     def _keyed(self, item: Slice, refuse: Callable[[list[Slice], Exception], None]) -> Slice | None:
         """The server would refuse the whole batch, with other callers' records in it."""
         pieces = item.scatter([key is None for key in item.keys] if item.keys else [True])

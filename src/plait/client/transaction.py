@@ -4,10 +4,10 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from plait.client.bulk import Bulk, columns
-from plait.client.delivery import Delivery
+from plait.client.delivery import Delivery, Group
 from plait.client.machines import Machine
 from plait.client.reading import Run
 from plait.client.session import Session
@@ -27,6 +27,7 @@ from plait.wire import messages as m
 from plait.wire.records import RECORD_OVERHEAD_BYTES
 
 MAX_TRANSACTION_BYTES = 256 << 20
+MAX_BYTES_WITH_VERDICT = 64 << 10
 # Readers wait this long for a client that dies while it commits.
 TIMEOUT_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 2 << 20
@@ -46,6 +47,10 @@ class _Run(NamedTuple):
     keys: Column
     numbers: list[int]
 
+    @property
+    def given_keys(self) -> Column | None:
+        return self.keys if self.keys.count(None) < len(self.keys) else None
+
 
 class _Lone(NamedTuple):
     piece: Slice
@@ -59,10 +64,11 @@ class Begun(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A machine decides the transaction: `decide` gives it the command, and raises unless it commits."""
+    """A machine decides the transaction by a `command`. `check` raises unless its reply is a commit."""
 
     judge: Machine
-    decide: Callable[[m.TransactionId], Awaitable[object]]
+    command: Callable[[m.TransactionId], m.Call[Any]]
+    check: Callable[[Any], object]
     beginning: Awaitable[Begun] | None = None  # if it was begun ahead
 
 
@@ -150,11 +156,12 @@ class Appends:
         session, call = self._session, self._session.servers.any.call
         writer, transaction = await self._begin(verdict)
         try:
-            positions = await self._send(writer)
             if verdict:
-                await verdict.decide(transaction)
-            elif not await call(m.End(transaction, commit=True), changes=True):
-                raise Unavailable("the transaction took too long, and was aborted", "replicas")
+                positions = await self._send_for(verdict, writer, verdict.command(transaction))
+            else:
+                positions = await self._send(writer)
+                if not await call(m.End(transaction, commit=True), changes=True):
+                    raise Unavailable("the transaction took too long, and was aborted", "replicas")
         except BaseException:
             with suppress(Error, TimeoutError):  # or else its timeout ends it
                 async with asyncio.timeout(ABORT_SECONDS):
@@ -208,14 +215,38 @@ class Appends:
         await earlier.wait()
         return begun
 
+    async def _send_for(self, verdict: Verdict, writer: Writer, command: m.Call[Any]) -> list[int]:
+        """The records, and then the verdict; or where that can be done, both in one cut."""
+        producer, piece = self._session.outbox.producer, self._as_one_slice(writer)
+        batch = piece and producer.only_batch(piece)
+        if piece and batch and (decided := await verdict.judge.command_with(batch, command)):
+            reply, stored = decided
+            producer.topic_has(piece.topic, stored.partitions)
+            verdict.check(reply)
+            piece.owner.succeed(piece, batch.partition, stored, 0)
+            return [Delivery(cast(Group, piece.owner), slot).result() for slot in piece.slots]
+        positions = await self._send(writer)
+        verdict.check(await verdict.judge.command(command))
+        return positions
+
+    def _as_one_slice(self, writer: Writer) -> Slice | None:
+        if len(self._parts) > 1 or self._size > MAX_BYTES_WITH_VERDICT:
+            return None
+        if isinstance(part := self._parts[0], _Lone):
+            part.piece.writer = writer
+            return part.piece if part.piece.expect_offset is None else None
+        group = Group(self._session.outbox.inbox.home, sent=False)
+        return Slice(
+            group, part.topic, part.partition, part.values, part.given_keys, range(len(self)), writer
+        )
+
     async def _send(self, writer: Writer) -> list[int]:
         inbox, positions = self._session.outbox.inbox, [0] * self._count
         bulks: list[tuple[_Run, Bulk]] = []
         for part in self._parts:
             if isinstance(part, _Run):
                 bulks.append((part, bulk := Bulk(part.topic, part.partition, writer)))
-                keyed = part.keys.count(None) < len(part.keys)
-                for room in bulk.feed(inbox, part.values, part.keys if keyed else None):
+                for room in bulk.feed(inbox, part.values, part.given_keys):
                     await room.wait()
             else:
                 part.piece.writer = writer

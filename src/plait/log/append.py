@@ -1,5 +1,7 @@
 """One batch on its way from a producer to its position."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from plait.errors import Error
@@ -23,6 +25,7 @@ class Append(Struct, eq=False, gc=False):
     location: int = -1
     position: int = UNORDERED
     void: Error | None = None
+    needs: Sequence["Outcome"] = ()  # it is void unless all of these are stored
 
     @property
     def settled(self) -> bool:

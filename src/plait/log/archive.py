@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from plait.errors import Corrupt, Error, NotNow, Unavailable
 from plait.log import queries as q
-from plait.log.holdings import Holdings
+from plait.log.holdings import Holdings, Scanned
 from plait.log.order import Order
 from plait.log.state import NO_SHARD, Partition, Shard, State
 from plait.ordering.changes import NewStart
@@ -32,19 +32,13 @@ class Wanted(NamedTuple):
     max_bytes: int
 
 
-class Scanned(NamedTuple):
-    found: list[tuple[Entry, memoryview]]
-    end: int  # the position up to which that is all
-    blocked: bool  # by an open transaction
-    swept: int  # as in a Stretch
-
-
 class Archive:
     def __init__(self, state: State, holdings: Holdings, order: Order, limits: Limits) -> None:
         self._state = state
         self._holdings = holdings
         self._order = order
         self._limits = limits
+        self.scan_recent = holdings.scan_recent
 
     async def scan(self, shards: Collection[int], wanted: q.Selection, start: int, end: int) -> Scanned:
         """Kept batches in position order, about a page of them.

@@ -46,9 +46,10 @@ class EmbeddedOrder:
     def submit(self, offers: Sequence[Offer | Error], done: Done) -> None:
         outcomes: list[Outcome] = []
         for offer in offers:
-            outcomes.append(
-                offer if isinstance(offer, Error) else self.intake.admit(offer, self._unwritten.append)
-            )
+            outcome = offer if isinstance(offer, Error) else self.intake.admit(offer, self._unwritten.append)
+            if isinstance(offer, Offer) and offer.dependent and isinstance(outcome, Append):
+                outcome.needs = outcomes[:]
+            outcomes.append(outcome)
         self._waiting.append((outcomes, done))
         self._scribe.wake()
 
@@ -119,7 +120,9 @@ class EmbeddedOrder:
         state, local = self._state, self._local
         live = []
         for append in appends:
-            if partition := state.partitions.get(append.key):
+            if append.needs and any(isinstance(other, Error) or other.void for other in append.needs):
+                append.void = Conflict("a batch that had to be stored with it was refused")
+            elif partition := state.partitions.get(append.key):
                 append.shard, append.leader_epoch = partition.shard, partition.epoch
                 live.append(append)
             else:

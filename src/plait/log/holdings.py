@@ -4,12 +4,13 @@ The main store has the shards that the server wrote as a replica. A shard that i
 store of its own, an annex, since its records fall between those already sealed in the main one.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 from plait.errors import Corrupt, Error, Invalid, Unavailable
 from plait.log import partition_reads, transactions
 from plait.log import queries as q
+from plait.log.recent import Recent
 from plait.log.recovery import reindex
 from plait.log.state import Partition, State
 from plait.runtime.bucket import BucketError
@@ -17,7 +18,7 @@ from plait.storage.annex import Annex, annexed_shards
 from plait.storage.batches import Batches
 from plait.storage.cold.folder import keep_key
 from plait.storage.cold.tier import Tier
-from plait.storage.index import Entry, OpenIndex, pack_row
+from plait.storage.index import PARTITION_BITS, Entry, OpenIndex, pack_row
 from plait.storage.limits import Limits
 from plait.storage.segments import Segment
 from plait.storage.store import Store, View
@@ -25,11 +26,22 @@ from plait.wire.batch import read_header
 from plait.wire.messages import Failure, Reply
 
 MAX_DAMAGE_LISTED = 100
+RECENT_SHARE = 8  # of a page's bytes
+
+Found = list[tuple[Entry, memoryview]]
+
+
+class Scanned(NamedTuple):
+    found: Found
+    end: int  # the position up to which that is all
+    blocked: bool  # by an open transaction
+    swept: int  # as in a Stretch
 
 
 class Holdings:
-    def __init__(self, state: State, main: Store, limits: Limits) -> None:
+    def __init__(self, state: State, main: Store, recent: Recent, limits: Limits) -> None:
         self._state = state
+        self._recent = recent
         self._limits = limits
         self.main = main
         self.annexes: dict[int, Store] = {}
@@ -53,6 +65,7 @@ class Holdings:
 
     def note_sweep(self, below: dict[int, int]) -> None:
         """Before it changes any file."""
+        self._recent.clear()
         known = self._state.topics_by_number
         self.swept = {n: max(self.swept.get(n, 0), below.get(n, 0)) for n in self.swept | below if n in known}
 
@@ -86,6 +99,17 @@ class Holdings:
             batches = self._limits.page_batches
             found = iter(await partition_reads.fetch(view, known, query.max_bytes, batches, hidden))
         return [next(found) if here else [] for here in present]
+
+    def scan_recent(self, wanted: q.Selection, start: int, end: int) -> Scanned | None:
+        """Of all shards, if the range is in memory."""
+        state, page_bytes = self._state, self._limits.page_bytes
+        if (recent := self._recent.since(start, state.head.tail, page_bytes // RECENT_SHARE)) is None:
+            return None
+        batches = {entry.position: batch for entry, batch in recent}
+        topics = None if wanted.topics is None else set(wanted.topics)
+        candidates = [e for e, _ in recent if topics is None or e.key >> PARTITION_BITS in topics]
+        entries, end = self._plan(candidates, wanted, state.shards, page_bytes, end)
+        return Scanned(*self._decided([(e, batches[e.position]) for e in entries], wanted, end), 0)
 
     def _is_aborted(self, entry: Entry, batch: memoryview) -> bool:
         """Ask within the view that gave the batch: an abort is forgotten once no file has its batches."""
@@ -152,34 +176,46 @@ class Holdings:
         with self.store_of(query.shards[0]).view() as view:
             place = await _first_place(view, view.place_of(query.start), query.end, topics)
             end = query.end if place == view.open else min(query.end, view.segments[place + 1].start)
-            entries, end = self._plan(
-                (await view.index(place)).ordered_entries(query.start, topics), query, end
-            )
+            candidates = (await view.index(place)).ordered_entries(query.start, topics)
+            entries, end = self._plan(candidates, wanted, set(query.shards), query.max_bytes, end)
             cut = self._state.head.cut
             batches = await view.read(place, entries) if entries else []
             if len(batches) < len(entries):  # the next scan will begin with the damage, and report it
                 end = entries[len(batches)].position
-            found, blocked = list(zip(entries, batches, strict=False)), False
+            found = list(zip(entries, batches, strict=False))
             if state.aborted:
                 found = [pair for pair in found if not self._is_aborted(*pair)]
-        for number, (entry, batch) in enumerate(found if wanted.for_reader and state.transactions else ()):
-            if transactions.is_undecided(state, read_header(batch), entry.position):
-                found, end, blocked = found[:number], entry.position, True
-                break
+        found, end, blocked = self._decided(found, wanted, end)
         rows = b"".join([pack_row(entry) for entry, _ in found])
         swept = max((below for n, below in self.swept.items() if topics is None or n in topics), default=0)
         return q.Stretch(cut, end, rows, memoryview(b"".join([batch for _, batch in found])), blocked, swept)
 
-    def _plan(self, candidates: Iterator[Entry], query: q.Scan, end: int) -> tuple[list[Entry], int]:
-        partitions, limits, shards = self._state.partitions, self._limits, set(query.shards)
-        starts, topic_of = query.wanted.starts, self._state.topic_of
-        hides_internal = query.wanted.for_reader and query.wanted.topics is None
+    def _decided(self, found: Found, wanted: q.Selection, end: int) -> tuple[Found, int, bool]:
+        """What a reader may have of it, where that ends, and whether an open transaction ends it."""
+        for number, (entry, batch) in enumerate(
+            found if wanted.for_reader and self._state.transactions else ()
+        ):
+            if transactions.is_undecided(self._state, read_header(batch), entry.position):
+                return found[:number], entry.position, True
+        return found, end, False
+
+    def _plan(
+        self,
+        candidates: Iterable[Entry],
+        wanted: q.Selection,
+        shards: Container[int],
+        max_bytes: int,
+        end: int,
+    ) -> tuple[list[Entry], int]:
+        partitions, limits = self._state.partitions, self._limits
+        starts, topic_of = wanted.starts, self._state.topic_of
+        hides_internal = wanted.for_reader and wanted.topics is None
         entries: list[Entry] = []
         size = count = 0
         for seen, entry in enumerate(candidates):
             if entry.position >= end:
                 break
-            if size >= query.max_bytes or count >= limits.page_records or seen >= limits.page_batches:
+            if size >= max_bytes or count >= limits.page_records or seen >= limits.page_batches:
                 return entries, entry.position
             partition = partitions.get(entry.key)
             end_offset = entry.offset + entry.count

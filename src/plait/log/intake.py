@@ -28,6 +28,8 @@ class Offer(Struct, gc=False):
     expect_offset: int | None
     # The producer's earlier batches may have been lost with another server, so none may be taken on trust.
     wary: bool = False
+    # On a single server: it is stored only if those before it in its request are.
+    dependent: bool = False
 
 
 class _Due(Struct, gc=False):

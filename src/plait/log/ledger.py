@@ -9,6 +9,7 @@ from plait.errors import Corrupt, Moved, NotFound, Removed, StaleProducer
 from plait.log import catalog, membership, producers, transactions
 from plait.log.append import Append
 from plait.log.catalog import ChangeResult
+from plait.log.recent import Recent
 from plait.log.state import Partition, State
 from plait.ordering.cut import Cut
 from plait.ordering.sequencer import Durable
@@ -46,6 +47,7 @@ class Ledger:
     def __init__(self, state: State) -> None:
         self.state = state
         self._written: dict[int, deque[Append]] = {}  # by shard, not yet in a cut
+        self.recent = Recent()
 
     def stage(self, append: Append, index: OpenIndex) -> None:
         if self.is_final(append.shard):
@@ -84,6 +86,8 @@ class Ledger:
             shard = state.shards[number]
             if state.me in shard.replicas:
                 self._order(number, position, end, cut.time_ms, index)
+            else:
+                self.recent.clear()
             if not shard.length:
                 shard.first_position = position
             shard.length += end - position
@@ -95,9 +99,14 @@ class Ledger:
                 topic.end_position = end
         head.cut, head.id, head.time_ms = cut.number, cut.id, cut.time_ms
 
-        results = catalog.apply_changes(state, [p.change for p in cut.proposals]) if cut.proposals else []
-        if results and cut.reconfigures:
-            self._void_final(index)
+        results: list[ChangeResult] = []
+        if cut.proposals:
+            aborts = state.aborts
+            results = catalog.apply_changes(state, [p.change for p in cut.proposals])
+            if state.aborts != aborts:
+                self.recent.clear()
+            if cut.reconfigures:
+                self._void_final(index)
         if state.servers:
             state.boxed_cuts[cut.number] = cut
         return results
@@ -121,6 +130,7 @@ class Ledger:
         for name in State.__struct_fields__:
             setattr(state, name, getattr(theirs, name))
         state.__post_init__()
+        self.recent.clear()
         self._void_final(index)
 
     def _order(self, shard: int, position: int, end: int, time_ms: int, index: OpenIndex) -> None:
@@ -129,7 +139,9 @@ class Ledger:
             append = written.popleft()
             if partition := partitions.get(append.key):
                 append.position = position
-                _record(self.state, partition, append, time_ms, index)
+                if entry := _record(self.state, partition, append, time_ms):
+                    index.add(entry)
+                    self.recent.add(entry, append)
             else:
                 append.void = NotFound("the topic has been deleted")
             if append.void:
@@ -156,7 +168,8 @@ def void(append: Append) -> None:
     append.void = Moved(f"shard {append.shard} was finalized before it had ordered the batch", "replicas")
 
 
-def _record(state: State, partition: Partition, append: Append, time_ms: int, index: OpenIndex) -> None:
+def _record(state: State, partition: Partition, append: Append, time_ms: int) -> Entry | None:
+    """Returns its row for the index, unless it is refused."""
     header, end, size = append.header, partition.end, len(append.data)
     if (append.offset, append.leader_epoch) != (end.offset, partition.epoch):
         raise Corrupt(f"position {append.position} has offset {append.offset}, but {end.offset} is next")
@@ -171,28 +184,27 @@ def _record(state: State, partition: Partition, append: Append, time_ms: int, in
             "the producer has no transaction open in this partition; it may have timed out"
         )
         end.offset, end.position = end.offset + header.count, append.position + header.count
-        return
+        return None
     if header.max_timestamp > end.peak_timestamp:
         end.peak_timestamp = header.max_timestamp
-    index.add(
-        Entry(
-            append.position,
-            append.key,
-            append.offset,
-            header.max_timestamp,
-            end.peak_timestamp,
-            time_ms,
-            end.bytes,
-            append.location,
-            size,
-            header.count,
-            append.shard,
-            append.leader_epoch,
-            header.crc,
-        )
+    entry = Entry(
+        append.position,
+        append.key,
+        append.offset,
+        header.max_timestamp,
+        end.peak_timestamp,
+        time_ms,
+        end.bytes,
+        append.location,
+        size,
+        header.count,
+        append.shard,
+        append.leader_epoch,
+        header.crc,
     )
     end.offset += header.count
     end.bytes += size
     end.position = append.position + header.count
     if header.producer != NO_PRODUCER:
         producers.remember(end, append, time_ms)
+    return entry

@@ -42,7 +42,7 @@ class Local:
         except DiskFull:
             raise Unavailable(f"there is no room for a new log in {disk}", "replicas") from None
         store = Store(disk, segments, replayed.index, reindex, IndexCache(limits.index_cache_bytes))
-        holdings = Holdings(replayed.ledger.state, store, limits)
+        holdings = Holdings(replayed.ledger.state, store, replayed.ledger.recent, limits)
         await holdings.open_annexes()
         cold = [(store.disk, segment) for store, segment in holdings.cold_segments()]
         holdings.use(await open_tier(bucket, runtime, disk, replayed.ledger.state.owner, cold, limits))

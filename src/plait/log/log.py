@@ -34,6 +34,7 @@ from plait.wire.users import UserEdit
 
 MAX_EXPANDED_REQUEST_BYTES = 64 << 20
 
+CheckTopic = Callable[[str], None]  # may refuse one by its name
 _Changed = TypeVar("_Changed", Topic, Shard, Server, Transaction, bool)
 
 
@@ -72,10 +73,11 @@ class Log:
             return await self.order.ask(server, Inspect(0))
         return await self._local.holdings.answer(Inspect(0))
 
-    def append(
-        self, batches: Sequence[OutgoingBatch], done: Done, check: Callable[[str], None] | None = None
-    ) -> None:
-        """Store batches, and call `done` with an outcome for each. `check` may refuse a topic by name."""
+    def append(self, batches: Sequence[OutgoingBatch], done: Done, check: CheckTopic | None = None) -> None:
+        """Store batches, and call `done` with an outcome for each."""
+        self.order.submit(self.offers(batches, check), done)
+
+    def offers(self, batches: Sequence[OutgoingBatch], check: CheckTopic | None) -> list[Offer | Error]:
         offers: list[Offer | Error] = []
         budget = MAX_EXPANDED_REQUEST_BYTES
         for batch in batches:
@@ -99,7 +101,7 @@ class Log:
                 offers.append(Offer(partition, header, data, batch.since, batch.expect_offset))
             except Error as refusal:
                 offers.append(refusal.with_traceback(None))
-        self.order.submit(offers, done)
+        return offers
 
     async def create_topic(
         self,

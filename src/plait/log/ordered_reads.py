@@ -63,9 +63,11 @@ class OrderedReader:
         offsets = None if starts is None else {p.key: offset or 0 for p, offset in self._started(starts)}
         first = min((topic.first_position for topic in topics or () if topic.end_position), default=0)
         start = max(cursor.position, min(first, end))
-        holding = self._holding.beyond([None] if topics is None else topics, start)
         wanted = Selection(numbers, offsets, True)
-        found, end, blocked, swept = await self._archive.scan(holding, wanted, start, end)
+        if (scanned := self._archive.scan_recent(wanted, start, end)) is None:
+            holding = self._holding.beyond([None] if topics is None else topics, start)
+            scanned = await self._archive.scan(holding, wanted, start, end)
+        found, end, blocked, swept = scanned
         # Only now, so that whatever removal made the scan leave something out is seen.
         self._check_intact(names, cursor, starts)
         if blocked and (end <= cursor.position or (patient and not found)):
@@ -76,7 +78,8 @@ class OrderedReader:
             # A holder knows of its own sweeps, but not of those that thinned what it has copied.
             declared = (sweep.below for topic in self._topics(names) for sweep in topic.sweeps.values())
             following = replace(following, end=max(cursor.end, swept, *declared))
-        return Page(spans, memoryview(b"".join(batches)), following, self.has_news(names, following))
+        more = following.position < state.head.tail and self.has_news(names, following)
+        return Page(spans, memoryview(b"".join(batches)), following, more)
 
     async def record_at(self, position: int) -> Page | None:
         state = self._state

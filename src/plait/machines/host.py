@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -17,7 +19,7 @@ from plait.log.archive import Wanted
 from plait.log.intake import Offer
 from plait.log.log import Log
 from plait.log.state import NO_SERVER, Topic
-from plait.log.watchers import LAYOUT
+from plait.log.watchers import DECISIONS, LAYOUT
 from plait.machines import entries
 from plait.machines.entries import Chunk, Command, Entry
 from plait.machines.machine import Machine
@@ -38,11 +40,20 @@ RETRY_SECONDS = 0.1
 logger = logging.getLogger("plait")
 
 
+@dataclass(slots=True)
+class Cargo:
+    """A batch that shares a cut with a command. If it is refused, the command is dropped, and gives None."""
+
+    offer: Offer
+    outcome: Outcome | None = None
+
+
 class _Queued(NamedTuple):
     body: Raw | None
     once: Once | None
     transaction: TransactionId | None
     result: asyncio.Future[Any]
+    cargo: Cargo | None = None
 
 
 class Host:
@@ -78,7 +89,11 @@ class Host:
         return self._replay.verdicts
 
     def submit(
-        self, command: object, once: Once | None = None, transaction: TransactionId | None = None
+        self,
+        command: object,
+        once: Once | None = None,
+        transaction: TransactionId | None = None,
+        cargo: Cargo | None = None,
     ) -> asyncio.Future[Any]:
         """The command's result, once it is ordered and applied. Commands are applied in the order given."""
         self.check_open()
@@ -86,7 +101,7 @@ class Host:
             raise NotNow(f"the machine has {MAX_QUEUED_COMMANDS} commands waiting", "replicas")
         result: asyncio.Future[Any] = self._loop.create_future()
         body = None if command is None else entries.checked(command, self._commands)
-        self._queue.append(_Queued(body, once, transaction, result))
+        self._queue.append(_Queued(body, once, transaction, result, cargo))
         self._work.set()
         return result
 
@@ -201,22 +216,22 @@ class Host:
     async def _commit(self) -> None:
         state, replay, layout = self._state, self._replay, self._state.layout
         batch = entries.to_batch(entry := self._next_entry())
-        stored: asyncio.Future[list[Outcome]] = self._loop.create_future()
         # The expected offset makes it follow the very state that it was made from.
-        offer = Offer(state.partitions[self._key], read_header(batch), batch, None, replay.offset)
-        self.log.order.submit(
-            [offer], lambda outcomes: None if stored.done() else stored.set_result(outcomes)
+        outcome = await self._store(
+            Offer(state.partitions[self._key], read_header(batch), batch, None, replay.offset)
         )
-        [outcome] = await stored
         sent, self._sent = self._sent, []
         if isinstance(outcome, Error):
             self._snapshot = None
             if isinstance(outcome, Conflict) or (isinstance(outcome, Moved) and state.layout != layout):
-                self._queue.extendleft(reversed(sent))
+                _resolve(list(filter(_lost_its_cargo, sent)), None)
+                self._queue.extendleft(filterfalse(_lost_its_cargo, reversed(sent)))
             else:
                 _resolve(sent, outcome)
             return
         for queued, result in zip(sent, replay.feed(entries.from_batch(batch, self._commands)), strict=True):
+            if queued.transaction:
+                self._show_if_committed(queued.transaction)
             _resolve([queued], result)
         self._changed()
         if self._snapshot and entry.chunk and entry.chunk.last:
@@ -225,15 +240,34 @@ class Host:
             with suppress(Error):  # the next snapshot's trim covers this one's
                 await self.log.order.propose(TrimTopic(self.topic.id, [start]))
 
+    async def _store(self, entry: Offer) -> Outcome:
+        cargoes = [queued.cargo for queued in self._sent if queued.cargo and queued.cargo.outcome is None]
+        entry.dependent = bool(cargoes)
+        stored: asyncio.Future[list[Outcome]] = self._loop.create_future()
+        self.log.order.submit(
+            [*(cargo.offer for cargo in cargoes), entry],
+            lambda outcomes: None if stored.done() else stored.set_result(outcomes),
+        )
+        *carried, outcome = await stored
+        for cargo, its_outcome in zip(cargoes, carried, strict=True):
+            cargo.outcome = its_outcome
+        return outcome
+
+    def _show_if_committed(self, transaction: TransactionId) -> None:
+        """Nothing can undo an ordered verdict, so readers here need not wait for its marker."""
+        if self.verdicts.get(transaction) and transactions.find(self._state, transaction):
+            self._state.decided.add(transaction)
+            self.log.watchers.wake([DECISIONS])
+
     def _next_entry(self) -> Entry[Raw]:
         state, replay, queue, sent = self._state, self._replay, self._queue, self._sent
         if self._doomed:
             self._abort_doomed()
         size = 0
         while queue and size < ENTRY_BYTES:
-            sent.append(queue.popleft())
-            size += len(sent[-1].body or b"") + 100
-        commands = [Command(body, once, self._if_judged_here(named)) for body, once, named, _ in sent]
+            sent.append(queued := queue.popleft())
+            size += len(queued.body or b"") + 100 + (len(queued.cargo.offer.data) if queued.cargo else 0)
+        commands = [Command(body, once, self._if_judged_here(named)) for body, once, named, _, _ in sent]
         marked = [transaction for transaction in replay.verdicts if not transactions.find(state, transaction)]
         end = state.partitions[self._key].end
         logged = end.bytes - self._snapshot_from_bytes - replay.snapshot_bytes
@@ -261,6 +295,10 @@ class Host:
     def _fail_queued(self, error: Error) -> None:
         queued, self._queue = list(self._queue), deque()
         _resolve(queued, error)
+
+
+def _lost_its_cargo(queued: _Queued) -> bool:
+    return queued.cargo is not None and isinstance(queued.cargo.outcome, Error)
 
 
 def _resolve(waiting: list[_Queued], result: object) -> None:

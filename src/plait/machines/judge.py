@@ -9,7 +9,6 @@ from contextlib import suppress
 from plait.errors import Error
 from plait.log import transactions
 from plait.log.timeouts import Timeouts
-from plait.log.watchers import DECISIONS
 from plait.machines.host import Host
 from plait.wire.messages import TransactionId
 
@@ -31,12 +30,7 @@ class Judge:
         """End a transaction that has its verdict, and return whether it is committed."""
         if not transactions.find(self._log.state, transaction):
             return transactions.outcome(self._log.state, transaction)
-        if commit := self._host.verdicts[transaction]:
-            # The verdict is ordered, and nothing can undo it. So readers here need not wait for the marker.
-            self._log.state.decided.add(transaction)
-            self._log.watchers.wake([DECISIONS])
-            await asyncio.sleep(0)  # they go first, since the marker's sync may hold the event loop
-        return await self._log.end(transaction, commit=commit)
+        return await self._log.end(transaction, commit=self._host.verdicts[transaction])
 
     async def run(self) -> None:
         host, state = self._host, self._log.state

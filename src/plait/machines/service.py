@@ -4,9 +4,10 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from plait.errors import Invalid
 from plait.log.log import Log
 from plait.log.state import Topic
-from plait.machines.host import Host
+from plait.machines.host import Cargo, Host
 from plait.machines.judge import Judge
 from plait.machines.machine import Machine
 from plait.runtime.seams import Runtime
@@ -32,6 +33,10 @@ class Service(ABC):
     @abstractmethod
     async def answer(self, call: Any, once: Once | None) -> object:
         """The machine is loaded when this is called."""
+
+    async def decide(self, call: Any, once: Once | None, cargo: Cargo) -> object:
+        """`answer`, for a transaction's verdict that comes with its batch."""
+        raise Invalid("this call cannot come with a batch")
 
     @abstractmethod
     async def keep_time(self) -> None:

@@ -106,6 +106,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, shared: Connections) -> None:
         self._shared = shared
+        self.meter = shared.meter
         self.number = next(shared.numbers)  # higher for a newer one
         self._loop = asyncio.get_running_loop()
         self._splitter = FrameSplitter()
@@ -159,7 +160,7 @@ class Connection(asyncio.Protocol):
         if not self._closed and not self._transport.is_closing():
             self._last_reply_bytes = sum(map(len, pieces))
             self._bytes += self._last_reply_bytes
-            self._shared.meter.counts.sent_bytes += self._last_reply_bytes
+            self.meter.counts.sent_bytes += self._last_reply_bytes
             self._transport.writelines(pieces)
 
     def append(
@@ -168,12 +169,10 @@ class Connection(asyncio.Protocol):
         """Append the batches of a request. A connection's appends overlap, and are answered in order."""
         cost = len(frame) + CALL_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES * len(batches)
 
-        slot, permit = _Slot(reply, cost, self._shared.meter.now()), self.permit()
+        slot, check = _Slot(reply, cost, self.meter.now()), self.permit().topic_check
         self._appends.append(slot)
         self._shared.inbound_bytes += cost
-        self._shared.log.append(
-            batches, partial(self._answer, slot), None if permit.unlimited else permit.check_append
-        )
+        self._shared.log.append(batches, partial(self._answer, slot), check)
 
     def call(self, frame: memoryview, run: Callable[[], Awaitable[None]], *, exclusive: bool) -> None:
         """Serve any other request. An `exclusive` one waits for earlier appends, and holds back the rest."""
@@ -237,7 +236,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._bytes += len(data)
-        self._shared.meter.counts.received_bytes += len(data)
+        self.meter.counts.received_bytes += len(data)
         if self.is_stranger and self._bytes > MAX_STRANGER_BYTES:
             self.abort(f"it has used more than {MAX_STRANGER_BYTES} bytes without logging in")
             return
@@ -309,7 +308,7 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, slot: _Slot, outcomes: list[Outcome]) -> None:
         slot.outcomes = outcomes
-        self._shared.meter.appended(slot.began, outcomes)
+        self.meter.appended(slot.began, outcomes)
         appends = self._appends
         while appends and (first := appends[0].outcomes) is not None:
             slot = appends.popleft()

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Raw, UnsetType
 
 from plait.errors import Corrupt, Error, Invalid, NotNow
 from plait.log import transactions
-from plait.log.append import Outcome
+from plait.log.append import Append, Outcome
 from plait.log.log import Log
 from plait.log.ordered_reads import REPLACED, OrderedReader
 from plait.log.state import NO_SERVER, Partition, Topic
 from plait.log.watchers import LAYOUT
+from plait.machines.entries import encode
+from plait.machines.host import Cargo
 from plait.machines.hosts import Hosts
+from plait.machines.service import Service
 from plait.server.access import native as access
 from plait.server.access.gate import Gate
 from plait.server.access.permit import Permit
@@ -71,16 +74,13 @@ class NativeFront:
             reply(refusal)
 
     def _appended(self, outcomes: list[Outcome]) -> m.Appended:
-        results: list[m.Stored | m.Failure] = [
-            m.Failure.of(outcome)
-            if isinstance(outcome, Error)
-            else m.Stored(outcome.position, outcome.offset, outcome.shard, self._width(outcome.key))
-            for outcome in outcomes
-        ]
+        results = [m.Failure.of(one) if isinstance(one, Error) else self._stored(one) for one in outcomes]
         return m.Appended(results, self._state.head.tail, self._state.layout)
 
-    def _width(self, key: int) -> int:
-        return len(self._state.topic_of(key).partitions) if key in self._state.partitions else 0
+    def _stored(self, append: Append) -> m.Stored:
+        state = self._state
+        partitions = len(state.topic_of(append.key).partitions) if append.key in state.partitions else 0
+        return m.Stored(append.position, append.offset, append.shard, partitions)
 
     async def _serve(
         self, connection: Connection, request: m.Call[Any], reply: Callable[[object], None]
@@ -106,6 +106,10 @@ class NativeFront:
                     answer = await self._call_machine(connection, request)
                     async with connection.room_to_reply(PAGE_ROOM_BYTES):
                         reply(answer)  # it takes memory only as it is encoded
+                case m.AppendAndDecide():
+                    decided = await self._append_and_decide(connection, request)
+                    async with connection.room_to_reply(PAGE_ROOM_BYTES):
+                        reply(decided)
                 case b.HoldForBackup() | b.ReleaseBackup():
                     reply(await self._backups.change(request))
                 case b.GetStateForBackup() | b.ScanForBackup() | b.GetAvailableForBackup():
@@ -120,11 +124,32 @@ class NativeFront:
         except Error as refusal:
             reply(refusal)
 
-    async def _call_machine(self, connection: Connection, request: m.CallMachine) -> object:
+    async def _open_call(self, request: m.CallMachine) -> tuple[Service, m.Call[Any]]:
         service = await self._hosts.service(request.name)
         call = native.decode_call(request.call, service.CALLS)
         if request.once and request.once.since > self._state.head.tail:
             await self._check_reached(request.once.since)
+        return service, call
+
+    async def _append_and_decide(
+        self, connection: Connection, request: m.AppendAndDecide
+    ) -> m.Decided | None:
+        began, command = connection.meter.now(), request.command
+        if self._state.servers:  # there a cut may have one shard's batch and lack another's
+            return None
+        service, call = await self._open_call(command)
+        access.check_machine_call(permit := connection.permit(), self._state, command.name, call)
+        [offer] = self._log.offers([request.batch], permit.topic_check)
+        if isinstance(offer, Error):
+            return None
+        results = await service.decide(call, command.once, cargo := Cargo(offer))
+        if not isinstance(cargo.outcome, Append):
+            return None
+        connection.meter.appended(began, [cargo.outcome])
+        return m.Decided(Raw(encode(results)), self._stored(cargo.outcome))
+
+    async def _call_machine(self, connection: Connection, request: m.CallMachine) -> object:
+        service, call = await self._open_call(request)
         waits_for_data = isinstance(call, o.Watch | o.Listen)
         if (permit := connection.permit()).unlimited and not waits_for_data:
             return await service.answer(call, request.once)

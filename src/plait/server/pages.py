@@ -102,4 +102,6 @@ class Pages:
             await self._log.watchers.wait(
                 request.topics or (EVERYTHING,), min(seconds, CUT_OFF_CHECK_SECONDS)
             )
+            if self._state.transactions:
+                await asyncio.sleep(0)  # a verdict in the same cut is applied meanwhile
         return True

@@ -45,9 +45,9 @@ FAILURES = (Exception, PanicException)
 SCALARS = frozenset([NoneType, bool, int, float, str, bytes])
 
 
-def framed(*columns: pl.Series) -> Frame:
-    """Given a list, Polars would make up a name for a column whose own is empty."""
-    return Frame({column.name: column for column in columns})
+def framed(first: pl.Series, *others: pl.Series) -> Frame:
+    """Polars' constructor is slower, and would make up a name for a column whose own is empty."""
+    return first.to_frame().hstack(list(others), in_place=True)
 
 
 def without(frame: Frame, *names: str) -> Frame:

@@ -53,7 +53,7 @@ class Source:
             frames.append(frame)
             marks.append(mark)
         frames = [frame for frame in frames if len(frame)]
-        return in_order(frames) if frames else None, marks
+        return in_order(frames) if len(frames) > 1 else next(iter(frames), None), marks
 
     def _read(self, pieces: Iterable[Records], out: Outputs) -> Frame:
         parts = [self._columns(values, positions, out) for values, positions in pieces]

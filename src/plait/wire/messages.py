@@ -328,6 +328,21 @@ class CallMachine(Request[Raw]):
     once: Once | None
 
 
+class Decided(Struct, array_like=True):
+    reply: Raw
+    stored: Stored
+
+
+class AppendAndDecide(Request[Decided | None]):
+    """A transaction's only batch and the command that decides it, in one cut, which takes a single server.
+
+    None means that this request did neither.
+    """
+
+    batch: OutgoingBatch
+    command: CallMachine
+
+
 class Topics(Struct, array_like=True):
     topics: list[TopicInfo]
     tail: int

@@ -50,6 +50,7 @@ class Draft:
         self.expected: list[o.Condition] = []  # which the function has given, and not read
         self.writes: list[o.Put | o.Enqueue | o.Check] = []
         self.calls: list[Any] = []  # the coroutines that an async function has made
+        self.may_miss_awaits = True
         self._read_bytes = 0
         self.stale = self.ended = False
         self._written: dict[tuple[str, o.TableKind], dict[bytes, bytes | None]] = {}
@@ -97,7 +98,7 @@ class Draft:
             self.calls.append(method(*args, **kwargs))
             return self.calls[-1]
 
-        for name in _calls_of(cast(Any, type(handle))):
+        for name in _calls_of(cast(Any, type(handle))) if self.may_miss_awaits else ():
             setattr(handle, name, partial(noted, getattr(handle, name)))
         return handle
 
@@ -218,6 +219,7 @@ class Atomic(Appending):
 
     def __init__(self, atomic: AsyncAtomic, run: Run) -> None:
         super().__init__(atomic._appends)
+        atomic._draft.may_miss_awaits = False
         self._atomic = atomic
         self._run = run
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,7 +15,6 @@ from plait.client.session import Session
 from plait.client.transaction import Appends, Verdict
 from plait.errors import Error
 from plait.wire import objects as o
-from plait.wire.messages import TransactionId
 
 CLOSE_SECONDS = 2.0
 WAIT_SECONDS = 2.0  # that a server may hold a call which waits
@@ -108,16 +108,9 @@ class Space:
 
     async def _commit_with(self, op: o.Commit, appends: Appends) -> bool:
         ops: list[Any] = [encoded(op)]
-
-        async def decide(transaction: TransactionId) -> None:
-            reply = await self.machine.command(o.Submit(ops, None, transaction))
-            if reply.failures:
-                raise reply.failures[0].error()
-            if not reply.results[0]:
-                raise _Failed
-
+        submit = partial(o.Submit, ops, None)
         with suppress(_Failed):
-            await appends.commit(Verdict(self.machine, decide, self.ahead.take(appends.timeout)))
+            await appends.commit(Verdict(self.machine, submit, _check, self.ahead.take(appends.timeout)))
             return True
         return False
 
@@ -134,3 +127,10 @@ class Space:
             with suppress(Error, TimeoutError):
                 async with asyncio.timeout(CLOSE_SECONDS):
                     await closing
+
+
+def _check(reply: o.Results) -> None:
+    if reply.failures:
+        raise reply.failures[0].error()
+    if not reply.results[0]:
+        raise _Failed

@@ -10,6 +10,7 @@ from plait.errors import Error, Invalid, LockLost, NotFound, Trimmed
 from plait.log.log import Log
 from plait.log.state import Topic
 from plait.log.watchers import Watchers
+from plait.machines.host import Cargo
 from plait.machines.objects.followers import UNHEARD_OF, Awaited, Progress, matches
 from plait.machines.objects.machine import GRANT_BYTES, Command, Expire, Objects
 from plait.machines.objects.table import Change
@@ -46,19 +47,7 @@ class ObjectService(Service):
     async def answer(self, call: o.ObjectCall[Any], once: Once | None) -> object:
         space, host = self._space, self.host
         if isinstance(call, o.Submit):
-            await self._expire_keys()
-            if call.transaction is None:
-                results = await host.submit(call, once)
-                for op in call.ops if self._promised else ():
-                    if isinstance(op, o.Enqueue) and (promised := self._promised.get(op.name)):
-                        promised.pop(0)
-                        self._watchers.wake([op.name])
-                return results
-            await host.log.order.reach(call.transaction.cut)
-            results = await host.submit(call, once, call.transaction)
-            with suppress(Error):  # the verdict stands, and the judge goes on until it is in a cut
-                await self.judge.settle(call.transaction)
-            return results
+            return await self._submit(call, once)
         await host.fresh()
         if space.leases.all and space.leases.predate(host.log.state.restored_ms):
             await host.submit(Expire([]))  # any command ends them
@@ -90,6 +79,28 @@ class ObjectService(Service):
                 names = [call.name] if call.name else heapq.nsmallest(OBJECTS_PER_PAGE, later)
                 return [space.describe(space.objects[name]) for name in names]
         raise Invalid(f"this server does not serve {type(call).__name__}")
+
+    async def decide(self, call: o.ObjectCall[Any], once: Once | None, cargo: Cargo) -> object:
+        if isinstance(call, o.Submit) and call.transaction:
+            return await self._submit(call, once, cargo)
+        return await super().decide(call, once, cargo)
+
+    async def _submit(
+        self, call: o.Submit, once: Once | None, cargo: Cargo | None = None
+    ) -> o.Results | None:
+        await self._expire_keys()
+        if call.transaction:
+            await self.host.log.order.reach(call.transaction.cut)
+        results: o.Results | None = await self.host.submit(call, once, call.transaction, cargo)
+        if call.transaction is None:
+            for op in call.ops if self._promised else ():
+                if isinstance(op, o.Enqueue) and (promised := self._promised.get(op.name)):
+                    promised.pop(0)
+                    self._watchers.wake([op.name])
+        elif results:
+            with suppress(Error):  # the verdict stands, and the judge goes on until it is in a cut
+                await self.judge.settle(call.transaction)
+        return results
 
     def claimed(self, lease: int, numbers: Iterable[int] | None = None) -> set[str]:
         """The objects that a lease holds or waits for: by these claims, or else by any."""

@@ -115,6 +115,8 @@ def _of_request(permit: Permit, state: State, request: m.Call[Any]) -> Iterator[
                     yield Need("read", "object", f"{_namespace(request.name)}/*")
             else:  # the call makes it, for good
                 yield from _within(permit, "read", request.name)
+        case m.AppendAndDecide():
+            yield from _of_request(permit, state, request.command)
         case m.Begin():
             if not permit.writes_somewhere():
                 yield Need("write", "topic", "*")

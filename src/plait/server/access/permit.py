@@ -41,6 +41,7 @@ class Permit:
     def __init__(self, user: User) -> None:
         self.user = user
         self.unlimited = ADMIN in user.grants
+        self.topic_check = None if self.unlimited else self.check_append
         self._remembered = lru_cache(REMEMBERED_DECISIONS)(self._may)
 
     def may(self, need: Need) -> bool:
