@@ -57,10 +57,10 @@ class Local:
         results = self.ledger.apply(cut, index)
         if cut.proposals:
             self.stills.after_cut()
-        if self.watchers:
-            if cut.proposals and cut.reconfigures:  # a topic may be gone, or a partition moved
-                self.watchers.wake_all()
-            elif self.ledger.state.last_decision_cut == cut.number:
+        if cut.proposals and cut.reconfigures:  # a topic may be gone, or a partition moved
+            self.watchers.wake_all()
+        elif self.watchers.has_readers:
+            if self.ledger.state.last_decision_cut == cut.number:
                 self.watchers.wake([DECISIONS])
             if cut.advances:
                 topics = self.ledger.state.topics_by_number

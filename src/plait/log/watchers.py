@@ -14,8 +14,9 @@ class Watchers:
     def __init__(self) -> None:
         self._waiting: dict[Subject, dict[asyncio.Future[None], None]] = {}  # dicts keep the order of arrival
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    @property
+    def has_readers(self) -> bool:
+        return len(self._waiting) > (LAYOUT in self._waiting)
 
     async def wait(self, subjects: Collection[Subject], seconds: float) -> None:
         """Return when one of the subjects is woken, or the time is up."""

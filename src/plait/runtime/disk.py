@@ -23,6 +23,8 @@ DISK_THREADS = 6
 SPARE_DESCRIPTORS = 16
 # Handing a job to a thread and back costs about as much as a sync on a fast disk.
 FAST_JOB_SECONDS = 0.0005
+# A job that takes between these counts as the first, so that a fast disk's odd slow one changes nothing.
+HICCUP_SECONDS, STALL_SECONDS = 0.0015, 0.02
 
 
 def _sync(descriptor: int, *, names: bool = False) -> None:
@@ -176,7 +178,9 @@ class LocalDisk:
     def _timed(self, job: Callable[[], T]) -> T:
         start = time.perf_counter()
         result = job()
-        self._brief_job_seconds += (time.perf_counter() - start - self._brief_job_seconds) / 16
+        seconds = time.perf_counter() - start
+        counted = seconds if seconds > STALL_SECONDS else min(seconds, HICCUP_SECONDS)
+        self._brief_job_seconds += (counted - self._brief_job_seconds) / 16
         return result
 
     def close(self) -> None:

@@ -308,8 +308,7 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, slot: _Slot, outcomes: list[Outcome]) -> None:
         slot.outcomes = outcomes
-        self.meter.appended(slot.began, outcomes)
-        appends = self._appends
+        appends, began = self._appends, slot.began
         while appends and (first := appends[0].outcomes) is not None:
             slot = appends.popleft()
             self._shared.inbound_bytes -= slot.cost
@@ -317,6 +316,7 @@ class Connection(asyncio.Protocol):
                 slot.reply(first)
             except Exception:  # this runs inside the commit, which one client must not be able to stop
                 self._fail()
+        self.meter.appended(began, outcomes)
         if not appends and self._appends_done and not self._appends_done.done():
             self._appends_done.set_result(None)
         if not self._reading:

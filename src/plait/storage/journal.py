@@ -24,9 +24,10 @@ MARK_NAME = "synced"
 RESERVED_SHARE = 16
 MAX_FILE_BYTES = 1 << 31  # an index row has 32 bits for a location
 # The first sync of newly allocated space must also write the file's metadata, which can take as long again.
-# So small commits write zeros ahead of themselves, and most then only overwrite.
-SMALL_COMMIT_BYTES = 16 << 10
-ZEROED_AHEAD_BYTES = 128 << 10
+# So small commits write zeros ahead of themselves, and most then only overwrite. Where the disk's
+# bandwidth is the limit, commits grow until they are no longer small.
+SMALL_COMMIT_BYTES = 128 << 10
+ZEROED_AHEAD_BYTES, ZEROED_AHEAD_COMMITS = 128 << 10, 16  # whichever is more
 _MARK = struct.Struct("<QQ")
 
 
@@ -151,7 +152,7 @@ class Journal:
         self._make_room(size, records=bool(body))
         with running_out_of_space():  # copy-on-write file systems can, even in allocated space
             if size <= SMALL_COMMIT_BYTES:  # first, so that a failure leaves no block behind
-                self._zero_beyond(self.end + BLOCK_HEADER_BYTES + size)
+                self._zero_beyond(self.end + BLOCK_HEADER_BYTES + size, size)
             end = self._blocks.write(self.end, body, trailer)
         self._blocks.file.sync()
         self.end = end
@@ -179,9 +180,9 @@ class Journal:
             self._blocks.file.allocate(target)
         self._allocated = target
 
-    def _zero_beyond(self, at: int) -> None:
+    def _zero_beyond(self, at: int, size: int) -> None:
         if at > self._zeroed:
-            self._zeroed = min(at + ZEROED_AHEAD_BYTES, self._allocated)
+            self._zeroed = min(at + max(ZEROED_AHEAD_BYTES, ZEROED_AHEAD_COMMITS * size), self._allocated)
             self._blocks.file.write(at, [bytes(self._zeroed - at)])
 
     def spare_bytes(self) -> int:
