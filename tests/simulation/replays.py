@@ -12,7 +12,7 @@ from plait.machines.sessions import Sessions
 from tests.simulation.world import World
 
 # A machine's notes for its service, and a heap in which some entries are out of date.
-NOT_STATE = {"touched", "changed", "granted", "_deadlines"}
+NOT_STATE = {"touched", "changed", "granted", "news", "_deadlines"}
 _receipts = Sessions.receipts  # as it is before any bug is planted
 
 

@@ -25,6 +25,11 @@ def server_of(run: str) -> str:
     return run[:_SERVER_DIGITS]
 
 
+def is_run(name: str) -> bool:
+    """Whether `run_after` can follow it."""
+    return set(name[_SERVER_DIGITS:]) <= set("0123456789abcdef")
+
+
 def run_after(earlier: str, now_ms: int, nonce: int) -> str:
     """A name that sorts after `earlier`, which is a run's or just its server's, whatever the clock says."""
     start = int(earlier[_SERVER_DIGITS:][:_START_DIGITS] or "0", 16)

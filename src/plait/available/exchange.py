@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from plait.available import messages as m
-from plait.available.causality import Context, Delta, Dot
+from plait.available.causality import Context, Delta, Dot, is_run
 from plait.available.replica import SLICE_KEYS, Work, size_of
 from plait.available.store import Store
 from plait.errors import Corrupt, Invalid, NotNow, Unavailable
@@ -26,6 +26,7 @@ PULL_PAUSE_SECONDS = 0.02  # so that one delta carries many of a busy server's w
 RETRY_SECONDS = 0.25
 GREETING_SECONDS = 1.0
 TRANSFER_SECONDS = 20.0  # how long a transfer is kept after its last page
+MAX_DOTS = 1 << 62  # of one run
 
 Ask = Callable[[Call[Any]], Awaitable[Any]]
 
@@ -50,6 +51,8 @@ def end_of(page: m.Page) -> int:
 
 def check(delta: Delta) -> Work:
     """A dot that came to name two writes would break the replica at every start, and spread to the others."""
+    if not all(is_run(run) and count < MAX_DOTS for run, count in delta.seen.time.counts.items()):
+        raise Corrupt("another server sent writes to available objects that no server can have made")
     dots: set[Dot] = set()
     for done, version in enumerate(delta.versions, 1):
         dots.add(dot := version.dot)
@@ -167,7 +170,7 @@ class Exchange:
         while True:
             pause = RETRY_SECONDS
             if self._order.reachable(peer):
-                with suppress(Unavailable):
+                with suppress(Unavailable, Corrupt):
                     await self._pull(peer)
                     pause = PULL_PAUSE_SECONDS
             else:

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from msgspec import DecodeError
+
 from plait.cluster.follower import Follower
 from plait.cluster.messages import DialBack, GetSnapshot
 from plait.cluster.settings import DEFAULT_REPLICAS, ClusterSettings
@@ -11,6 +13,7 @@ from plait.errors import Conflict, Corrupt, Invalid, NotNow, Unavailable
 from plait.log import membership
 from plait.log.local import Local
 from plait.log.scribe import DISK_FULL
+from plait.log.state import State
 from plait.ordering.box import FORMAT_VERSION, Box, BoxHead
 from plait.ordering.changes import Join, TakeOver
 from plait.ordering.cut import Proposal
@@ -65,10 +68,12 @@ async def fetch_snapshot(
     """The cut and state of any server that has reached a cut."""
     addresses = list(dict.fromkeys(addresses))
     for address in runtime.random.sample(addresses, len(addresses)):
-        with suppress(Unavailable):
+        with suppress(Unavailable, Corrupt, DecodeError, UnicodeError):
             cut, checkpoint = await ask_once(runtime, address, GetSnapshot(), cluster_id, 5 * DIAL_SECONDS)
             if cut >= at_least:
-                return cut, compression.expand(compression.ZSTD, memoryview(checkpoint), MAX_SNAPSHOT_BYTES)
+                checkpoint = compression.expand(compression.ZSTD, memoryview(checkpoint), MAX_SNAPSHOT_BYTES)
+                if State.restore(checkpoint).head.cut == cut:
+                    return cut, checkpoint
     raise NotNow(
         f"none of the cluster's servers ({', '.join(addresses)}) can bring this one up to date", "replicas"
     )

@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from plait.log.state import Stint
 from plait.ordering.changes import NewStart, Progress
-from plait.storage.index import Entry
+from plait.storage.index import Entry, size_of_batches
+from plait.wire.batch import are_whole
 from plait.wire.messages import Call, Failure, Natural, Reply
 
 
@@ -63,6 +64,10 @@ class Query(Call[Reply]):
 
     cut: int
 
+    def fits(self, reply: Reply) -> bool:
+        """Whether another server's reply can be the answer."""
+        return True
+
 
 class Selection(Struct, array_like=True, frozen=True):
     """Which batches a scan is for."""
@@ -92,6 +97,9 @@ class Scan(Query[Stretch]):
     end: int
     max_bytes: int
 
+    def fits(self, reply: Stretch) -> bool:
+        return size_of_batches(reply.rows) == len(reply.data)
+
 
 class Fetch(Query[list[memoryview | Failure]]):
     """For each stay, batches from its start up to a size. The very first batch comes whatever its size.
@@ -102,6 +110,10 @@ class Fetch(Query[list[memoryview | Failure]]):
     wanted: Annotated[list[tuple[Stay, int]], Meta(min_length=1)]
     max_bytes: int
     committed: bool
+
+    def fits(self, reply: list[memoryview | Failure]) -> bool:
+        """A machine would apply a damaged batch, and keep the result."""
+        return len(reply) == len(self.wanted) and all(isinstance(r, Failure) or are_whole(r) for r in reply)
 
 
 class FindTime(Query[Timed | None]):
@@ -129,6 +141,9 @@ class Ends(Query[list[tuple[int, int]]]):
     """The end offset of each partition, and the bytes of all its batches ever."""
 
     keys: list[int]
+
+    def fits(self, reply: list[tuple[int, int]]) -> bool:
+        return len(reply) == len(self.keys)
 
 
 class Inspection(Struct, array_like=True):

@@ -1,7 +1,7 @@
 """What clients are told of topics, shards and servers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Literal, TypeVar
@@ -98,8 +98,8 @@ class Reports:
             open_shards=len(state.open_shards),
             topics=len(state.visible_topics()),
             partitions=sum(len(topic.partitions) for topic in state.visible_topics()),
-            stored_bytes=sum(disk.stored_bytes for disk in disks.values()),
-            free_bytes=sum(disk.free_bytes for disk in disks.values()),
+            stored_bytes=_total(disk.stored_bytes for disk in disks.values()),
+            free_bytes=_total(disk.free_bytes for disk in disks.values()),
             holds=[
                 m.HoldInfo(
                     topic.name,
@@ -164,3 +164,8 @@ async def briefly(work: Callable[[], Awaitable[T]]) -> T | Unavailable:
         return error
     except TimeoutError:
         return Unavailable("etcd does not answer", "consensus")
+
+
+def _total(sizes: Iterable[int]) -> int:
+    """No more than a reply can hold. A network disk may claim to have exbibytes free."""
+    return min(max(sum(sizes), 0), (1 << 63) - 1)

@@ -81,6 +81,11 @@ def unpack_rows(rows: Buffer) -> Iterator[Entry]:
     return starmap(Entry, ROW.iter_unpack(rows))
 
 
+def size_of_batches(rows: bytes) -> int | None:
+    """None unless the rows are whole."""
+    return None if len(rows) % ROW.size else sum(memoryview(rows).cast("I")[_SIZE_COLUMN :: ROW.size // 4])
+
+
 class Share(Struct, gc=False):
     """What one partition has in one segment."""
 

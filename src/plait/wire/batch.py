@@ -1,6 +1,7 @@
 """The header of Kafka's record batch v2, the one record format on the wire and on disk."""
 
 import struct
+from contextlib import suppress
 
 import msgspec
 from google_crc32c import value as crc32c
@@ -69,6 +70,18 @@ def batch_at(data: memoryview, at: int) -> tuple[BatchHeader, memoryview]:
         if HEADER_BYTES <= (size := header.size) <= len(data) - at:
             return header, data[at : at + size]
     raise Corrupt(f"there is no whole batch at byte {at} of {len(data)}")
+
+
+def are_whole(data: memoryview) -> bool:
+    """Whether these are batches end to end, and each matches its CRC."""
+    at = 0
+    with suppress(Corrupt):
+        while at < len(data):
+            header, batch = batch_at(data, at)
+            if header.crc != crc32c(batch[_PREFIX.size :]):
+                break
+            at += len(batch)
+    return at == len(data)
 
 
 def is_dense(batch: memoryview) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 from plait.errors import Corrupt, Error, Invalid
 from plait.wire.frames import LENGTH
 from plait.wire.messages import Call, Failure, Reply, Request
+from plait.wire.replies import fits
 
 VERSION = 0
 
@@ -92,9 +93,12 @@ def decode_answer(
                     f"the server does not know the call {name}; if its release is older, upgrade it"
                 )
             return failure.error()
-        return cast(Reply, _reply_decoder(type(request)).decode(body))
+        reply = _reply_decoder(type(request)).decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Corrupt(f"a reply is malformed: {error}") from None
+    if not fits(request, reply):
+        raise Corrupt(f"a reply does not fit its {type(request).__name__}")
+    return cast(Reply, reply)
 
 
 @cache

@@ -10,6 +10,7 @@ from plait.client.available.courier import Courier
 from plait.client.objects.faces import Face
 from plait.client.objects.values import as_name
 from plait.client.session import Session
+from plait.errors import Corrupt
 
 FIRST_BLOCK_IDS = 64
 BLOCK_LIFE_MS = 1000  # what is left of an older block is dropped, so that ids stay close to the time
@@ -40,7 +41,9 @@ class _Supply:
             self._size = min(max(wanted, FIRST_BLOCK_IDS), m.MAX_IDS_PER_BLOCK)
             result, _ = await self._courier.call(m.TakeIds(self._size))
             ids = chain(*starmap(range, result.ids))
-            id, self._block = next(ids), (ids, self._now_ms())
+            if (id := next(ids, None)) is None:
+                raise Corrupt("the server's block of ids is empty")
+            self._block = (ids, self._now_ms())
             return id
 
 
