@@ -38,6 +38,7 @@ from plait.client.values import Data, HeadersLike
 from plait.runtime.system import SystemRuntime
 from plait.transport.channel import Closed
 from plait.wire.address import Address
+from plait.wire.messages import Page, Read
 
 if TYPE_CHECKING:
     import polars as pl
@@ -327,8 +328,13 @@ class Log(Namespace):
         return (
             GroupReader(reading, self._run)
             if isinstance(reading, GroupReading)
-            else Reader(reading, self._run)
+            else Reader(reading, self._run, self._listen)
         )
+
+    def _listen(self, request: Read, seconds: float) -> Page | None:
+        engine = self._live()
+        engine.check_thread()
+        return engine.listening.page(request, seconds)
 
     def _run(self, work: Work[T]) -> T:
         return self._live().run(work)

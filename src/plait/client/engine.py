@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from plait.client import inbox, shortcut
 from plait.client.aio import AsyncLog
 from plait.client.completion import Completion
+from plait.client.listening import Listening
 from plait.client.shortcut import Shortcut
 from plait.runtime.side_loop import SideLoop
 from plait.runtime.system import keep_freed_memory
@@ -134,6 +135,7 @@ class Engine:
         session = self.session = self._log._live()
         self.inbox = session.outbox.inbox
         self.shortcut = Shortcut(session.servers, session.outbox)
+        self.listening = Listening(session.servers)
         self._started.finish()
         await self._stop.wait()
         try:
@@ -141,6 +143,7 @@ class Engine:
         except Exception as failure:
             self._failures.append(failure)
         self.shortcut.close()
+        self.listening.close()
         if calls := self._loop.other_tasks():
             await asyncio.wait(calls)  # each ends now, and tells its caller what became of it
 

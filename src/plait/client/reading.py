@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -24,12 +25,15 @@ if TYPE_CHECKING:
 
 LONG_POLL_MS = 20_000
 UNDECIDED_WAIT_MS = 200  # at a time, for a read that an open transaction holds up
+# After a small page that came this soon, a blocking subscriber waits as long for the next on its own thread.
+LIVELY_MS, LIVELY_BYTES = 20, 64 << 10
 
 logger = logging.getLogger("plait")
 
 T = TypeVar("T")
 Start = int | datetime | None
 Run = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]  # does work on the client's loop, and waits
+Listen = Callable[[m.Read, float], m.Page | None]  # asks on this thread, for at most so many seconds
 _NO_DATA = memoryview(b"")
 
 
@@ -122,6 +126,12 @@ class Reading(Generic[T]):
             logger.warning("a subscription is still waiting: %s", outcome)
         return None
 
+    def brief_wait(self, place: Place[T]) -> m.Read | None:
+        """A request for the page after a place, unless the loop has made one."""
+        if place.rest is None or place.rest.more or place.rest.next in self._asked:
+            return None
+        return m.Read(self._seek.topics, place.rest.next, LIVELY_MS)
+
     def move_on(self, place: Place[T], page: m.Page | None) -> None:
         """From a place whose items are used up, unless someone else already has. On the reader's thread."""
         with self._moving:
@@ -199,9 +209,11 @@ class AsyncReader(AsyncIterator[T]):
 class Reader(Iterator[T]):
     """After an error or Ctrl-C it can be iterated again, and goes on where it was."""
 
-    def __init__(self, reading: Reading[T], run: Run) -> None:
+    def __init__(self, reading: Reading[T], run: Run, listen: Listen | None = None) -> None:
         self._reading = reading
         self._run = run
+        self._listen = listen
+        self._lively = False
         if not reading.follows:  # a read ends at the tail as of the call
             self._move_on(reading.place)
 
@@ -255,10 +267,18 @@ class Reader(Iterator[T]):
                 return await reading.fetch(place)
 
         if place.needs_page and reading.place is place:
+            began, seconds = time.monotonic(), math.inf if timeout is None else timeout
+            brief = self._lively and 1000 * seconds >= 2 * LIVELY_MS and reading.brief_wait(place)
+            self._lively = False
             try:
-                page = self._run(fetch)
+                if not (brief and self._listen):
+                    page = self._run(fetch)
+                elif (page := self._listen(brief, seconds)) is None:
+                    return
             except Closed:
                 if not reading.follows:
                     raise
                 page = None
+            if page and 0 < len(page.data) <= LIVELY_BYTES:
+                self._lively = 1000 * (time.monotonic() - began) < LIVELY_MS
         reading.move_on(place, page)
