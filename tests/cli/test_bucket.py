@@ -7,7 +7,6 @@ import re
 import pytest
 
 import plait
-from plait.cli.config import Config
 from tests.buckets import moto, s3  # noqa: F401
 from tests.servers import Server, plait_with_limits, wait_until
 
@@ -37,16 +36,10 @@ def test_a_server_with_a_bucket(shell, tmp_path, s3, monkeypatch):  # noqa: F811
     assert f"has moved old data to the bucket {s3.name}, so it needs --bucket" in refusal
 
 
-def test_the_grace_has_no_end_unless_one_is_given(tmp_path):
-    for given, grace_ms in [(None, None), ("forever", None), ("2s", 2000)]:
-        assert Config(bucket=str(tmp_path), bucket_grace=given).settings().bucket.grace_ms == grace_ms
-
-
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
         (["--bucket-after", "1d"], "so it needs --bucket"),
-        (["--bucket-grace", "7d"], "so it needs --bucket"),
         (["--bucket", "cold", "--bucket-after", "soon"], "'soon' is not a duration"),
         (["--bucket", f"s3://key:{SECRET}@name"], "may not hold credentials"),
     ],

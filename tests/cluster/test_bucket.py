@@ -10,7 +10,7 @@ def test_cold_data_outlasts_a_drain_and_then_a_lost_server(tmp_path, s3):  # noq
     def folders():
         return {key.split("/")[1] for key in objects(s3.direct_url)}
 
-    with Cluster(tmp_path, "--bucket", s3.url, "--bucket-after", "0s", "--bucket-grace", "7d") as cluster:
+    with Cluster(tmp_path, "--bucket", s3.url, "--bucket-after", "0s") as cluster:
         leaving, lost, last = cluster.grow(3)
         with cluster.connect() as log:
             fill(log, "t", count=600, padding=2000)

@@ -114,4 +114,5 @@ def small_limits(random: Random) -> Limits:
         upkeep_seconds=pick([0.1, 0.5]),
         sort_after_seconds=pick([0, 1, 30]),
         dead_data_seconds=pick([0.5, 3]),
+        cold_grace_seconds=0,
     )

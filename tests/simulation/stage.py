@@ -16,14 +16,7 @@ Script = Callable[[World, Cluster, Client], Awaitable[None]]
 
 
 def play(
-    script: Script,
-    *,
-    servers: int = 3,
-    replicas: int = 2,
-    seed: int = 0,
-    cold_after_ms=None,
-    grace_ms=0,
-    **limits,
+    script: Script, *, servers: int = 3, replicas: int = 2, seed: int = 0, cold_after_ms=None, **limits
 ) -> None:
     async def main() -> None:
         await cluster.start(servers)
@@ -32,7 +25,7 @@ def play(
 
     with judged(seed) as world:
         small = knobs.keeping_producers(knobs.small_cluster_limits(world.random("limits")))
-        world.cold_after_ms, world.grace_ms = cold_after_ms, grace_ms
+        world.cold_after_ms = cold_after_ms
         cluster = Cluster(world, replace(small, **limits), replicas)
         world.run(main())
 

@@ -8,7 +8,6 @@ import pytest
 from plait.errors import Conflict, Unavailable
 from plait.log.archive import Wanted
 from plait.storage.cold.folder import Folder, first_folder, keep_key, left_key, read_claim
-from plait.storage.cold.tier import BucketSettings
 from tests.simulation import cold, etcd, topics
 from tests.simulation.bucket import BucketConnection
 from tests.simulation.disk import SimulatedDisk
@@ -19,7 +18,6 @@ from tests.simulation.test_compaction import LIMITS, Table, run_on
 from tests.simulation.waiting import eventually, insist
 
 KEPT = topics.KEPT[0]
-YEAR_MS = 365 * 24 * 3600 * 1000
 
 
 def on_drive(server, content):
@@ -240,29 +238,7 @@ def test_parts_from_before_a_start_outlast_the_grace_which_restarts_do_not_put_o
         assert held and held <= world.bucket.data.keys()
         await eventually(lambda: not in_bucket(world, value), "removed records stay in the bucket", 15)
 
-    play(script, servers=2, cold_after_ms=0, grace_ms=40_000)
-
-
-def test_by_default_no_time_frees_what_the_original_of_a_snapshot_may_need(monkeypatch):
-    async def script(world, cluster, client):
-        value = (await client.append(topics.TRIMMED)).value
-        gone, _ = await a_holder(world, cluster, client)
-        world.has_twin = True
-        world.retire(gone)
-        for server in world.servers:
-            await server.restart()
-        await cluster.until_whole()
-        held = {key for key in world.bucket.data if "/parts/" in key}
-        assert in_bucket(world, value)
-        await Operations(world, cluster, client).remove(gone)
-        await client.remove(topics.TRIMMED)
-        await asyncio.sleep(20)
-        for server in world.servers:
-            monkeypatch.setattr(server.host, "now_ms", lambda now=server.host.now_ms: now() + YEAR_MS)
-        await asyncio.sleep(20)
-        assert held <= world.bucket.data.keys()
-
-    play(script, cold_after_ms=0, grace_ms=BucketSettings(None).grace_ms)
+    play(script, servers=2, cold_after_ms=0, cold_grace_seconds=40)
 
 
 async def a_holder(world, cluster, client):
@@ -288,7 +264,7 @@ def test_the_folder_of_a_removed_server_is_outbid_and_outlasts_the_grace():
         assert twin.name == folder and twin._is_contested(await twin.claims())
         await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
 
-    play(script, cold_after_ms=0, grace_ms=30_000)
+    play(script, cold_after_ms=0, cold_grace_seconds=30)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +290,7 @@ def test_a_cluster_that_may_be_a_copy_leaves_the_folder_of_a_removed_server_unti
         await BucketConnection(world.bucket, "operator").delete(marks)
         await eventually(lambda: not world.bucket.under(folder), "the folder stays", 40)
 
-    play(script, cold_after_ms=0, grace_ms=1000, cold_survey_seconds=5)
+    play(script, cold_after_ms=0, cold_grace_seconds=1, cold_survey_seconds=5)
 
 
 @pytest.mark.parametrize("removed", [True, False])
@@ -344,7 +320,7 @@ def test_a_server_that_gets_notice_takes_a_new_folder_only_if_it_is_still_in_its
             )
         await require_whole(client)
 
-    play(script, cold_after_ms=0, grace_ms=30_000, cold_survey_seconds=2)
+    play(script, cold_after_ms=0, cold_grace_seconds=30, cold_survey_seconds=2)
 
 
 def test_compaction_removes_cold_records_from_every_copy():

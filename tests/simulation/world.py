@@ -31,7 +31,6 @@ class World:
         self.etcd = Etcd(self.network, self.random("etcd"), self.seen)
         self.bucket = Objects(self.network, self.random("bucket"), self.seen)
         self.cold_after_ms: int | None = None  # if it is set, new servers use the bucket
-        self.grace_ms: int | None = 0
         self.has_twin = False  # a script pretends that there is a copy of the cluster
         self.history = History()
         self.hosts: list[Host] = []
@@ -65,9 +64,7 @@ class World:
         drive = Drive(self.random(f"drive of {host.name}"))
         server = Server(host, drive, self.bucket, settings, self.seen)
         if self.cold_after_ms is not None:
-            bucket = BucketSettings(
-                BucketConnection(self.bucket, host.name), self.cold_after_ms, self.grace_ms
-            )
+            bucket = BucketSettings(BucketConnection(self.bucket, host.name), self.cold_after_ms)
             server.configure(bucket=bucket, limits=knobs.with_small_parts(limits, self.random("parts")))
         self.servers.append(server)
         self.outside.create_task(server.supervise())

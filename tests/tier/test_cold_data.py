@@ -49,12 +49,14 @@ class Counting:
 
 
 @contextmanager
-def serving(data, bucket, after_ms=0, timeout=30, grace_ms=0, **limits):
+def serving(data, bucket, after_ms=0, timeout=30, grace=0, **limits):
     """The log, whose `address` is its server's."""
     bucket = open_bucket(str(bucket)) if isinstance(bucket, str | os.PathLike) else bucket
-    small = Limits(**{"upkeep_seconds": 0.02, "journal_growth_bytes": 4096, **limits})
+    small = Limits(
+        **{"upkeep_seconds": 0.02, "journal_growth_bytes": 4096, "cold_grace_seconds": grace, **limits}
+    )
     settings = Settings(
-        Address("127.0.0.1", 0), limits=small, bucket=bucket and BucketSettings(bucket, after_ms, grace_ms)
+        Address("127.0.0.1", 0), limits=small, bucket=bucket and BucketSettings(bucket, after_ms)
     )
     with (
         closing(ServerThread(data, settings)) as server,
@@ -285,7 +287,7 @@ def twins(tmp_path, monkeypatch):
 
 def test_a_snapshot_that_starts_first_leaves_the_original_its_data(twins):
     original, snapshot, bucket, values = twins
-    with serving(snapshot, bucket, grace_ms=3_600_000) as (log, _):
+    with serving(snapshot, bucket, grace=Limits().cold_grace_seconds) as (log, _):
         log.delete_topic("t")
         wait_until(lambda: not log.status().servers[0].cold_bytes)
         before = parts(bucket)
@@ -298,23 +300,6 @@ def test_a_snapshot_that_starts_first_leaves_the_original_its_data(twins):
     shutil.rmtree(bucket.joinpath(*next(iter(before)).split("/")[:2]))
     with serving(original, bucket) as (log, _):
         assert values_of(log) == values
-
-
-def test_by_default_a_snapshot_in_the_same_place_never_deletes_what_it_found(twins):
-    original, snapshot, bucket, values = twins
-    before = parts(bucket).keys()
-    with serving(snapshot, bucket, grace_ms=None) as (log, _):
-        log.delete_topic("t")
-        [problem] = wait_until(lambda: log.status().problems)
-        assert "--bucket-grace" in problem.message
-        fill(log, snapshot, "own")
-        log.delete_topic("own")
-        wait_until(lambda: parts(bucket).keys() == before)
-    with serving(original, bucket) as (log, _):
-        assert values_of(log) == values
-        wait_until(lambda: len(list(bucket.glob("cold/*/parts"))) == 2 and not log.status().problems)
-    with serving(snapshot, bucket) as (log, _):  # now with a grace, which is over at once
-        wait_until(lambda: not (before & parts(bucket).keys() or log.status().problems))
 
 
 def test_a_snapshot_on_another_host_deletes_nothing_that_it_found_until_it_is_told(twins, monkeypatch):

@@ -25,7 +25,7 @@ from plait.runtime.secret_files import Reloaded, check_private, read_password
 from plait.runtime.tls import Contexts, server_contexts
 from plait.server.access import first_user
 from plait.server.settings import DEFAULT_CONNECTIONS, EVERY_INTERFACE, Settings
-from plait.storage.cold.tier import DEFAULT_AFTER_MS, BucketSettings
+from plait.storage.cold.tier import BucketSettings
 from plait.wire.address import DEFAULT_ADDRESS, Address
 
 DEFAULT_DATA = "plait-data"
@@ -82,8 +82,6 @@ class Config:
     """Move old data to this bucket: s3://, gs://, az:// or a path. Credentials come from the environment."""
     bucket_after: Annotated[str | None, Parameter(env_var="PLAIT_BUCKET_AFTER", metavar="AGE|never")] = None
     """When data is old; 1d by default. With never, all of it comes back to the disk."""
-    bucket_grace: Annotated[str | None, Parameter(env_var="PLAIT_BUCKET_GRACE", metavar="AGE")] = None
-    """How long after a start the bucket keeps what a snapshot's original may need; forever by default."""
     etcd: Annotated[str | None, Parameter(env_var="PLAIT_ETCD", metavar="URL[,...]")] = None
     """Join the cluster that this etcd orders, or found it."""
     replicas: Annotated[int | None, Parameter(env_var="PLAIT_REPLICAS", metavar="N")] = None
@@ -162,12 +160,15 @@ class Config:
 
     def _bucket(self) -> BucketSettings | None:
         if self.bucket is None:
-            if (self.bucket_after, self.bucket_grace) != (None, None):
-                name = "grace" if self.bucket_after is None else "after"
-                raise Misuse(f"bucket-{name} is a setting of a bucket, so it needs --bucket")
+            if self.bucket_after is not None:
+                raise Misuse("bucket-after says when data moves to a bucket, so it needs --bucket")
             return None
-        after_ms = DEFAULT_AFTER_MS if self.bucket_after is None else _age_ms(self.bucket_after)
-        return BucketSettings(open_bucket(self.bucket), after_ms, _age_ms(self.bucket_grace))
+        if self.bucket_after is None:
+            return BucketSettings(open_bucket(self.bucket))
+        age = None if self.bucket_after == "never" else parse_duration(self.bucket_after)
+        return BucketSettings(
+            open_bucket(self.bucket), None if age is None else age // timedelta(milliseconds=1)
+        )
 
     def _cluster(self) -> ClusterSettings | None:
         if self.etcd is None:
@@ -242,8 +243,3 @@ def _address(name: str, text: str | None) -> Address | None:
         return None if text is None else Address.parse(text)
     except Invalid as error:
         raise Misuse(f"{name}: {error}") from None
-
-
-def _age_ms(text: str | None) -> int | None:
-    age = None if text is None or text == "never" else parse_duration(text)
-    return None if age is None else age // timedelta(milliseconds=1)

@@ -1,8 +1,8 @@
 """Keeps the bucket in step with the data directory: deletes what no stub names, and notices what is lost.
 
 A server cannot tell whether it has started from its own disk or from a snapshot, whose original needs the
-same parts. So those that it finds at its start stay, unless the operator has set a grace period in which
-the other must fetch them. While the folder is marked to be kept, they stay even then.
+same parts. So those that it finds at its start outlast a grace period, in which the other can fetch them.
+While the folder is marked to be kept, they stay for good.
 """
 
 import asyncio
@@ -89,15 +89,16 @@ class Collector:
         async for found in tier.bucket.list(parts_folder(folder)):
             if number := cold_number(found.key.split("/")[-2]):
                 sizes[number] += found.size
-        self._kept = tier.grace_ms is None or await tier.folder.has_mark(keep_key(folder))
+        self._kept = await tier.folder.has_mark(keep_key(folder))
         tier.stored.update(sizes)
         if not tier.surveyed:
             self._inherited.update(sizes)
-            self._grace_ends_at = asyncio.get_running_loop().time() + (tier.grace_ms or 0) / 1000
+            self._grace_ends_at = asyncio.get_running_loop().time() + self._local.limits.cold_grace_seconds
             if sizes and not self._kept:
                 logger.info(
-                    "if this disk is a snapshot, and its original may stay stopped beyond --bucket-grace,"
+                    "if this disk is a snapshot, and its original may stay stopped for %.0f days,"
                     " put any object at %s/%s to keep what that needs",
+                    self._local.limits.cold_grace_seconds / 86400,
                     tier.bucket,
                     keep_key(folder),
                 )
@@ -167,8 +168,6 @@ class Collector:
     async def _sign_of_a_twin(self) -> str | None:
         """Why there may be a second cluster with the same servers, of which one is a copy of the other."""
         tier = self._tier
-        if tier.grace_ms is None:
-            return "only --bucket-grace rules that out"
         for first in [first_folder(server.token) for server in self._state.servers.values()]:
             for key in (keep_key(first), left_key(first)):
                 if await tier.folder.has_mark(key):
@@ -188,8 +187,8 @@ class Collector:
                     folder,
                 )
             return
-        assert tier.grace_ms is not None
-        if await tier.folder.give_notice(folder, now_ms + tier.grace_ms) <= now_ms:
+        grace_ms = round(1000 * self._local.limits.cold_grace_seconds)
+        if await tier.folder.give_notice(folder, now_ms + grace_ms) <= now_ms:
             await self._delete(folder)
 
     async def _delete(self, folder: str) -> None:

@@ -145,12 +145,7 @@ class Holdings:
             f"it still needs {tier.bucket}/{folder}, which a copy of its data directory may delete"
             for folder in sorted({pointer.folder for pointer in pointers} - {tier.folder.name})
         ]
-        if tier.keeps_removed and tier.grace_ms is None:
-            problems.append(
-                "it cannot tell its disk from a snapshot, so what the bucket had at its start stays there,"
-                " removed records too; if no stopped original needs that, give it --bucket-grace 7d"
-            )
-        elif tier.keeps_removed:
+        if tier.keeps_removed:
             problems.append(
                 "its disk has changed host or mount point and may be a snapshot, so removed records stay in"
                 f" the bucket; if no original needs them, delete {tier.bucket}/{keep_key(tier.folder.name)}"

@@ -26,6 +26,7 @@ class Limits:
     cold_chunk_bytes: int = 256 << 10  # the least that is asked of the bucket
     cold_cache_bytes: int = 32 << 20
     cold_survey_seconds: float = 3600.0  # between two listings of all the parts
+    cold_grace_seconds: float = 7 * 24 * 3600.0  # that a twin of the data directory has to fetch its parts
 
     producer_idle_ms: int = 24 * 3600 * 1000
     producers: int = 100_000  # pairs of producer and partition that are remembered

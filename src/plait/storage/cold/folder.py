@@ -3,8 +3,8 @@
 Two servers never choose one folder, but a data directory may have been copied. So a directory that is not
 where it was gives up its folder, and takes a new one. A copy of the whole disk is found out too: each use
 renews the claim under a higher number, and whoever meets one that it did not make gives up the folder.
-That may be the original, so the collector keeps its parts, for good or for the operator's grace. A disk that
-turns up in another place may well be a snapshot, so it marks the folder, and then no grace ends.
+That may be the original, so the collector gives it time to fetch its parts. A disk that turns up in
+another place may well be a snapshot, so it marks the folder, and then that time has no end.
 """
 
 import asyncio

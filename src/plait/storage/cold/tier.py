@@ -28,14 +28,12 @@ PROBED_SEGMENTS = 3
 class BucketSettings:
     bucket: Bucket
     after_ms: int | None = DEFAULT_AFTER_MS  # None brings all cold data back
-    grace_ms: int | None = None  # that a twin of the data directory has to fetch its parts; None has no end
 
 
 class Tier:
     def __init__(self, settings: BucketSettings, runtime: Runtime, folder: Folder, limits: Limits) -> None:
         self.bucket = settings.bucket
         self.after_ms = settings.after_ms
-        self.grace_ms = settings.grace_ms
         self.folder = folder
         self.downloads = Downloads(settings.bucket, limits)
         self._runtime = runtime
