@@ -117,7 +117,7 @@ async def attempt(call):
             await call
 
 
-@pytest.mark.parametrize("seed", range(1, 1 + rounds(1)))
+@pytest.mark.parametrize("seed", range(rounds(1)))
 @patch.dict(probes.EXPECTED_LOGS, ANY_BUT_A_TRACEBACK)
 def test_a_client_meets_no_bug_in_spoilt_replies(seed, outcomes):
     async def script(world, cluster, client):
@@ -136,7 +136,7 @@ def test_a_client_meets_no_bug_in_spoilt_replies(seed, outcomes):
     play(script, servers=2, seed=seed)
 
 
-@pytest.mark.parametrize("seed", range(1, 1 + rounds(1)))
+@pytest.mark.parametrize("seed", range(rounds(1)))
 @patch.dict(probes.EXPECTED_LOGS, ANY_BUT_A_TRACEBACK)
 def test_a_cluster_outlasts_spoilt_replies(seed, outcomes):
     async def script(world, cluster, client):

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import msgpack
 
 from plait.client.transaction import Verdict
-from plait.errors import Conflict, Invalid, Unavailable
+from plait.errors import Invalid, Unavailable
 from plait.machines.service import Service
 from plait.wire.messages import Call, Reply, TransactionId
 from tests.simulation import topics
@@ -49,7 +49,7 @@ class Toy:
             raise ZeroDivisionError
         if command.transaction:
             if not step.transaction:
-                raise Conflict("the transaction has ended")
+                raise Unavailable("the transaction has ended")
             step.decide(commit=True)
         self.tokens.append(command.token)
         return len(self.tokens) - 1
@@ -129,9 +129,9 @@ class ToyWork(Work):
             return
         try:
             done(await toy.command(Add(token)))
-        except (Unavailable, Conflict) as error:
+        except Unavailable:
             adding.refused = True
-            raise Unavailable(str(error)) from None
+            raise
 
     async def get(self, client: Client) -> list[int]:
         began = self.world.now

@@ -1,6 +1,7 @@
 """The calls under "The log", against a real server in this process."""
 
 import asyncio
+import gc
 import math
 import pickle
 import subprocess
@@ -151,6 +152,7 @@ def test_whoever_closes_the_client_it_flushes_first(tmp_path, closer):
         sent[0].add_done_callback(lambda _: client.close())
     else:
         client = None
+        gc.collect()
     assert [delivery.result(30) for delivery in sent] == list(range(3000))
 
     def reopened():

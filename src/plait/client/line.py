@@ -2,23 +2,30 @@
 
 import select
 import ssl
+import time
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from plait.client.servers import Servers
+from plait.errors import Error
 from plait.runtime.system import SystemRuntime
 from plait.transport.link import Link
 from plait.wire import native
 from plait.wire.frames import FrameSplitter
-from plait.wire.messages import Request
+from plait.wire.messages import Ping, Request
 
 PATIENCE_SECONDS = 1.0
 _RECEIVE_BYTES = 16 << 10
+_RETRY_SECONDS = 10.0
+
+_failed_at: WeakKeyDictionary[Link, float] = WeakKeyDictionary()
 
 
 class Line:
     """It goes where one of the loop's links does, and is trusted as long as that."""
 
-    def __init__(self, servers: Servers, link: Link, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(self, servers: Servers, link: Link, patience: float) -> None:
         runtime = servers.runtime
         assert isinstance(runtime, SystemRuntime)
         self._link = link
@@ -30,10 +37,10 @@ class Line:
         self._splitter = FrameSplitter()
         steps, reply = servers.credentials.steps(link.address, runtime), None
         try:
-            while True:
-                reply = self.exchange(steps.send(reply), patience)
-        except StopIteration:
-            pass
+            with suppress(StopIteration):
+                while True:
+                    reply = self.exchange(steps.send(reply), patience)
+            self.exchange(Ping(), patience)  # a server without room hangs up
         except BaseException:
             self.close()
             raise
@@ -52,3 +59,14 @@ class Line:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def open_line(servers: Servers, link: Link, patience: float = PATIENCE_SECONDS) -> Line | None:
+    """None if the server will not have one. It is then left alone for a while."""
+    if link in _failed_at and time.monotonic() < _failed_at[link] + _RETRY_SECONDS:
+        return None
+    try:
+        return Line(servers, link, patience)
+    except (OSError, Error):
+        _failed_at[link] = time.monotonic()
+        return None

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from plait.client.line import PATIENCE_SECONDS, Line
+from plait.client.line import PATIENCE_SECONDS, Line, open_line
 from plait.client.servers import Servers
 from plait.errors import Error
 from plait.wire import messages as m
@@ -28,9 +28,9 @@ class Listening:
             if line and not line.is_good_for(link):
                 line.close()
                 line = None
-            with suppress(OSError, Error):
-                line = line or Line(self._servers, link, patience)
-                reply = line.exchange(request, patience)
+            if line := line or open_line(self._servers, link, patience):
+                with suppress(OSError, Error):
+                    reply = line.exchange(request, patience)
         finally:
             if line and reply is None:
                 line.close()

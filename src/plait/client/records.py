@@ -74,6 +74,9 @@ class Batch:
     def __init__(self, parts: list[_Part]) -> None:
         self._parts = parts
 
+    def __copy__(self) -> "Batch":
+        return Batch(self._parts)
+
     def __len__(self) -> int:
         return sum(len(part.numbers) for part in self._parts)
 

@@ -4,10 +4,8 @@ Two hand-overs between threads would cost as much as the server's sync. So when 
 the caller borrows it and drives it over a plain socket. At any hitch, the event loop takes over.
 """
 
-from contextlib import suppress
-
 from plait.client.delivery import Delivery
-from plait.client.line import Line
+from plait.client.line import Line, open_line
 from plait.client.outbox import Outbox
 from plait.client.servers import Servers
 from plait.client.slices import Slice
@@ -69,9 +67,8 @@ class Shortcut:
             if line.is_good_for(link):
                 return True
             self._hang_up(server)
-        elif link:
-            with suppress(OSError, Error):
-                self._lines[server] = Line(self._servers, link)
+        elif link and (line := open_line(self._servers, link)):
+            self._lines[server] = line
         return server in self._lines
 
     def _hang_up(self, server: str) -> None:

@@ -12,6 +12,8 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import uvloop
+
 from plait.errors import Denied, Unavailable
 from plait.runtime.disk import LocalDisk
 from plait.runtime.side_loop import SideLoop
@@ -28,7 +30,7 @@ def run_server(data: Path, settings: Settings, ready: Ready) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    _run(data, settings, ready, stop_on_signals)
+    uvloop.run(_run(data, settings, ready, stop_on_signals))
 
 
 class ServerThread:
@@ -39,7 +41,7 @@ class ServerThread:
         self._failure: Exception | None = None
         self._stop: Callable[[], object] = lambda: None
         self._thread = threading.Thread(
-            target=self._serve, args=(data, settings), name="plait-server", daemon=True
+            target=self._main, args=(data, settings), name="plait-server", daemon=True
         )
         self._thread.start()
         self.address = self._started.result()
@@ -54,13 +56,13 @@ class ServerThread:
         if failure:
             raise failure
 
-    def _serve(self, data: Path, settings: Settings) -> None:
+    def _main(self, data: Path, settings: Settings) -> None:
         def expose(stop: asyncio.Event) -> None:
             loop = asyncio.get_running_loop()
             self._stop = lambda: loop.call_soon_threadsafe(stop.set)
 
         try:
-            _run(data, settings, lambda address, _: self._started.set_result(address), expose)
+            SideLoop().run(_run(data, settings, lambda address, _: self._started.set_result(address), expose))
         except Exception as failure:
             if self._started.done():
                 self._failure = failure
@@ -82,7 +84,9 @@ def check_exposure(address: Address, allowed: bool) -> None:
         )
 
 
-def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]) -> None:
+async def _run(
+    data: Path, settings: Settings, ready: Ready, on_start: Callable[[asyncio.Event], None]
+) -> None:
     check_exposure(settings.listen, settings.may_be_exposed)
     keep_freed_memory()
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -92,14 +96,9 @@ def _run(data: Path, settings: Settings, ready: Ready, on_start: Callable[[async
         disk = LocalDisk(data)
     except OSError as error:
         raise Unavailable(f"cannot use {data} as a data directory: {error.strerror}", "replicas") from None
-
-    async def main() -> None:
-        stop = asyncio.Event()
-        on_start(stop)
-        with closing(disk):
-            await serve(settings, _runtime(settings), disk, ready, stop)
-
-    SideLoop().run(main())
+    with closing(disk):
+        on_start(stop := asyncio.Event())
+        await serve(settings, _runtime(settings), disk, ready, stop)
 
 
 def _runtime(settings: Settings) -> SystemRuntime:

@@ -25,6 +25,17 @@ def _is_whole(_: object, page: m.Page) -> bool:
     return size == len(page.data)
 
 
+def _follows(old: m.Cursor, new: m.Cursor) -> bool:
+    """No field goes back, so no reader can be led in a circle."""
+    same_read = (new.log_id, new.soft_end, new.end is None) == (old.log_id, old.soft_end, old.end is None)
+    return (
+        same_read
+        and new.position >= old.position
+        and new.as_of >= old.as_of
+        and (new.end or 0) >= (old.end or 0)
+    )
+
+
 def _has_the_topic(request: m.DescribeTopics | m.FindTopic, reply: m.Topics) -> bool:
     if request.name is None:
         return True
@@ -47,7 +58,7 @@ def _are_addresses(servers: Iterable[str]) -> bool:
 _CHECKS: dict[type, Callable[[Any, Any], bool]] = {
     m.Ping: lambda _, pong: _are_addresses(pong.servers),
     m.Append: lambda request, reply: len(reply.results) == len(request.batches),
-    m.Read: _is_whole,
+    m.Read: lambda request, page: _is_whole(request, page) and _follows(request.cursor, page.next),
     m.RecordAt: _is_whole,
     m.DescribeTopics: _has_the_topic,
     m.FindTopic: _has_the_topic,
