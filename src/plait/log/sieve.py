@@ -20,8 +20,9 @@ from plait.wire.records import RawRecord
 
 # A key this long is remembered by a hash this long, which no shorter key can be taken for.
 HASH_BYTES = 24
-# The event loop gets a turn after this many records, or their worth of batches or bytes.
-SLICE_RECORDS = 500
+# Others get their turns after this many records, or their worth of batches or bytes.
+SLICE_RECORDS = 250
+TURNS = 3  # of the event loop: enough for an append to be read, committed and answered
 BATCH_WORTH_RECORDS = 10
 RECORD_WORTH_BYTES = 200
 
@@ -134,7 +135,8 @@ class Sieve:
         self._work += len(some) + BATCH_WORTH_RECORDS + len(plain) // RECORD_WORTH_BYTES
         if self._work >= SLICE_RECORDS:
             self._work = 0
-            await asyncio.sleep(0)
+            for _ in range(TURNS):
+                await asyncio.sleep(0)
 
 
 def _slices(plain: memoryview) -> Iterator[list[RawRecord]]:
