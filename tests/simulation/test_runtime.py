@@ -1,13 +1,14 @@
 """The runtime of machines, shown with a toy one."""
 
 import asyncio
+from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
 from msgspec import Raw
 
-from plait.client.transaction import Verdict
-from plait.cluster.joining import ask_once
+from plait.client.transaction import Verdict, begin
+from plait.cluster.joining import Joining, ask_once
 from plait.errors import Error, Invalid, NotNow, OutcomeUnknown
 from plait.log.log import Log
 from plait.machines import entries, host, replay, sessions
@@ -225,5 +226,40 @@ def test_a_client_follows_a_machine_from_a_single_server_into_a_cluster():
         await as_client(world, lambda operator: operator.log.drain_server(0))
         await eventually(lambda: cluster.state.primary_of(partition_of(cluster.state)) == 1, "it stays")
         assert await machine.command(Add(2)) == 2
+
+    play_alone(script)
+
+
+def test_a_server_that_is_founding_a_cluster_takes_no_verdict_with_its_batch():
+    async def script(world, server, client):
+        machine, prepare, ready = toy_of(client), Joining.prepare, host.Host.ready
+        cluster = Cluster(world, Limits(), replicas=1)
+
+        async def join_late(*arguments):
+            await asyncio.sleep(0.3)
+            return await prepare(*arguments)
+
+        async def load_until_joined(its_host):
+            await eventually(lambda: cluster.is_up(server), "it does not found its cluster")
+            await ready(its_host)
+
+        await client.log.append("t", "first")
+        await machine.command(Add(0))
+        writer, transaction = await begin(session := client.log._live(), machine, 60)
+        piece, _ = session.outbox.inbox.lone_slice("t", "second", None, None, None, None, None, False)
+        piece.writer = writer
+        batch = session.outbox.producer.only_batch(piece)
+        batch.expect_offset = 7  # so it is refused
+        machine._channel = session.servers.any  # as if its lookup had come before the restart
+        cluster.enlist(server)
+        with (
+            patch.object(Joining, "prepare", join_late),
+            patch.object(host.Host, "ready", load_until_joined),
+        ):
+            await server.restart()
+            with suppress(OutcomeUnknown):
+                assert await machine.command_with(batch, Add(1, transaction)) is None
+        await eventually(lambda: cluster.is_up(server), "it does not found its cluster")
+        assert await machine.ask(Get()) == [0]
 
     play_alone(script)

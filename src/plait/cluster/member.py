@@ -48,6 +48,8 @@ logger = logging.getLogger("plait")
 
 
 class Member:
+    is_single = False
+
     def __init__(self, local: Local, settings: ClusterSettings, shards: int) -> None:
         self._local = local
         self._state = state = local.ledger.state

@@ -27,6 +27,7 @@ _DISK_FULL = f"the server's {DISK_FULL}"
 
 class EmbeddedOrder:
     incarnation = 0
+    is_single = True
 
     def __init__(self, local: Local) -> None:
         self._local = local

@@ -24,6 +24,7 @@ class Overview(NamedTuple):
 class Order(Protocol):
     intake: Intake
     incarnation: int
+    is_single: bool  # the state cannot tell: it lists no servers until this one has founded its cluster
 
     async def run(self) -> None:
         """Work until `stop`. If it raises, nothing more may be served."""

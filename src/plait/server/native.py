@@ -135,7 +135,7 @@ class NativeFront:
         self, connection: Connection, request: m.AppendAndDecide
     ) -> m.Decided | None:
         began, command = connection.meter.now(), request.command
-        if self._state.servers:  # there a cut may have one shard's batch and lack another's
+        if not self._log.order.is_single:  # a cluster's cut may have one shard's batch and lack another's
             return None
         service, call = await self._open_call(command)
         access.check_machine_call(permit := connection.permit(), self._state, command.name, call)
