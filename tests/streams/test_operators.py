@@ -409,3 +409,75 @@ def test_a_null_key_differs_from_every_text():
     job.source("in", schema=SCHEMA).key_by("user").deduplicate().sink("out")
     written = testing.run(job, {"in": [{"ts": 0, "user": user, "n": 0} for user in users * 2]}, epoch=3)
     assert [row["user"] for row in written["out"]] == users
+
+
+KEYS = {
+    "zeros": pl.Series([-0.0, 0.0, 1.0, -0.0]),
+    "digests": pl.Series([b"\xff", b"ff", b"\0_plait_hexff", b"\xff"]),
+    "durations": pl.Series([1, 2, None, 1], dtype=pl.Duration("ms")),
+    "times of day": pl.Series([1, 2, 0, 1]).cast(pl.Time),
+}
+
+
+@pytest.mark.parametrize("kind", KEYS)
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda keyed: keyed.window("1s").agg(n=agg.count()),
+        lambda keyed: keyed.session("1s").agg(n=agg.count()),
+    ],
+)
+def test_keys_are_the_same_just_if_polars_says_so(kind, count):
+    def build(stream):
+        with_keys = stream.map_batches(
+            lambda frame: frame.with_columns(key=KEYS[kind][frame["n"]]),
+            schema={**SCHEMA, "key": KEYS[kind].dtype},
+            same_rows=True,
+        )
+        return count(with_keys.key_by("key")).select("n")
+
+    for epoch in (None, 1):
+        job, stream = source()
+        build(stream).sink("out")
+        written = testing.run(job, {"in": rows(0, 1, 2, 3)}, epoch=epoch)["out"]
+        assert sorted(row["n"] for row in written) == sorted(KEYS[kind].value_counts()["count"])
+
+
+def test_a_session_keeps_the_order_of_one_records_rows():
+    def build(stream):
+        many = stream.flat_map(lambda row: [row | {"n": n} for n in range(300)], schema=SCHEMA)
+        return many.key_by("user").session("1s").agg(first=agg.first("n"), last=agg.last("n"))
+
+    job, stream = source("1s")
+    build(stream).select("first", "last").sink("out")
+    assert testing.run(job, {"in": rows(2, 1, 0)})["out"] == [{"first": 0, "last": 299}]
+
+
+@pytest.mark.parametrize("epoch", [None, 1])
+def test_a_key_that_keeps_nothing_keeps_no_expiry(epoch):
+    def keep_second(row, state):
+        old, state.value = state.value, row["n"] or None
+        return {"old": old}
+
+    job, stream = source("1s")
+    stream.key_by("user").process(keep_second, ttl="1s").sink("out")
+    assert testing.run(job, {"in": rows(900, 100, 2500)}, epoch=epoch)["out"] == [{"old": None}] * 3
+
+
+def test_a_value_that_a_timer_sets_expires_too():
+    def show(row, state):
+        state.set_timer(state.time + 5000)
+        return {"value": state.value}
+
+    def mark(state):
+        state.value = "set"
+
+    build = lambda s: s.key_by("user").process(show, on_timer=mark, ttl="1s")  # noqa: E731
+    assert [row["value"] for row in outputs(build, rows(0, 5500, 60_000))["out"]] == [None, "set", None]
+
+
+def test_a_records_key_counts_towards_its_size():
+    job, stream = source(on_error="dead_letter")
+    stream.sink("out", key="user")
+    written = testing.run(job, {"in": rows(0, user="x" * (5 << 20)) + rows(1)})
+    assert ([row["ts"] for row in written["out"]], written["j.dead"][0]["position"]) == ([1], 0)

@@ -68,7 +68,7 @@ def last(column: Column) -> Aggregate:
 
 
 def distinct(column: Column) -> Aggregate:
-    """How many different values there are, exactly."""
+    """How many different values there are, exactly. Of a column of lists, it counts their items."""
     return _values("distinct", column, lambda values: values.list.len().cast(pl.Int64))
 
 
@@ -88,7 +88,8 @@ def custom(
     """An aggregate in plain Python.
 
     `start` makes a partial result from one value, `merge` makes one from two, in any order, and `result`
-    makes the answer, of type `returns`. A partial result is anything that msgspec can encode.
+    makes the answer, of type `returns`. A partial result is kept in MessagePack, so a tuple or a set
+    comes back as a list.
     """
 
     def merge_all(partials: pl.Series) -> bytes | None:

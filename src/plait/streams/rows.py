@@ -3,6 +3,7 @@
 import io
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from types import NoneType
@@ -24,6 +25,7 @@ HASH = RESERVED + "hash"
 KEY = RESERVED + "key"
 NULL_KEY = "\0"  # in that column
 _NOT_NULL = RESERVED + "nul"
+_IN_HEX = f"{NULL_KEY}{RESERVED}hex"  # begins the text of bytes that are not UTF-8, or that begin so
 DUE = RESERVED + "due"  # a row of state is spent once the watermark has reached this
 # Rows that a function made without a schema are never put in columns, whose types would depend on the rows
 # around them. They stay in the epoch's `Outputs.loose`, and this is their number there.
@@ -88,7 +90,7 @@ def in_order(frames: Sequence[Frame]) -> Frame:
 
 def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
     """With the key as text, and a hash of that. Polars' own hash may change from release to release."""
-    texts = [_as_key(frame[key].cast(pl.String)) for key in keys]
+    texts = [_as_key(as_text(frame[key])) for key in keys]
     text = texts[0]
     for other in texts[1:]:
         text = text.str.len_bytes().cast(pl.String) + ":" + text + other
@@ -98,6 +100,28 @@ def keyed(frame: Frame, keys: Sequence[str]) -> Frame:
     else:
         hashes = _hashes(text)
     return frame.hstack([text.alias(KEY), hashes.alias(HASH)])
+
+
+def as_text(keys: pl.Series) -> pl.Series:
+    """Texts that are equal just if the keys are. A plain cast is not enough for these types."""
+    if keys.dtype.is_float():
+        keys = keys.set((keys == 0).fill_null(False), 0)  # it may be -0.0
+    elif keys.dtype == pl.Time:
+        return keys.dt.to_string("%T%.f")
+    elif keys.dtype == pl.Duration:
+        return keys.dt.to_string("iso")
+    elif keys.dtype == pl.Binary:
+        return pl.Series(keys.name, list(map(_bytes_as_text, keys.to_list())), pl.String)
+    return keys.cast(pl.String)
+
+
+def _bytes_as_text(key: bytes | None) -> str | None:
+    if key is None:
+        return None
+    with suppress(UnicodeError):
+        if not (text := key.decode()).startswith(_IN_HEX):
+            return text
+    return _IN_HEX + key.hex()
 
 
 def _as_key(text: pl.Series) -> pl.Series:

@@ -16,7 +16,7 @@ from msgspec import json, msgpack
 
 from plait import Invalid
 from plait.streams.outputs import MAX_DETAIL_CHARACTERS, Outputs
-from plait.streams.rows import LOOSE, POSITION, RESERVED, Frame, Row, as_builtin, as_json, visible
+from plait.streams.rows import LOOSE, POSITION, RESERVED, Frame, Row, as_builtin, as_json, as_text, visible
 
 MAX_RECORD_BYTES = 7 << 20
 ENCODED_AT_ONCE = 16_384  # rows
@@ -40,9 +40,12 @@ class TopicSink:
     def emit(self, frame: Frame, out: Outputs) -> None:
         def encode(some: Frame) -> Frame:
             values = out.json_lines(some)
-            if (largest := max(map(len, values))) > MAX_RECORD_BYTES:
-                raise Invalid(f"the row has {largest} bytes; the limit is {MAX_RECORD_BYTES}")
             keys = None if self.key is None else _keys(self.key, some, out)
+            largest = max(map(len, values))
+            if keys and 2 * largest > MAX_RECORD_BYTES:  # a key is part of its value too
+                largest += max(len(key or b"") for key in keys)
+            if largest > MAX_RECORD_BYTES:
+                raise Invalid(f"the row has {largest} bytes; the limit is {MAX_RECORD_BYTES}")
             out.records.append((self.topic, values, keys))
             out.counts["written"] += len(values)
             return some
@@ -236,7 +239,7 @@ class CallbackSink(Delivery):
 
 def _keys(key: str, frame: Frame, out: Outputs) -> list[bytes | None]:
     if LOOSE not in frame:
-        return frame[key].cast(pl.String).cast(pl.Binary).to_list()
+        return as_text(frame[key]).cast(pl.Binary).to_list()
     return [_as_key(row[key]) for row in out.loose_rows(frame)]
 
 

@@ -169,6 +169,8 @@ class Process(Operator):
                         made.append(fired)
                         origins.append(number)
                 state._time, state._passed = time, mark if mark > watermark else watermark
+                if ttl and state.value is None and not state._timers:
+                    state._expiry = NEVER  # as after the end of an epoch, which stores nothing for it
                 yield state
                 if ttl and failed != number:
                     state._keep_for(ttl)
@@ -243,6 +245,8 @@ class Process(Operator):
                 self._restore(state, before)
                 what = f"{named('on_timer', self._on_timer)} for key {state.key!r}"
                 out.fail(what, frame.slice(number, 1), error)
+            if self._ttl and state._expiry == NEVER and state.value is not None:
+                state._keep_for(self._ttl)
         if state._expiry <= watermark:
             state.value, state._expiry = None, NEVER
         return fired

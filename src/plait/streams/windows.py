@@ -127,7 +127,7 @@ class Sessions(_Windows):
         """Sessions that overlap become one."""
         reached = pl.col(DUE).cum_max().shift().over(KEY)
         return (
-            frame.sort(KEY, _START)
+            frame.sort(KEY, _START, maintain_order=True)
             .with_columns((pl.col(_START) >= reached).fill_null(True).cum_sum().alias(_SESSION))
             .group_by(_SESSION)
             .agg(
