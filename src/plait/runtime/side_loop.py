@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 import uvloop
 
@@ -19,7 +18,7 @@ class SideLoop:
 
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
-        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._loop.set_task_factory(self._create_task)
         self.call_soon_threadsafe = self._loop.call_soon_threadsafe
 
@@ -39,6 +38,7 @@ class SideLoop:
     def _create_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any] = asyncio.Task(work, loop=loop, **options)
         self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     async def _end(self) -> None:
