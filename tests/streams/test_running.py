@@ -180,6 +180,16 @@ def test_gap_skips_to_the_tail_and_says_what_it_skipped(log):
     assert letter["reason"] == "skipped" and letter["position"] <= missed[0]
 
 
+def test_gap_counts_afresh_in_a_source_that_was_made_anew(log):
+    append(log, "in", events(range(5)))
+    with working(copying(guarantee="gap"), log):
+        settled(log, 5)
+    log.delete_topic("in")
+    append(log, "in", events([5, 6]))
+    with working(copying(guarantee="gap"), log):
+        assert await_job(log, "j", lambda job: job.skipped).skipped == 2
+
+
 def test_of_two_replicas_that_race_only_one_is_heard(log):
     calls, meeting = Counter(), threading.Barrier(2)
 

@@ -8,7 +8,9 @@ from itertools import islice
 import pytest
 
 import plait
+from plait.client import group_reading
 from plait.client.assignors import ranges, round_robin
+from plait.client.membership import Membership
 from plait.log.ordered_reads import OrderedReader
 from tests.servers import wait_until
 
@@ -24,6 +26,13 @@ def log(plait_log):
 def take(log, count, **options):
     with log.subscribe("t", group="g", **options) as records:
         return [int(record.value) for record in islice(records, count)]
+
+
+def test_a_member_that_cannot_commit_as_it_leaves_says_why(log, monkeypatch, caplog):
+    monkeypatch.setattr(group_reading, "LEAVE_SECONDS", 0.01)
+    monkeypatch.setattr(Membership, "commit", lambda *_: asyncio.sleep(60))
+    take(log, 1)
+    assert "group g may repeat some records: no answer" in caplog.messages
 
 
 def test_a_member_reads_in_total_order_and_the_next_goes_on(log):

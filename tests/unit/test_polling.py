@@ -8,6 +8,7 @@ import plait
 from plait.client.transaction import Appends
 from plait.log.ordered_reads import OrderedReader
 from plait.server import pages
+from tests.servers import wait_until
 
 
 def test_a_read_stops_before_its_end(plait_log):
@@ -29,6 +30,17 @@ def test_polling_gives_up_in_time_and_loses_nothing(plait_log):
     reader.close()
     with pytest.raises(StopIteration):
         reader.poll(30)
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+def test_polling_without_waiting_gets_what_has_come(plait_log, group):
+    reader = plait_log.subscribe("t", group=group)
+    for value in b"first", b"second":
+        plait_log.append("t", value)
+        got = []
+        wait_until(lambda got=got: got.append(reader.poll(0)) or got[-1])
+        assert got[-1].value == value
+    assert reader.poll(0) is None
 
 
 def test_a_batch_splits_by_partition(plait_log):

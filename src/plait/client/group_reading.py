@@ -238,7 +238,7 @@ class GroupReading(Reading[T]):
                         await self._commit()
                     await membership.leave()
             except (Error, TimeoutError) as error:
-                logger.warning("group %s may repeat some records: %s", self._group, error or "no answer")
+                logger.warning("group %s may repeat some records: %s", self._group, str(error) or "no answer")
             finally:
                 session.farewells.pop(self.leave, None)
 

@@ -105,7 +105,8 @@ class Reading(Generic[T]):
         while self.place is place:
             try:
                 task = self._ask(cursor)
-                await asyncio.wait([task])
+                if not task.done():  # a wait, however short, would lose to a timeout of 0
+                    await asyncio.wait([task])
                 outcome = Closed() if task.cancelled() else task.result()
             except Closed as closed:
                 outcome = closed

@@ -250,7 +250,7 @@ class SourceStage(Stage[Records]):
                 for p in topic.partitions
                 if p.index % self._tasks == replica.group
             }
-            if count := sum(end - old.offsets.get(name, 0) for name, end in ends.items()):
+            if count := sum(_since(old.offsets.get(name, 0), end) for name, end in ends.items()):
                 detail = f"about {count} records of {sorted(ends)}, from position {old.position} up to {tail}"
                 epoch.out.bury("skipped", detail, old.position, None, count)
             epoch.extend(replica.commit, replace(old, position=tail, frontier=tail, offsets=ends))
@@ -278,6 +278,11 @@ def _run(slices: list[_Slice], mark: int) -> Run:
 
 def _count(slices: list[_Slice]) -> int:
     return sum(piece.stop - piece.first for piece in slices)
+
+
+def _since(offset: int, end: int) -> int:
+    """How many records a partition has from an offset on. If it ends sooner, its topic was made anew."""
+    return end - offset if offset <= end else end
 
 
 def _batches(replicas: list[Replica[Records]], below: int = END) -> int:
