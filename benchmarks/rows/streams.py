@@ -27,7 +27,12 @@ WINDOW_EVENTS = 200_000
 QUICK_WINDOW_EVENTS = 2000
 FEW_KEYS = 1000
 PATIENCE_SECONDS = 180
-LONE_RECORDS = 500
+# The job, its case, the silence before each append in seconds, and how many of each a run has.
+LONE_CASES = [
+    ("copy", "exactly once", 0.004, 500),
+    ("copy", "exactly once, after a silence", 0.2, 25),
+    ("copy-rollback", "at least once", 0.004, 500),
+]
 
 
 @dataclass(frozen=True)
@@ -182,11 +187,11 @@ def lone_record(plan: Plan) -> Iterator[Outcome]:
 
 def _lone_record(plan: Plan, disk: str, sync_delay_us: int) -> Iterator[Outcome]:
     """From the start of an append until a subscriber has the job's result; and in turn the append alone."""
-    count = LONE_RECORDS // (10 if plan.quick else 1)
     value = json.dumps({"ts": 0, "user": "u", "amount": 1})
     with bench(plan, sync_delay_us) as rig:
         log, unread = rig.log, new_topic()
-        for work, guarantee in (("copy", "exactly once"), ("copy-rollback", "at least once")):
+        for work, case, pause, count in LONE_CASES:
+            count //= 10 if plan.quick else 1
             source, name = new_topic(), new_topic()
             log.create_topic(source)
             with running(PLAIT.command(), rig.server.address, work, source, name, plan.scratch):
@@ -198,18 +203,18 @@ def _lone_record(plan: Plan, disk: str, sync_delay_us: int) -> Iterator[Outcome]
                         raise BenchmarkError("the job wrote nothing")
 
                 sides = {"one append": lambda: log.append(unread, value), "a job": through}
-                runs = [_latencies(sides.values(), count) for _ in range(plan.runs + 1)][1:]
+                runs = [_latencies(sides.values(), pause, count) for _ in range(plan.runs + 1)][1:]
             alone, job = (
-                Result(f"{guarantee}, {disk}", side, SYNCED, [run[n] for run in runs])
+                Result(f"{case}, {disk}", side, SYNCED, [run[n] for run in runs])
                 for n, side in enumerate(sides)
             )
             yield Outcome([alone, job], [ratio("latency", "p50_ms", job, alone, Target(5, at_most=True))])
 
 
-def _latencies(works: Iterable[Callable[[], object]], count: int) -> list[Sample]:
+def _latencies(works: Iterable[Callable[[], object]], pause: float, count: int) -> list[Sample]:
     times: dict[Callable[[], object], list[float]] = {work: [] for work in works}
     for work in list(times) * count:
-        time.sleep(0.004)  # so that each is alone
+        time.sleep(pause)  # so that each is alone
         began = time.perf_counter()
         work()
         times[work].append(1000 * (time.perf_counter() - began))
