@@ -275,7 +275,7 @@ def test_offsets_in_an_open_transaction_are_unstable(raw):
     writer.begin()
     assert writer.stage(5, generation_id=3, member_id="zombie") == Code.ILLEGAL_GENERATION
     assert writer.stage(6) == Code.NONE
-    assert (fetch(True), fetch(False)) == ((Code.UNSTABLE_OFFSET_COMMIT, -1), (0, -1))
+    assert (fetch(True), fetch(False)) == ((Code.UNSTABLE_OFFSET_COMMIT, -1000), (0, -1))
     writer.end(True)
     assert fetch(True) == (0, 6)
 

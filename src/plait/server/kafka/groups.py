@@ -15,6 +15,12 @@ from plait.wire.kafka import operations
 from plait.wire.kafka.apis import Api
 from plait.wire.kafka.codes import Code, coordinator_code_of
 
+_COORDINATOR_AWAY = (Code.NOT_COORDINATOR, Code.COORDINATOR_NOT_AVAILABLE)
+_KNOWS_UNSTABLE = 7  # the version of OffsetFetch
+# librdkafka's OFFSET_STORED. If its assignment has grown meanwhile, it takes an unstable offset as it comes,
+# and would go by `auto.offset.reset` for the usual -1. Other clients ignore the offset of an error.
+_ASK_AGAIN = -1000
+
 
 class Groups:
     def __init__(self, state: State, hosts: Hosts) -> None:
@@ -63,17 +69,19 @@ class Groups:
             ]
         )
 
-    async def _fetch(self, request: m.OffsetFetchRequest, _: Caller) -> m.OffsetFetchReply:
+    async def _fetch(self, request: m.OffsetFetchRequest, caller: Caller) -> m.OffsetFetchReply:
         code, positions = Code.NONE, g.Positions({}, [])
         try:
             positions = await (await coordinator(self._hosts)).positions(request.group_id)
         except Error as error:
             code = coordinator_code_of(error)
         unstable = set(positions.undecided if request.require_stable else ())
+        # Told only that the coordinator is away, librdkafka would read nothing until the next rebalance.
+        away = code in _COORDINATOR_AWAY and caller.version >= _KNOWS_UNSTABLE
 
         def answer(topic: str, index: int) -> m.CommittedOffset:
-            if (topic, index) in unstable:
-                return m.CommittedOffset(index, error_code=Code.UNSTABLE_OFFSET_COMMIT)
+            if away or (topic, index) in unstable:
+                return m.CommittedOffset(index, _ASK_AGAIN, error_code=Code.UNSTABLE_OFFSET_COMMIT)
             if found := positions.offsets.get(topic, {}).get(index):
                 return m.CommittedOffset(index, found.offset, found.leader_epoch, found.metadata)
             return m.CommittedOffset(index, error_code=code)
