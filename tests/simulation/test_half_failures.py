@@ -3,12 +3,16 @@
 import asyncio
 from unittest.mock import patch
 
+import pytest
+
 from plait.errors import Conflict, NotNow
+from plait.log.queries import Ends
 from plait.wire.messages import OutgoingBatch
 from tests.batches import batch
 from tests.simulation import etcd, topics
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.stage import play
+from tests.simulation.test_compaction import run_on
 from tests.simulation.test_stalls import cut_off
 from tests.simulation.waiting import insist
 
@@ -44,6 +48,27 @@ def test_a_primary_that_misses_a_cut_and_has_no_etcd_is_replaced():
             await client.log.trim(WIDE, before=1)
         await append_everywhere(client)
         assert not cluster.state.servers[number].up
+
+    play(script)
+
+
+def test_an_offset_is_not_judged_by_an_end_that_no_replica_confirms():
+    async def script(world, cluster, client):
+        await append_everywhere(client)
+        topic = cluster.state.topics[WIDE]
+        server = next(s for s in world.servers if not s.log.state.knows_end_of(topic.partitions[0]))
+        log, ask = server.log, server.log.order.ask
+
+        async def deaf_to_ends(number, query):
+            if isinstance(query, Ends):
+                raise NotNow("no answer", "replicas")
+            return await ask(number, query)
+
+        async def seek():
+            with patch.object(log.order, "ask", deaf_to_ends), pytest.raises(NotNow):
+                await log.ordered.position_at_offsets({topic.id: {0: 1}}, skip_removed=False)
+
+        await run_on(server, seek())
 
     play(script)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -147,8 +147,8 @@ class Archive:
             return await self._ask_any(stay, q.FindStart(self._state.head.cut, stay, bounds)) or start
         return start
 
-    async def ends(self, partitions: Sequence[Partition]) -> list[tuple[int, int]]:
-        """Each one's end offset and the bytes it keeps. Where no replica answers, the last that is known."""
+    async def ends(self, partitions: Sequence[Partition], *, exact: bool = False) -> list[tuple[int, int]]:
+        """Each one's end offset and bytes kept. Unless `exact`, the last known if no replica answers."""
         state = self._state
         ends = {partition.key: (partition.end.offset, partition.end.bytes) for partition in partitions}
         elsewhere: dict[int, list[int]] = {}
@@ -156,7 +156,7 @@ class Archive:
             if not state.knows_end_of(partition):
                 elsewhere.setdefault(partition.shard, []).append(partition.key)
         for shard, keys in elsewhere.items():
-            with suppress(Corrupt, Unavailable):
+            with nullcontext() if exact else suppress(Corrupt, Unavailable):
                 told = await self._ask_any(q.Stay(shard, 0, 0, None), q.Ends(state.head.cut, keys))
                 ends.update(zip(keys, told, strict=True))
         return [

@@ -101,7 +101,7 @@ class OrderedReader:
                 )
             if (found := await self._archive.first_position(partition, offset or 0)) is not None:
                 position = min(position, found)
-            elif offset and offset > (end := (await self._archive.ends([partition]))[0][0]):
+            elif offset and offset > (end := (await self._archive.ends([partition], exact=True))[0][0]):
                 name = self._state.topic_of(partition.key).name
                 raise Invalid(
                     f"partition {partition.index} of topic {name!r} ends at offset {end},"
