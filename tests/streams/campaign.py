@@ -58,6 +58,7 @@ class Campaign:
         self._file = job_file(folder, SMALL_LIMITS + code)
         self._stack = ExitStack()
         self._launchers = {}  # by machine, the eldest first
+        self._relaunches = 0
         self._done = threading.Event()
         self.faults = Counter()
 
@@ -78,7 +79,7 @@ class Campaign:
                     self.faults[step] += 1
                     print(f"{time.monotonic() - began:6.1f} s  {step}", flush=True)
                     if step in MODES:
-                        await_job(log, "all", partial(self._switch, step), self._patience)
+                        self._await(partial(self._switch, step), self._patience)
                     else:
                         self._harm(step)
                         self._await_progress()
@@ -121,6 +122,9 @@ class Campaign:
         machine = next(iter([m for m in MACHINES if m not in self._launchers] or self._launchers))
         if eldest := self._launchers.pop(machine, None):
             eldest.process.send_signal(self._rng.choice([signal.SIGKILL, signal.SIGTERM]))
+        self._launch(machine)
+
+    def _launch(self, machine):
         address, prefix = self._site.way_from(machine)
         self._launchers[machine] = self._stack.enter_context(Launched(address, self._file, prefix=prefix))
 
@@ -142,11 +146,24 @@ class Campaign:
         await_job(self._log, "all", lambda job: all(self._machine_of(w.pid) != machine for w in job.workers))
         self._linger()
 
+    def _await(self, condition, seconds):
+        """Meanwhile, as a supervisor would, start each launcher again that found no server at its start."""
+
+        def holds(job):
+            for machine, launcher in list(self._launchers.items()):
+                refusals = launcher.process.poll() and launcher.output().count("plait: cannot reach Plait")
+                if refusals and refusals > self._relaunches:
+                    self._relaunches += 1
+                    self._launch(machine)
+            return condition(job)
+
+        return await_job(self._log, "all", holds, seconds)
+
     def _victim(self):
         def leaders(job):
             return [worker.pid for worker in job.workers if worker.primary]
 
-        return self._rng.choice(leaders(await_job(self._log, "all", leaders, self._patience)))
+        return self._rng.choice(leaders(self._await(leaders, self._patience)))
 
     def _machine_of(self, pid):
         """The first, for a worker whose launcher is gone."""
@@ -167,7 +184,7 @@ class Campaign:
 
     def await_output(self, seconds):
         before = await_job(self._log, "all", lambda job: True, seconds).written
-        await_job(self._log, "all", lambda job: job.written > before, seconds)
+        self._await(lambda job: job.written > before, seconds)
 
     def _write(self):
         """Whatever of this is stored is the input, since the check reads that back."""
