@@ -41,7 +41,7 @@ from plait.wire.objects import ObjectInfo
 from plait.wire.topics import Compaction, Pin, check_topic_name
 from plait.wire.users import UserInfo
 
-__version__ = "0.2.3"
+__version__ = "0.2.4"
 
 __all__ = [
     "AsyncAtomic",

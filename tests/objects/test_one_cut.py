@@ -1,13 +1,17 @@
 """On a single server, a transaction's only batch shares a cut with its verdict."""
 
+import asyncio
+
 import pytest
 
 import plait
-from plait.errors import OutcomeUnknown, UnknownProducer
-from plait.log.intake import Intake
+from plait.errors import OutcomeUnknown
+from plait.log.producers import forget_idle
 from plait.machines.host import Host
+from plait.machines.judge import Judge
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
+from plait.storage.limits import Limits
 
 
 @pytest.fixture
@@ -73,24 +77,48 @@ def test_a_topic_that_is_deleted_on_the_way_is_made_anew_and_the_verdict_counts_
     assert outcome(log) == (2, ["second"])
 
 
-@pytest.mark.parametrize("forgotten", [False, True])
-def test_a_lost_reply_doubles_nothing_and_is_never_taken_for_a_refusal(log, monkeypatch, forgotten):
+def lose_a_reply(log, monkeypatch, *, served, then):
     serve = NativeFront._append_and_decide
-
-    def forget(*_):
-        raise UnknownProducer("forgotten")
 
     async def hang_up(front, connection, request):
         monkeypatch.setattr(NativeFront, "_append_and_decide", serve)
-        await serve(front, connection, request)
-        if forgotten:
-            monkeypatch.setattr(Intake, "_follows", forget)
+        if served:
+            await serve(front, connection, request)
+        await asyncio.to_thread(log.append, "other", "so the client learns a later tail")
+        then(front._log.state)
         Connection.abort(connection, "a test")
 
     monkeypatch.setattr(NativeFront, "_append_and_decide", hang_up)
-    if forgotten:
-        with pytest.raises(OutcomeUnknown):
-            pay(log, "second")
-    else:
-        assert log.record_at(*pay(log, "second")).value == b"second"
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("declined", [False, True])
+def test_a_lost_reply_doubles_nothing_even_if_the_repeat_is_declined(log, monkeypatch, served, declined):
+    async def decline(*_):
+        """As the server does once it has restarted as a cluster's member."""
+
+    def then(_):
+        if declined:
+            monkeypatch.setattr(NativeFront, "_append_and_decide", decline)
+
+    lose_a_reply(log, monkeypatch, served=served, then=then)
+    positions = pay(log, "second", "third")
+    assert [log.record_at(position).value for position in positions] == [b"second", b"third"]
+    assert outcome(log) == (2, ["first", "second", "third"])
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_repeat_that_the_partition_has_forgotten_is_neither_stored_nor_taken_for_a_refusal(
+    log, monkeypatch, ended
+):
+    async def leave_open(*_):
+        pass
+
+    settle = Judge.settle
+    if not ended:
+        monkeypatch.setattr(Judge, "settle", leave_open)
+    lose_a_reply(log, monkeypatch, served=True, then=lambda state: forget_idle(state, Limits(producers=0)))
+    with pytest.raises(OutcomeUnknown):
+        pay(log, "second")
+    monkeypatch.setattr(Judge, "settle", settle)
     assert outcome(log) == (2, ["first", "second"])

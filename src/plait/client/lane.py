@@ -120,7 +120,9 @@ class Lane:
             items.append(queued.popleft())
             count += len(item.values)
         data = build_batch(items, self._producer, self._sequence, now_ms)
+        doubted = self.writer.in_doubt_since if self.writer else None
+        since = since if doubted is None else doubted
         message = OutgoingBatch(self.topic_id, self.partition, memoryview(data), since, expect_offset)
-        batch = Batch(items, message, self._sequence)
+        batch = Batch(items, message, self._sequence, in_doubt=doubted is not None)
         self._sequence = (self._sequence + count) % SEQUENCE_MODULUS
         return batch

@@ -1,6 +1,6 @@
 """Calls to a machine, wherever its home is."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
@@ -36,17 +36,32 @@ class Machine:
 
     async def command(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
         """A call that takes effect once, however often it must be sent."""
-        reply, _ = await self._once(call, lambda command: command, waits)
-        return _decoded(call, reply)
+        return _decoded(call, await self._once(call, partial(self._send, waits=waits)))
 
     async def command_with(
-        self, batch: m.OutgoingBatch, call: m.Call[m.Reply]
-    ) -> tuple[m.Reply, m.Stored] | None:
-        """A transaction's verdict, in one cut with its only batch. None means that neither was stored."""
-        decided, repeated = await self._once(call, partial(m.AppendAndDecide, batch))
-        if decided is None and repeated:
-            raise OutcomeUnknown("the change was sent, and may or may not be made: its repeat was refused")
-        return (_decoded(call, decided.reply), decided.stored) if decided else None
+        self, batch: m.OutgoingBatch, call: m.Call[m.Reply], append_again: Callable[[], Awaitable[object]]
+    ) -> tuple[m.Reply, m.Stored | None] | None:
+        """A transaction's verdict, in one cut with its only batch. None means that neither was stored.
+
+        If the server declines a repeat, the two are repeated apart, and `append_again` sees to the batch.
+        """
+        attempts = count()
+
+        async def send(command: m.CallMachine, doubts: list[object]) -> tuple[Raw, m.Stored | None] | None:
+            again = next(attempts)  # the machine refused an earlier one, but its batch may be stored
+            if decided := await self._send(m.AppendAndDecide(batch, command), doubts):
+                return decided.reply, decided.stored
+            if not (again or doubts):
+                return None
+            doubts.append(batch)
+            try:
+                await append_again()
+            except Error as error:
+                raise _in_doubt(error) from None
+            return await self._send(command, doubts), None
+
+        sent = await self._once(call, send)
+        return (_decoded(call, sent[0]), sent[1]) if sent else None
 
     async def abort(self, transaction: m.TransactionId) -> None:
         """One that this machine judges, unless it has decided already."""
@@ -54,28 +69,29 @@ class Machine:
         await channel.call(m.Abort(self.name, transaction))
 
     async def _once(
-        self, call: m.Call[Any], request: Callable[[m.CallMachine], m.Call[T]], waits: float = 0
-    ) -> tuple[T, bool]:
-        """The reply, and whether an earlier attempt may have had any effect."""
-        channel, body, again = self._channel or await self._connect(), encoded(call), False
+        self, call: m.Call[Any], send: Callable[[m.CallMachine, list[object]], Awaitable[T]]
+    ) -> T:
+        """`send` adds to its list for each attempt that may have taken effect unanswered."""
+        body = encoded(call)
+        if not self._channel:
+            await self._connect()
         while True:
             sequence = next(self._sequences)
             self._open[sequence] = None
             once = m.Once(self._client, sequence, next(iter(self._open)), self._since)
             doubts: list[object] = []
             try:
-                command = request(m.CallMachine(self.name, body, once))
-                reply = await channel.call(command, changes=True, waits=waits, doubts=doubts)
-                return reply, again or bool(doubts)
+                return await send(m.CallMachine(self.name, body, once), doubts)
             except UnknownProducer as error:
                 if doubts:
-                    raise OutcomeUnknown(
-                        f"the change was sent, and may or may not be made: {error}"
-                    ) from None
+                    raise _in_doubt(error) from None
             finally:
                 del self._open[sequence]
-            again = True
             await self._find()
+
+    def _send(self, request: m.Call[T], doubts: list[object], waits: float = 0) -> Awaitable[T]:
+        assert self._channel
+        return self._channel.call(request, changes=True, waits=waits, doubts=doubts)
 
     async def _connect(self) -> Channel:
         """A channel of its own even to a single server, which may become one of a cluster."""
@@ -107,3 +123,7 @@ def _decoded(call: m.Call[m.Reply], reply: Raw) -> m.Reply:
     answer = native.decode_answer(call, reply)
     assert not isinstance(answer, Error)
     return answer
+
+
+def _in_doubt(cause: Error) -> OutcomeUnknown:
+    return OutcomeUnknown(f"the change was sent, and may or may not be made: {cause}")

@@ -88,9 +88,7 @@ class Route:
             return None
         if topic.partitions[0].server != ANY_SERVER:
             return None
-        if item.partition is not None:
-            return topic.id, item.partition
-        first, *others = set(self._usual(item.keys)) if item.keys and topic.partitions[1:] else [self._sticky]
+        first, *others = set(self._partitions(item))
         return None if others else (topic.id, first)
 
     def _keyed(self, item: Slice, refuse: Callable[[list[Slice], Exception], None]) -> Slice | None:
@@ -102,22 +100,26 @@ class Route:
         return pieces.get(False)
 
     def _lanes_for(self, item: Slice) -> list[tuple[Lane, Slice]]:
+        if len(partitions := self._partitions(item)) == 1:
+            return [(self._lane(partitions[0], item), item)]
+        lanes = {partition: self._lane(partition, item) for partition in dict.fromkeys(partitions)}
+        return [(lanes[partition], piece) for partition, piece in item.scatter(partitions).items()]
+
+    def _partitions(self, item: Slice) -> list[int]:
+        """One for each record, or one for them all."""
         assert self._topic
         if item.partition is not None:
-            return [(self._lane(item.partition, item), item)]
+            return [item.partition]
         spread = len(self._topic.partitions) > 1
         if not self._placement and not (spread and item.keys):
             if spread and item.expect_offset is not None:
                 raise Invalid(
                     f"topic {self.name!r} has several partitions, so expect_offset needs a partition or a key"
                 )
-            return [(self._lane(self._sticky, item), item)]
+            return [self._sticky]
         keys = item.keys or [None] * len(item.values)
         partitions = self._usual(keys)
-        if self._placement:
-            partitions = list(map(self._chosen, keys, partitions))
-        lanes = {partition: self._lane(partition, item) for partition in dict.fromkeys(partitions)}
-        return [(lanes[partition], piece) for partition, piece in item.scatter(partitions).items()]
+        return list(map(self._chosen, keys, partitions)) if self._placement else partitions
 
     def _usual(self, keys: Sequence[bytes | None]) -> list[int]:
         assert self._topic

@@ -27,6 +27,7 @@ class Writer:
     done: bool = False
     # The first of its failures. Later ones may only follow from it, since the lane then counts from 0 again.
     failure: Exception | None = None
+    in_doubt_since: int | None = None  # the tail, when its only batch was first sent, with its verdict
 
 
 class Owner(Protocol):

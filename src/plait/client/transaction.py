@@ -218,13 +218,22 @@ class Appends:
     async def _send_for(self, verdict: Verdict, writer: Writer, command: m.Call[Any]) -> list[int]:
         """The records, and then the verdict; or where that can be done, both in one cut."""
         producer, piece = self._session.outbox.producer, self._as_one_slice(writer)
-        batch = piece and producer.only_batch(piece)
-        if piece and batch and (decided := await verdict.judge.command_with(batch, command)):
-            reply, stored = decided
-            producer.topic_has(piece.topic, stored.partitions)
-            verdict.check(reply)
-            piece.owner.succeed(piece, batch.partition, stored, 0)
-            return [Delivery(cast(Group, piece.owner), slot).result() for slot in piece.slots]
+        if piece and (batch := producer.only_batch(piece)):
+            deliveries = [Delivery(cast(Group, piece.owner), slot) for slot in piece.slots]
+
+            async def append_again() -> None:
+                piece.partition, writer.in_doubt_since = batch.partition, batch.since
+                self._session.outbox.inbox.put(piece)
+                for delivery in deliveries:
+                    await delivery
+
+            if decided := await verdict.judge.command_with(batch, command, append_again):
+                reply, stored = decided
+                if stored:
+                    producer.topic_has(piece.topic, stored.partitions)
+                    piece.owner.succeed(piece, batch.partition, stored, 0)
+                verdict.check(reply)
+                return [delivery.result() for delivery in deliveries]
         positions = await self._send(writer)
         verdict.check(await verdict.judge.command(command))
         return positions
