@@ -1,6 +1,7 @@
+import json
 import subprocess
 import sys
-from functools import cache
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -38,27 +39,41 @@ RARE_PATHS = {
     *("machine loaded from a snapshot", "snapshot in chunks", "snapshot cut short"),
 }
 
-simulate = cache(scenario.simulate)
+
+@pytest.fixture
+def simulate(tmp_path_factory, worker_id):
+    """A seed that has passed in this run of pytest, on any of its workers, is not simulated again."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own if worker_id == "master" else own.parent
+
+    def once(seed):
+        if not (passed := folder / f"seed-{seed}.json").exists():
+            (draft := own / "seed.json").write_text(json.dumps(scenario.simulate(seed)))
+            draft.replace(passed)
+        digest, seen = json.loads(passed.read_text())
+        return scenario.Result(digest, Counter(seen))
+
+    return once
 
 
 @pytest.mark.parametrize("seed", QUICK_SEEDS)
-def test_the_promises_hold(seed):
+def test_the_promises_hold(seed, simulate):
     simulate(seed)
 
 
-def test_the_quick_seeds_reach_the_rare_paths():
-    missed = RARE_PATHS - {path for seed in QUICK_SEEDS for path in simulate(seed).seen}
+def test_the_quick_seeds_reach_the_rare_paths(simulate):
+    missed = RARE_PATHS - {path for seed in reversed(QUICK_SEEDS) for path in simulate(seed).seen}
     assert not missed
 
 
-def test_a_seed_gives_the_same_history_again():
+def test_a_seed_gives_the_same_history_again(simulate):
     assert scenario.simulate(3) == simulate(3) != simulate(4)
 
 
 @pytest.mark.parametrize(
     ("hash_seed", "first", "seeds"), [("1", 8, 7), ("2", 8, 7), ("1", 103, 3), ("2", 123, 3)]
 )
-def test_a_seed_gives_the_same_history_in_another_process(hash_seed, first, seeds, monkeypatch):
+def test_a_seed_gives_the_same_history_in_another_process(hash_seed, first, seeds, monkeypatch, simulate):
     monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
     command = [sys.executable, "-m", "tests.simulation", f"--first={first}", f"--seeds={seeds}", "--digests"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
