@@ -43,14 +43,14 @@ class _Stale(Exception):
 class Draft:
     """One run. It stands in for the namespace: reads go through and are noted, and writes wait here."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, *, awaited: bool) -> None:
         self.space = space
         self.appends = Appends(space.session)
         self.conditions: list[o.Condition] = []
         self.expected: list[o.Condition] = []  # which the function has given, and not read
         self.writes: list[o.Put | o.Enqueue | o.Check] = []
         self.calls: list[Any] = []  # the coroutines that an async function has made
-        self.may_miss_awaits = True
+        self._awaited = awaited
         self._read_bytes = 0
         self.stale = self.ended = False
         self._written: dict[tuple[str, o.TableKind], dict[bytes, bytes | None]] = {}
@@ -98,7 +98,7 @@ class Draft:
             self.calls.append(method(*args, **kwargs))
             return self.calls[-1]
 
-        for name in _calls_of(cast(Any, type(handle))) if self.may_miss_awaits else ():
+        for name in _calls_of(cast(Any, type(handle))) if self._awaited else ():
             setattr(handle, name, partial(noted, getattr(handle, name)))
         return handle
 
@@ -219,7 +219,6 @@ class Atomic(Appending):
 
     def __init__(self, atomic: AsyncAtomic, run: Run) -> None:
         super().__init__(atomic._appends)
-        atomic._draft.may_miss_awaits = False
         self._atomic = atomic
         self._run = run
 
@@ -240,9 +239,13 @@ class Atomic(Appending):
 
 
 class Runs:
-    """The runs of one call. After a conflict, a client's calls take turns, so that they cannot starve."""
+    """The runs of one call. After a conflict, a client's calls take turns, so that they cannot starve.
 
-    def __init__(self, spaces: Spaces, fence: Fence | None) -> None:
+    They are `awaited` if the function is async, and so may forget to await a call.
+    """
+
+    def __init__(self, spaces: Spaces, fence: Fence | None, *, awaited: bool) -> None:
+        self._awaited = awaited
         self._spaces = spaces
         self._fence = spaces.fence(fence)
         self._draft: Draft | None = None
@@ -278,7 +281,7 @@ class Runs:
         return self._open(space) if space and space.is_ours and not self._draft else None
 
     def _open(self, space: Space) -> AsyncAtomic:
-        self._draft = Draft(space)
+        self._draft = Draft(space, awaited=self._awaited)
         return AsyncAtomic(self._spaces, self._draft)
 
     def is_void(self, error: BaseException) -> bool:

@@ -67,7 +67,7 @@ class AsyncNamespace:
 
         It is run again whenever another client has changed what it read, so it must have no other effects.
         """
-        runs = Runs(self._spaces, fence)
+        runs = Runs(self._spaces, fence, awaited=True)
         try:
             while True:
                 try:
@@ -151,7 +151,7 @@ class Namespace:
             raise WrongType(
                 "the blocking client's atomically takes a plain function, neither async nor a generator"
             )
-        runs = Runs(self._namespace._spaces, fence)
+        runs = Runs(self._namespace._spaces, fence, awaited=False)
         try:
             while True:
                 try:
