@@ -21,7 +21,6 @@ from plait.cluster import messages as c
 from plait.cluster.joining import ask_once
 from plait.errors import Corrupt, Error, Invalid
 from plait.log import queries as q
-from plait.log.archive import _split
 from plait.log.catalog import apply_changes
 from plait.log.state import State
 from plait.ordering import changes
@@ -29,6 +28,7 @@ from plait.ordering.cut import Proposal
 from plait.ordering.sequencer import Durable
 from plait.transport.link import Link
 from plait.wire import native
+from plait.wire.batch import are_whole, batches_in
 from plait.wire.frames import LENGTH
 from plait.wire.messages import TransactionId
 from plait.wire.topics import Compaction, Pin, Retention
@@ -106,11 +106,18 @@ def test_a_cluster_outlasts_spoilt_calls(rng, outcomes):
 
 
 def test_a_peers_batches_are_split_or_refused_whatever_their_lengths(rng, outcomes):
+    def split(data):
+        try:
+            return [found for _, found in batches_in(memoryview(data))]
+        except Corrupt as error:
+            assert not are_whole(memoryview(data))
+            return error
+
     good = batch(b"a") + batch(b"b", b"c")
-    assert _split(memoryview(good)) == [batch(b"a"), batch(b"b", b"c")]
+    assert split(good) == [batch(b"a"), batch(b"b", b"c")]
     endless = altered(batch(b"a"), length=-12)
     for data in [endless, good[:-1], good + b"x", *(damaged(good, rng) for _ in range(rounds(500)))]:
-        found = _split(memoryview(data))
+        found = split(data)
         outcomes["refused" if isinstance(found, Corrupt) else "taken"] += 1
         assert isinstance(found, Corrupt) or b"".join(found) == data
 

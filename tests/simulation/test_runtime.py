@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from plait.client.transaction import Verdict, begin
 from plait.cluster.joining import Joining, ask_once
-from plait.errors import Error, Invalid, NotNow, OutcomeUnknown
+from plait.errors import Conflict, Error, Invalid, NotNow, OutcomeUnknown
 from plait.log.log import Log
 from plait.machines import entries, host, replay, sessions
 from plait.storage.limits import Limits
@@ -243,6 +243,9 @@ def test_a_server_that_is_founding_a_cluster_takes_no_verdict_with_its_batch():
             await eventually(lambda: cluster.is_up(server), "it does not found its cluster")
             await ready(its_host)
 
+        async def refuse_again():
+            raise Conflict("the partition's next offset is 1, not 7")
+
         await client.log.append("t", "first")
         await machine.command(Add(0))
         writer, transaction = await begin(session := client.log._live(), machine, 60)
@@ -258,7 +261,7 @@ def test_a_server_that_is_founding_a_cluster_takes_no_verdict_with_its_batch():
         ):
             await server.restart()
             with suppress(OutcomeUnknown):
-                assert await machine.command_with(batch, Add(1, transaction)) is None
+                assert await machine.command_with(batch, Add(1, transaction), refuse_again) is None
         await eventually(lambda: cluster.is_up(server), "it does not found its cluster")
         assert await machine.ask(Get()) == [0]
 

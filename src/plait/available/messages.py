@@ -143,6 +143,9 @@ class Apply(AvailableCall[Results]):
 
     operations: list[Operation]
 
+    def fits(self, reply: Results) -> bool:
+        return len(reply.results) == len(self.operations)
+
 
 class ExchangeCall(Call[Reply]):
     """From another server."""

@@ -25,7 +25,6 @@ from plait.log.catalog import ChangeResult
 from plait.log.intake import Offer
 from plait.log.local import Local
 from plait.log.order import Done, Overview
-from plait.log.queries import Query
 from plait.log.state import NO_SHARD, Partition
 from plait.ordering.box import Box
 from plait.ordering.changes import Change
@@ -214,10 +213,7 @@ class Member:
         return server in self._peers.all and not self._peers.all[server].suspected
 
     async def ask(self, server: int, query: Call[Reply]) -> Reply:
-        reply = await self._peers.ask(server, query)
-        if isinstance(query, Query) and not query.fits(reply):
-            raise NotNow(f"the reply of server {server} does not fit its {type(query).__name__}", "replicas")
-        return reply
+        return await self._peers.ask(server, query)
 
     def why_homeless(self, partition: Partition) -> Problem:
         if problem := self._outage():

@@ -14,7 +14,7 @@ from plait.log.state import NO_SHARD, Partition, Shard, State
 from plait.ordering.changes import NewStart
 from plait.storage.index import Entry, unpack_rows
 from plait.storage.limits import Limits
-from plait.wire.batch import batch_at
+from plait.wire.batch import batches_in
 from plait.wire.messages import Failure, Reply
 
 MAIN = -1
@@ -170,7 +170,10 @@ class Archive:
             found = await self._ask(source, query)
         except (Corrupt, Unavailable) as error:
             return [error] * len(query.wanted)
-        return [data.error() if isinstance(data, Failure) else _split(data) for data in found]
+        return [
+            data.error() if isinstance(data, Failure) else [batch for _, batch in batches_in(data)]
+            for data in found
+        ]
 
     async def _ask_any(self, stay: q.Stay, query: q.Query[Reply]) -> Reply:
         failed: dict[Source, Error] = {}
@@ -227,14 +230,3 @@ def stays(partition: Partition, offset: int) -> Iterator[q.Stay]:
         offset = stint.offset
     if partition.shard != NO_SHARD:
         yield q.Stay(partition.shard, partition.key, offset, None)
-
-
-def _split(data: memoryview) -> list[memoryview] | Corrupt:
-    batches, at = [], 0
-    try:
-        while at < len(data):
-            batches.append(batch := batch_at(data, at)[1])
-            at += len(batch)
-    except Corrupt as error:
-        return error
-    return batches

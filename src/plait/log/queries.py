@@ -64,10 +64,6 @@ class Query(Call[Reply]):
 
     cut: int
 
-    def fits(self, reply: Reply) -> bool:
-        """Whether another server's reply can be the answer."""
-        return True
-
 
 class Selection(Struct, array_like=True, frozen=True):
     """Which batches a scan is for."""

@@ -16,7 +16,7 @@ from plait.storage.journal import MARK_NAME, DamagedJournal, Journal, Mark, crea
 from plait.storage.limits import Limits
 from plait.storage.runs import check_run
 from plait.storage.segments import Segment, survey
-from plait.wire.batch import batch_at
+from plait.wire.batch import batches_in
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ def reindex(disk: Disk, segment: Segment, end_position: int) -> tuple[bytes, byt
 
 def unpack_batches(data: memoryview, labels: list[tuple[int, int]], location: int = 0) -> Iterator[Append]:
     """Stamped batches that lie end to end, each with its shard and partition key."""
-    at = 0
+    batches = batches_in(data)
     for shard, key in labels:
-        header, batch = batch_at(data, at)
-        yield Append(
-            key, header, batch, header.base_offset, shard, header.leader_epoch, location=location + at
-        )
-        at += len(batch)
+        if not (found := next(batches, None)):
+            raise Corrupt(f"{len(data)} bytes hold fewer than their {len(labels)} batches")
+        header, batch = found
+        yield Append(key, header, batch, header.base_offset, shard, header.leader_epoch, location=location)
+        location += len(batch)
 
 
 def new_log_id(runtime: Runtime) -> str:

@@ -1,7 +1,7 @@
 """The header of Kafka's record batch v2, the one record format on the wire and on disk."""
 
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
 
 import msgspec
 from google_crc32c import value as crc32c
@@ -63,25 +63,23 @@ def read_header(data: bytes | bytearray | memoryview, at: int = 0) -> BatchHeade
     return BatchHeader(*_HEADER.unpack_from(data, at))
 
 
-def batch_at(data: memoryview, at: int) -> tuple[BatchHeader, memoryview]:
-    """One of several that lie end to end."""
-    if at + HEADER_BYTES <= len(data):
-        header = read_header(data, at)
-        if HEADER_BYTES <= (size := header.size) <= len(data) - at:
-            return header, data[at : at + size]
-    raise Corrupt(f"there is no whole batch at byte {at} of {len(data)}")
+def batches_in(data: memoryview) -> Iterator[tuple[BatchHeader, memoryview]]:
+    """Those that lie end to end. Raises Corrupt where there is no whole one."""
+    at = 0
+    while at < len(data):
+        header = read_header(data, at) if at + HEADER_BYTES <= len(data) else None
+        if not (header and HEADER_BYTES <= (size := header.size) <= len(data) - at):
+            raise Corrupt(f"there is no whole batch at byte {at} of {len(data)}")
+        yield header, data[at : at + size]
+        at += size
 
 
 def are_whole(data: memoryview) -> bool:
     """Whether these are batches end to end, and each matches its CRC."""
-    at = 0
-    with suppress(Corrupt):
-        while at < len(data):
-            header, batch = batch_at(data, at)
-            if header.crc != crc32c(batch[_PREFIX.size :]):
-                break
-            at += len(batch)
-    return at == len(data)
+    try:
+        return all(header.crc == crc32c(batch[_PREFIX.size :]) for header, batch in batches_in(data))
+    except Corrupt:
+        return False
 
 
 def is_dense(batch: memoryview) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from plait.wire.messages import Call, Natural, Reply, TopicNames
+from plait.wire.topics import MAX_TOPIC_PARTITIONS
 
 COORDINATOR = "coordinator"  # the machine's name
 NO_GENERATION = -1
@@ -57,6 +58,9 @@ class Join(GroupCall[Joined | None]):
     rebalance_ms: Int32
     protocol_type: Text
     protocols: dict[Text, bytes]  # the best first
+
+    def fits(self, reply: Joined | None) -> bool:
+        return reply is None or reply.protocol in self.protocols
 
 
 class Sync(GroupCall[bytes | None]):
@@ -151,6 +155,9 @@ class IdentifyTopics(GroupCall[dict[str, tuple[int, int]]]):
     """The id of each and its number of partitions, or -1 and 0."""
 
     topics: TopicNames
+
+    def fits(self, reply: dict[str, tuple[int, int]]) -> bool:
+        return reply.keys() == set(self.topics) and all(n <= MAX_TOPIC_PARTITIONS for _, n in reply.values())
 
 
 class DeleteGroup(GroupCall[None]):

@@ -1,10 +1,13 @@
 """Plait's own calls. Each request names the type of its reply."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
 from plait import errors
+from plait.wire.address import Address
+from plait.wire.batch import HEADER_BYTES, MAX_BATCH_RECORDS
 from plait.wire.topics import Compaction, Pin, Retention
 
 MAX_BATCHES_PER_APPEND = 10_000
@@ -150,6 +153,10 @@ class TransactionId(NamedTuple):
 class Call(Struct, Generic[Reply], tag=True, array_like=True):
     API_KEY: ClassVar[int]  # far above Kafka's own
 
+    def fits(self, reply: Reply) -> bool:
+        """Whether the reply, beyond having its type, can be acted on. If not, it counts as no answer."""
+        return True
+
 
 class Request(Call[Reply]):
     """A client's call."""
@@ -168,6 +175,9 @@ class Pong(Struct, array_like=True):
 
 class Ping(Request[Pong]):
     """Answered at once, whatever state the cluster is in."""
+
+    def fits(self, reply: Pong) -> bool:
+        return _are_addresses(reply.servers)
 
 
 class OutgoingBatch(Struct, array_like=True, gc=False):
@@ -201,6 +211,9 @@ class Appended(Struct, array_like=True, gc=False):
 class Append(Request[Appended]):
     batches: Annotated[list[OutgoingBatch], Meta(max_length=MAX_BATCHES_PER_APPEND)]
 
+    def fits(self, reply: Appended) -> bool:
+        return len(reply.results) == len(self.batches)
+
 
 class Span(Struct, array_like=True, gc=False):
     """Records `skip` up to `stop` of a stored batch whose first record is at `position`."""
@@ -227,6 +240,15 @@ class Cursor(Struct, array_like=True, frozen=True):
     as_of: Natural
     soft_end: bool = False
 
+    def follows(self, old: "Cursor") -> bool:
+        """No field goes back, so no reader can be led in a circle."""
+        return (
+            (self.log_id, self.soft_end, self.end is None) == (old.log_id, old.soft_end, old.end is None)
+            and self.position >= old.position
+            and self.as_of >= old.as_of
+            and (self.end or 0) >= (old.end or 0)
+        )
+
 
 class Page(Struct, array_like=True):
     """`data` holds the spans' batches end to end. With `more`, the next page is ready too."""
@@ -235,6 +257,14 @@ class Page(Struct, array_like=True):
     data: memoryview
     next: Cursor
     more: bool = False
+
+    def is_whole(self) -> bool:
+        size = 0
+        for span in self.spans:
+            if span.size < HEADER_BYTES or not 0 <= span.skip < span.stop <= MAX_BATCH_RECORDS:
+                return False
+            size += span.size
+        return size == len(self.data)
 
 
 TopicNames = Annotated[list[str], Meta(max_length=MAX_TOPICS_PER_READ)]
@@ -261,9 +291,15 @@ class Read(Request[Page]):
     wait_ms: Natural
     starts: Starts | None = None
 
+    def fits(self, reply: Page) -> bool:
+        return reply.is_whole() and reply.next.follows(self.cursor)
+
 
 class RecordAt(Request[Page]):
     position: Natural
+
+    def fits(self, reply: Page) -> bool:
+        return reply.is_whole()
 
 
 class Tail(Request[int]):
@@ -349,11 +385,19 @@ class Topics(Struct, array_like=True):
     layout: int
     homeless: Problem | None = None  # why a partition has no server
 
+    def has_one_whole(self) -> bool:
+        partitions = self.topics[0].partitions if len(self.topics) == 1 else []
+        in_order = all(partition.index == index for index, partition in enumerate(partitions))
+        return bool(partitions) and in_order and _are_addresses({p.server for p in partitions if p.server})
+
 
 class DescribeTopics(Request[Topics]):
     """One topic, or all of them."""
 
     name: str | None
+
+    def fits(self, reply: Topics) -> bool:
+        return self.name is None or reply.has_one_whole()
 
 
 class FindTopic(Request[Topics]):
@@ -366,6 +410,9 @@ class FindTopic(Request[Topics]):
     name: str
     stale_layout: int | None
     create: bool
+
+    def fits(self, reply: Topics) -> bool:
+        return reply.has_one_whole()
 
 
 class CreateTopic(Request[TopicInfo]):
@@ -436,3 +483,10 @@ class Recover(Request[bool]):
     """Rebuild etcd from the servers, but for those named. The reply says whether it had to."""
 
     without: list[Natural]
+
+
+def _are_addresses(servers: Iterable[str]) -> bool:
+    try:
+        return all(map(Address.parse, servers))
+    except errors.Invalid:
+        return False

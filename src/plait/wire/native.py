@@ -9,7 +9,6 @@ import msgspec
 from plait.errors import Corrupt, Error, Invalid
 from plait.wire.frames import LENGTH
 from plait.wire.messages import Call, Failure, Reply, Request
-from plait.wire.replies import fits
 
 VERSION = 0
 
@@ -96,7 +95,7 @@ def decode_answer(
         reply = _reply_decoder(type(request)).decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Corrupt(f"a reply is malformed: {error}") from None
-    if not fits(request, reply):
+    if not request.fits(reply):
         raise Corrupt(f"a reply does not fit its {type(request).__name__}")
     return cast(Reply, reply)
 

@@ -146,8 +146,6 @@ class Courier:
         try:
             reply = await channel.ask(m.Apply([parcel.operation for parcel in parcels]))
             outcomes = [_outcome(result, reply) for result in reply.results]
-            if len(outcomes) != len(parcels):
-                raise OutcomeUnknown("the server's reply does not fit its request")
         except NotNow as silence:
             outcomes = [OutcomeUnknown(str(silence))] * len(parcels)
         except Error as refusal:
