@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 
 import pytest
@@ -17,6 +18,17 @@ def pytest_configure(config):
     """As an install does. Where Python writes no bytecode, each process would compile all of Plait."""
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(plait.__path__[0], quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays for good, so the garbage collector need not search it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
