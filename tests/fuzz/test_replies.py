@@ -19,13 +19,12 @@ from plait.errors import Error
 from plait.log.archive import Wanted
 from plait.log.queries import Ends, Fetch, Scan, Stretch
 from plait.wire import native
-from plait.wire.groups import COORDINATOR
-from plait.wire.messages import CallMachine, Page
+from plait.wire.messages import AppendAndDecide, CallMachine, Page
 from tests.fuzz.mutations import rounds, spoilt
 from tests.simulation import probes, topics
 from tests.simulation.client import Client
 from tests.simulation.disk import SimulatedDisk
-from tests.simulation.stage import play
+from tests.simulation.stage import play, play_alone
 from tests.simulation.test_compaction import run_on
 from tests.simulation.waiting import insist
 
@@ -111,6 +110,61 @@ CALLS = [
 ]
 
 
+async def wait_in_line(log):
+    name = f"at-{asyncio.get_running_loop().time()}"  # an earlier one may still be held
+
+    async def hold_briefly():
+        async with log.semaphore(name, 1).hold(timeout=1) as held:
+            await log.append(WIDE, b"x", key=b"k", fence=held)
+
+    await asyncio.gather(attempt(hold_briefly()), attempt(hold_briefly()))
+
+
+async def elect(log):
+    async with log.election("election").hold(timeout=1):
+        await log.election("election").leader()
+
+
+async def watch(log):
+    changes = await log.map("map").watch()
+    await log.map("map").put("k", 2)
+    await first_of(changes)
+
+
+async def read_and_write(tx):
+    await tx.counter("counter").add(await tx.map("map").size())
+    await tx.map("map").get_many(["k", "l"])
+    await all_of(tx.map("map").items())
+    await tx.append(WIDE, b"x", key=b"k")
+
+
+OBJECT_CALLS = [
+    lambda log: log.counter("counter").add(1),
+    lambda log: log.counter("counter").get(),
+    lambda log: log.map("map").put_many({"k": 1, "l": 2}),
+    lambda log: log.map("map").get("k"),
+    lambda log: log.map("map", near_cache=True).get("k"),
+    lambda log: log.map("map").get_many(["k", "l", "m"]),
+    lambda log: log.map("map").compare_and_set("k", 1, 2),
+    lambda log: log.map("map").delete("m"),
+    lambda log: log.map("map").size(),
+    lambda log: log.map("map").position(),
+    lambda log: log.map("map").changes(0),
+    lambda log: all_of(log.map("map").items()),
+    lambda log: log.latch("latch", 2).count_down(),
+    lambda log: log.latch("latch", 2).wait(1),
+    lambda log: log.queue("queue").size(),
+    lambda log: log.atomically(read_and_write),
+    lambda log: log.objects(),
+    lambda log: log.describe_object("map"),
+    hold,
+    wait_in_line,
+    elect,
+    take,
+    watch,
+]
+
+
 async def attempt(call):
     with suppress(Error, TimeoutError):
         async with asyncio.timeout(1.5):
@@ -121,9 +175,7 @@ async def attempt(call):
 @patch.dict(probes.EXPECTED_LOGS, ANY_BUT_A_TRACEBACK)
 def test_a_client_meets_no_bug_in_spoilt_replies(seed, outcomes):
     async def script(world, cluster, client):
-        def chance_of(request, _):
-            if isinstance(request, CallMachine) and request.name != COORDINATOR:
-                return 0  # the results of calls on objects have no types to be checked against
+        def chance_of(*_):
             return 0.25 * (asyncio.get_running_loop() is client.host.process)
 
         await fill(client.log)
@@ -134,6 +186,23 @@ def test_a_client_meets_no_bug_in_spoilt_replies(seed, outcomes):
                 await attempt(log.close())
 
     play(script, servers=2, seed=seed)
+
+
+@pytest.mark.parametrize("seed", range(rounds(1)))
+@patch.dict(probes.EXPECTED_LOGS, ANY_BUT_A_TRACEBACK)
+def test_a_client_meets_no_bug_in_spoilt_replies_of_objects(seed, outcomes):
+    async def script(world, server, client):
+        def chance_of(request, _):
+            return 0.6 * isinstance(request, CallMachine | AppendAndDecide)
+
+        with spoiling(Random(seed), outcomes, chance_of):
+            for _ in range(10):
+                log = Client(world, client.host, 1).log
+                for call in OBJECT_CALLS:
+                    await attempt(call(log))
+                await attempt(log.close())
+
+    play_alone(script, seed=seed)
 
 
 @pytest.mark.parametrize("seed", range(rounds(1)))

@@ -3,12 +3,14 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 import plait
 from plait.errors import OutcomeUnknown
 from plait.log.producers import forget_idle
 from plait.machines.host import Host
 from plait.machines.judge import Judge
+from plait.machines.objects.service import ObjectService
 from plait.server.connection import Connection
 from plait.server.native import NativeFront
 from plait.storage.limits import Limits
@@ -122,3 +124,20 @@ def test_a_repeat_that_the_partition_has_forgotten_is_neither_stored_nor_taken_f
         pay(log, "second")
     monkeypatch.setattr(Judge, "settle", settle)
     assert outcome(log) == (2, ["first", "second"])
+
+
+@pytest.mark.parametrize("results", [[], [None]])
+@pytest.mark.parametrize("change", [lambda log: pay(log, "x"), lambda log: log.counter("paid").add(1)])
+def test_a_change_whose_reply_makes_no_sense_is_neither_repeated_nor_taken_for_refused(
+    log, monkeypatch, change, results
+):
+    submit = ObjectService._submit
+
+    async def spoil(*arguments):
+        monkeypatch.setattr(ObjectService, "_submit", submit)
+        return replace(await submit(*arguments), results=results)
+
+    monkeypatch.setattr(ObjectService, "_submit", spoil)
+    with pytest.raises(OutcomeUnknown, match="does not fit"):
+        change(log)
+    assert log.counter("paid").get() == 2

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Raw, msgpack
 
 from plait.client.servers import Servers
-from plait.errors import Error, Invalid, OutcomeUnknown, UnknownProducer
+from plait.errors import Corrupt, Error, Invalid, OutcomeUnknown, UnknownProducer
 from plait.runtime.seams import Runtime
 from plait.transport.channel import Channel
 from plait.wire import messages as m
@@ -36,7 +36,7 @@ class Machine:
 
     async def command(self, call: m.Call[m.Reply], *, waits: float = 0) -> m.Reply:
         """A call that takes effect once, however often it must be sent."""
-        return _decoded(call, await self._once(call, partial(self._send, waits=waits)))
+        return _outcome(call, await self._once(call, partial(self._send, waits=waits)))
 
     async def command_with(
         self, batch: m.OutgoingBatch, call: m.Call[m.Reply], append_again: Callable[[], Awaitable[object]]
@@ -57,11 +57,11 @@ class Machine:
             try:
                 await append_again()
             except Error as error:
-                raise _in_doubt(error) from None
+                raise in_doubt(error) from None
             return await self._send(command, doubts), None
 
         sent = await self._once(call, send)
-        return (_decoded(call, sent[0]), sent[1]) if sent else None
+        return (_outcome(call, sent[0]), sent[1]) if sent else None
 
     async def abort(self, transaction: m.TransactionId) -> None:
         """One that this machine judges, unless it has decided already."""
@@ -84,7 +84,7 @@ class Machine:
                 return await send(m.CallMachine(self.name, body, once), doubts)
             except UnknownProducer as error:
                 if doubts:
-                    raise _in_doubt(error) from None
+                    raise in_doubt(error) from None
             finally:
                 del self._open[sequence]
             await self._find()
@@ -125,5 +125,12 @@ def _decoded(call: m.Call[m.Reply], reply: Raw) -> m.Reply:
     return answer
 
 
-def _in_doubt(cause: Error) -> OutcomeUnknown:
+def _outcome(command: m.Call[m.Reply], reply: Raw) -> m.Reply:
+    try:
+        return _decoded(command, reply)
+    except Corrupt as error:
+        raise in_doubt(error) from None
+
+
+def in_doubt(cause: Error) -> OutcomeUnknown:
     return OutcomeUnknown(f"the change was sent, and may or may not be made: {cause}")

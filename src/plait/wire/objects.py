@@ -1,7 +1,8 @@
 """The calls of consistent objects. Keys and values are opaque bytes. The writes are also a stored format."""
 
 from hashlib import blake2b
-from typing import Annotated, Any, Literal
+from types import NoneType
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, msgpack
 
@@ -27,41 +28,60 @@ Count = Annotated[int, Meta(ge=1, le=1 << 62)]
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
-class _Op(Struct, tag=True, array_like=True, gc=False):
-    pass
+class Op(Struct, tag=True, array_like=True, gc=False):
+    RESULT: ClassVar[Any] = object
+
+    def fits(self, result: Any) -> bool:
+        """As `Call.fits`, for one of a reply's results."""
+        return isinstance(result, self.RESULT)
 
 
 # Reads
 
 
-class Get(_Op):
+class Get(Op):
     """The keys' values or None; if they are large, only the first few."""
 
     name: Name
     kind: TableKind
     keys: list[Key]
 
+    def fits(self, result: Any) -> bool:
+        return _is_list(result, bytes, NoneType) and bool(self.keys) <= len(result) <= len(self.keys)
 
-class Scan(_Op):
+
+class Scan(Op):
     """A page of keys and values, from just past a key on; and whether that is all."""
 
     name: Name
     kind: TableKind
     after: Key | None
 
+    def fits(self, result: Any) -> bool:
+        match result:
+            case [list(page), bool(last)] if last or page:
+                return all(_is_list(item, bytes) and len(item) == 2 for item in page)
+        return False
 
-class Size(_Op):
+
+class Size(Op):
+    RESULT = int
+
     name: Name
     kind: TableKind | Literal["queue"]
 
 
-class Remaining(_Op):
+class Remaining(Op):
+    RESULT = int
+
     name: Name
     count: Count
 
 
-class Leader(_Op):
+class Leader(Op):
     """The value with which the election's holder stood, or None."""
+
+    RESULT = bytes | None
 
     name: Name
 
@@ -75,18 +95,26 @@ def fingerprint(result: object) -> bytes:
     return blake2b(msgpack.encode(result), digest_size=16).digest()
 
 
-class ReadIf(_Op):
+class ReadIf(Op):
     """None unless the conditions hold; or else the read's result and its fingerprint."""
 
     conditions: list[Condition]
     read: Read | None
 
+    def fits(self, result: Any) -> bool:
+        match result:
+            case [found, bytes()]:
+                return self.read is None or self.read.fits(found)
+        return result is None
+
 
 # Writes
 
 
-class Put(_Op):
+class Put(Op):
     """A value of None deletes. The result is how many of the keys were there."""
+
+    RESULT = int
 
     name: Name
     kind: TableKind
@@ -95,19 +123,25 @@ class Put(_Op):
     fence: Natural | None = None
 
 
-class Swap(_Op):
+class Swap(Op):
     """Does the put of one key if its value is among the `expected`, and says whether it was."""
+
+    RESULT = bool
 
     put: Put
     expected: list[Value | None]
 
 
-class Add(_Op):
+class Add(Op):
+    RESULT = int
+
     name: Name
     amount: Int64
 
 
-class CountDown(_Op):
+class CountDown(Op):
+    RESULT = int
+
     name: Name
     count: Count
 
@@ -119,42 +153,49 @@ class QueueLimits(Struct, array_like=True, frozen=True, gc=False):
     deliveries: Count | None = None
 
 
-class Enqueue(_Op):
+class Enqueue(Op):
     """The result is False, and nothing is added, if the queue lacks room."""
+
+    RESULT = bool
 
     name: Name
     values: list[Value]
     limits: QueueLimits
 
 
-class Check(_Op):
+class Check(Op):
     """Fails unless the fence is that of a present holder."""
 
     fence: Natural
 
 
-class Commit(_Op):
+class Commit(Op):
     """All the writes if the conditions hold, or else none; the result says which."""
 
     conditions: list[Condition]
     writes: list[Put | Enqueue | Check]
 
+    def fits(self, result: Any) -> bool:
+        return result is True or (result is False and bool(self.conditions))
 
-class Now(_Op):
+
+class Now(Op):
     """The position that the next change will get."""
 
+    RESULT = int
 
-class Delete(_Op):
+
+class Delete(Op):
     name: Name
 
 
-class OpenLease(_Op):
+class OpenLease(Op):
     id: Natural
     ms: Annotated[int, Meta(ge=MIN_LEASE_MS, le=MAX_LEASE_MS)]
     owner: Name
 
 
-class CloseLease(_Op):
+class CloseLease(Op):
     id: Natural
 
 
@@ -165,8 +206,10 @@ class Ticket(Struct, array_like=True, frozen=True, gc=False):
     number: Natural
 
 
-class Acquire(_Op):
+class Acquire(Op):
     """The result says whether a grant has been made, or will be."""
+
+    RESULT = bool
 
     name: Name
     kind: PermitsKind
@@ -177,8 +220,10 @@ class Acquire(_Op):
     value: Key
 
 
-class Take(_Op):
+class Take(Op):
     """Like Acquire."""
+
+    RESULT = bool
 
     name: Name
     ticket: Ticket
@@ -189,7 +234,7 @@ class Take(_Op):
 Ending = Literal["done", "failed", "unused"]
 
 
-class Release(_Op):
+class Release(Op):
     """Ends a claim, whether it was granted or still waits."""
 
     ticket: Ticket
@@ -216,6 +261,10 @@ class Results(Struct, array_like=True, gc=False):
     failures: dict[int, Failure]
     grants: list[Grant]
 
+    def is_for(self, fewest: int, most: int) -> bool:
+        """Whether it answers so many ops."""
+        return fewest <= (count := len(self.results)) <= most and all(0 <= n < count for n in self.failures)
+
 
 class ObjectCall(Call[Reply]):
     pass
@@ -224,6 +273,9 @@ class ObjectCall(Call[Reply]):
 class Query(ObjectCall[Results]):
     ops: list[Read | ReadIf]
 
+    def fits(self, reply: Results) -> bool:
+        return reply.is_for(min(len(self.ops), 1), len(self.ops))
+
 
 class Submit(ObjectCall[Results]):
     """With a `transaction`, its one op is a Commit, which decides that too."""
@@ -231,6 +283,9 @@ class Submit(ObjectCall[Results]):
     ops: list[Write]
     lease: Natural | None
     transaction: TransactionId | None = None
+
+    def fits(self, reply: Results) -> bool:
+        return reply.is_for(len(self.ops), len(self.ops))
 
 
 class Renew(ObjectCall[None]):
@@ -270,6 +325,9 @@ class Watch(ObjectCall[Changes]):
     follower: Natural | None = None
     wait: bool = True
 
+    def fits(self, reply: Changes) -> bool:
+        return reply.next >= self.start
+
 
 class AwaitFollowers(ObjectCall[bool]):
     """Waits a while for a map's followers to deal with these keys' changes, and says whether they have."""
@@ -301,3 +359,10 @@ class Inspect(ObjectCall[list[ObjectInfo]]):
 
     name: Name | None
     after: str = ""
+
+    def fits(self, reply: list[ObjectInfo]) -> bool:
+        return len(reply) == 1 if self.name else all(found.name > self.after for found in reply)
+
+
+def _is_list(result: object, *of: type) -> bool:
+    return type(result) is list and set(map(type, result)).issubset(of)

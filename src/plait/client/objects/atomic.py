@@ -14,6 +14,7 @@ from plait.client.objects.handle import Fence, Spaces
 from plait.client.objects.queues import AsyncQueue
 from plait.client.objects.space import Space
 from plait.client.objects.tables import (
+    COUNTS,
     AsyncCounter,
     AsyncMap,
     AsyncReference,
@@ -87,7 +88,7 @@ class Draft:
 
     async def add(self, op: o.Add) -> int:
         [value] = await self.read(o.Get(op.name, "counter", [b""]))
-        total = (int(msgpack.decode(value)) if value else 0) + op.amount
+        total = (COUNTS.decode(value) if value else 0) + op.amount
         await self.store(o.Put(op.name, "counter", [(b"", msgpack.encode(as_int64(total)))]))
         return total
 

@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from plait.client import machines
-from plait.errors import Denied, Error, OutcomeUnknown, TooLarge, Unavailable
+from plait.errors import Corrupt, Denied, Error, OutcomeUnknown, TooLarge, Unavailable
 from plait.transport.channel import Channel, Closed
-from plait.wire.objects import Results
+from plait.wire.objects import Op, Read, ReadIf, Results
 
 REQUEST_BYTES = 256 << 10
 MAX_OP_BYTES = (1 << 20) - 4096
 ITEM_OVERHEAD_BYTES = 16
 
 T = TypeVar("T")
+_Pending = tuple[Raw, asyncio.Future[Any], Op]
 
 
 def encoded(op: object) -> Raw:
@@ -25,6 +26,11 @@ def encoded(op: object) -> Raw:
     if len(data) > MAX_OP_BYTES:
         raise TooLarge(f"the change has {len(data)} bytes; the limit is {MAX_OP_BYTES}")
     return data
+
+
+def misfit(op: Op) -> Error:
+    error = Corrupt(f"a reply does not fit its {type(op).__name__}")
+    return error if isinstance(op, Read | ReadIf) else machines.in_doubt(error)
 
 
 def in_requests(items: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -45,15 +51,15 @@ class Batcher:
         self._channel = channel
         self._send = send
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[tuple[Raw, asyncio.Future[Any]]] = deque()
-        self._sent: list[tuple[Raw, asyncio.Future[Any]]] = []
+        self._queue: deque[_Pending] = deque()
+        self._sent: list[_Pending] = []
         self._busy = False
 
-    def add(self, op: object) -> asyncio.Future[Any]:
+    def add(self, op: Op) -> asyncio.Future[Any]:
         if self._channel.closed:
             raise Closed
         result: asyncio.Future[Any] = self._loop.create_future()
-        self._queue.append((encoded(op), result))
+        self._queue.append((encoded(op), result, op))
         if not self._busy:
             self._busy = True
             self._channel.spawn(self._drain()).add_done_callback(self._drained)
@@ -68,7 +74,7 @@ class Batcher:
                 self._sent.append(queue.popleft())
                 size += len(self._sent[-1][0])
             try:
-                self._land(await self._send([op for op, _ in self._sent]))
+                self._land(await self._send([data for data, _, _ in self._sent]))
             except Error as error:
                 if isinstance(error, Denied) and len(self._sent) > 1:  # it may be for only one of them
                     singly, sent, self._sent = len(self._sent), self._sent, []
@@ -82,17 +88,21 @@ class Batcher:
         for number, failure in reply.failures.items():
             if not sent[number][1].done():
                 sent[number][1].set_exception(failure.error())
-        for (_, future), result in zip(sent, reply.results, strict=False):
-            if not future.done():
+        for (_, future, op), result in zip(sent, reply.results, strict=False):
+            if future.done():
+                continue
+            if op.fits(result):
                 future.set_result(result)
+            else:
+                future.set_exception(misfit(op))
         self._queue.extendleft(reversed(sent[len(reply.results) :]))
 
     def _fail(self, error: Error) -> None:
         """In an outage, those that waited behind it have waited long enough too."""
-        failed, self._sent = [(future, error) for _, future in self._sent], []
+        failed, self._sent = [(future, error) for _, future, _ in self._sent], []
         if isinstance(error, Unavailable | OutcomeUnknown):
             unsent = error if isinstance(error, Unavailable) else Unavailable(f"not sent, because {error}")
-            failed += [(future, unsent) for _, future in self._queue]
+            failed += [(future, unsent) for _, future, _ in self._queue]
             self._queue.clear()
         for future, cause in failed:
             if not future.done():

@@ -38,7 +38,7 @@ class Lease:
     """It is counted from when each renewal was sent, so as a rule the client knows of a loss first."""
 
     def __init__(
-        self, session: Session, machine: Machine, write: Callable[[object], asyncio.Future[Any]]
+        self, session: Session, machine: Machine, write: Callable[[o.Write], asyncio.Future[Any]]
     ) -> None:
         self.id = session.random.getrandbits(63)
         self.claims: dict[int, Claimant] = {}

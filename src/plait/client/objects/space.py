@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from plait.client.objects.ahead import Ahead
-from plait.client.objects.batcher import Batcher, encoded
+from plait.client.objects.batcher import Batcher, encoded, misfit
 from plait.client.objects.lease import Lease
 from plait.client.session import Session
 from plait.client.transaction import Appends, Verdict
@@ -64,7 +64,7 @@ class Space:
     def read(self, op: o.Read | o.ReadIf) -> asyncio.Future[Any]:
         return self._reads.add(op)
 
-    def write(self, op: object) -> asyncio.Future[Any]:
+    def write(self, op: o.Write) -> asyncio.Future[Any]:
         return self._writes.add(op)
 
     add = write
@@ -108,9 +108,9 @@ class Space:
 
     async def _commit_with(self, op: o.Commit, appends: Appends) -> bool:
         ops: list[Any] = [encoded(op)]
-        submit = partial(o.Submit, ops, None)
+        submit, check = partial(o.Submit, ops, None), partial(_check, op)
         with suppress(_Failed):
-            await appends.commit(Verdict(self.machine, submit, _check, self.ahead.take(appends.timeout)))
+            await appends.commit(Verdict(self.machine, submit, check, self.ahead.take(appends.timeout)))
             return True
         return False
 
@@ -129,8 +129,10 @@ class Space:
                     await closing
 
 
-def _check(reply: o.Results) -> None:
+def _check(op: o.Commit, reply: o.Results) -> None:
     if reply.failures:
         raise reply.failures[0].error()
+    if not op.fits(reply.results[0]):
+        raise misfit(op)
     if not reply.results[0]:
         raise _Failed

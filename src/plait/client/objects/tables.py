@@ -21,6 +21,7 @@ MAX_FOLLOWERS = 1_000_000
 T = TypeVar("T")
 _THE_KEY = _PRESENT = b""
 _ANYTHING: Codec[Any] = Codec()
+COUNTS: Codec[int] = Codec(int)
 _NONE, _ZERO = _ANYTHING.encode(None), _ANYTHING.encode(0)
 
 
@@ -107,7 +108,7 @@ class AsyncCounter(_Table):
     KIND = "counter"
 
     async def get(self) -> int:
-        return int(_ANYTHING.decode(await self._get(_THE_KEY) or _ZERO))
+        return COUNTS.decode(await self._get(_THE_KEY) or _ZERO)
 
     async def set(self, value: int, *, fence: Fence | None = None) -> None:
         await self._put([(_THE_KEY, _ANYTHING.encode(as_int64(value)))], None, fence)
