@@ -1,6 +1,7 @@
 """The real network, clock and randomness."""
 
 import asyncio
+import gc
 import socket
 import ssl
 import sys
@@ -16,6 +17,9 @@ from plait.runtime.tls_stream import TlsStream
 LISTEN_BACKLOG = 1024
 IDLE_SECONDS, PROBE_SECONDS, PROBES = 30, 10, 6
 REUSED_BUFFER_BYTES = 16 << 20
+FULL_COLLECTION_SHARE = 0.01  # of the time
+_OLDEST_GENERATION = 2
+_NEVER = 1 << 30
 
 # Asked for each connection, so that a new certificate needs no restart.
 Contexts = Callable[[], ssl.SSLContext]
@@ -32,6 +36,29 @@ def keep_freed_memory() -> None:
     Once a block of this size has been freed, it keeps smaller ones for reuse. The block is never touched.
     """
     bytes(REUSED_BUFFER_BYTES)
+
+
+def ration_full_collections() -> None:
+    """For a process of our own. A full garbage collection stops it for as long as its heap is large.
+
+    Wide requests would set one off several times a second, though they leave no garbage.
+    """
+    young, middle, full = gc.get_threshold()
+    began = due = 0.0
+
+    def watch(phase: str, info: dict[str, int]) -> None:
+        nonlocal began, due
+        now = time.monotonic()
+        if phase == "start":
+            began = now
+        elif info["generation"] == _OLDEST_GENERATION:
+            due = began + (now - began) / FULL_COLLECTION_SHARE
+            gc.set_threshold(young, middle, _NEVER)
+        elif now >= due:
+            gc.set_threshold(young, middle, full)
+
+    gc.freeze()  # what is imported stays for good
+    gc.callbacks.append(watch)
 
 
 class SystemRuntime:

@@ -17,7 +17,7 @@ import uvloop
 from plait.errors import Denied, Unavailable
 from plait.runtime.disk import LocalDisk
 from plait.runtime.side_loop import SideLoop
-from plait.runtime.system import SystemRuntime, is_socket_path, keep_freed_memory
+from plait.runtime.system import SystemRuntime, is_socket_path, keep_freed_memory, ration_full_collections
 from plait.server.server import Ready, cannot_listen, serve
 from plait.server.settings import Settings
 from plait.wire.address import Address
@@ -30,6 +30,7 @@ def run_server(data: Path, settings: Settings, ready: Ready) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
+    ration_full_collections()
     uvloop.run(_run(data, settings, ready, stop_on_signals))
 
 
