@@ -40,6 +40,24 @@ def test_a_reply_keeps_to_the_clients_limits_and_the_servers(raw):
         assert len(found.records) == expected * len(data)
 
 
+def test_a_wide_fetch_passes_one_page_and_still_keeps_to_the_clients_limit(log, raw):
+    def served(**limits):
+        reply = raw.call(fetch_request("wide", *[0] * 1100, **limits))
+        return {p.partition_index: p.records for p in reply.responses[0].partitions if p.records}
+
+    log.create_topic("wide", 1100)
+    for index in range(1100):
+        log.send("wide", b"%1000d" % index, partition=index)
+    log.flush()
+    everything = served(max_bytes=4 << 20)
+    assert {index: values_in(records) for index, records in everything.items()} == {
+        index: [b"%1000d" % index] for index in range(1100)
+    }
+    size = len(everything[0])
+    for count in 1, 511, 512, 513, 700:
+        assert count * 0.75 <= len(served(max_bytes=(count + 1) * size - 1)) <= count
+
+
 def test_no_partition_starves_behind_others(log, raw):
     log.create_topic("three", 3)
     for index in range(3):

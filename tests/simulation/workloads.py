@@ -191,10 +191,11 @@ async def _fetch(world: World, server: Server) -> None:
         )
         for p in random.sample(partitions, min(3, len(partitions)))
     ]
-    names = [log.state.topic_of(partition.key).name for partition, *_ in wanted]
+    names = [log.state.topic_of(want.partition.key).name for want in wanted]
     behind = [want for want in wanted if want.offset < want.end]
     results = await log.archive.fetch(wanted, random.choice([1, 5000]), committed=True)
-    for name, (partition, offset, *_), batches in zip(names, wanted, results, strict=True):
+    for name, want, batches in zip(names, wanted, results, strict=True):
+        partition, offset = want.partition, want.offset
         if isinstance(batches, Corrupt):
             require(world.damaged, "a fetch found damage", batches)
         elif isinstance(batches, Unavailable):

@@ -6,6 +6,8 @@ from contextlib import nullcontext, suppress
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from plait.errors import Corrupt, Error, NotNow, Unavailable
 from plait.log import queries as q
 from plait.log.holdings import Holdings, Scanned
@@ -18,6 +20,8 @@ from plait.wire.batch import batches_in
 from plait.wire.messages import Failure, Reply
 
 MAIN = -1
+PAGE_BATCHES_PER_PARTITION = 8
+BATCH_OVERHEAD_BYTES = 256  # the memory that one takes in a list
 
 
 class Source(NamedTuple):
@@ -25,7 +29,7 @@ class Source(NamedTuple):
     store: int  # MAIN, or the shard of an annex
 
 
-class Wanted(NamedTuple):
+class Wanted(Struct, gc=False):
     partition: Partition
     offset: int
     end: int  # no batch from this offset on; at most the partition's end
@@ -84,39 +88,21 @@ class Archive:
     async def fetch(
         self, wanted: Sequence[Wanted], max_bytes: int, *, committed: bool = False
     ) -> list[list[memoryview] | Error]:
-        """Whole batches for each partition, from the one that holds its offset. Empty ones stand for gaps."""
-        results: list[list[memoryview] | Error] = [[] for _ in wanted]
-        pending = {
-            number: (q.Stay(stay.shard, stay.key, offset, min(end, stay.end or end)), size)
-            for number, (partition, offset, end, size) in enumerate(wanted)
-            if partition.start_offset <= offset < end and (stay := next(stays(partition, offset), None))
-        }
-        failed: dict[int, dict[Source, Error]] = {}
-        max_bytes = max(max_bytes, 1)
-        while pending and max_bytes > 0:
-            groups: dict[Source, list[int]] = {}
-            for number, (stay, _) in list(pending.items()):
-                try:
-                    groups.setdefault(self._source_of(stay, failed.get(number, {})), []).append(number)
-                except Error as error:
-                    results[number] = error
-                    del pending[number]
-            for source, numbers in groups.items():
-                some = [pending[number] for number in numbers]
-                outcomes = await self._fetch(
-                    source, q.Fetch(self._state.head.cut, some, max_bytes, committed)
-                )
-                whole = not any(isinstance(outcome, Error) for outcome in outcomes)
-                for number, outcome in zip(numbers, outcomes, strict=True):
-                    if isinstance(outcome, Error):
-                        failed.setdefault(number, {})[source] = outcome
-                    elif outcome or whole:  # or else a read that failed may have taken its room
-                        results[number] = outcome
-                        max_bytes -= sum(map(len, outcome))
-                        del pending[number]
-                if max_bytes <= 0:
-                    break
-        return results
+        """Whole batches for each partition, from the one that holds its offset. Empty ones stand for gaps.
+
+        Many partitions are read a page at a time, so that those for which there is no room cost nothing.
+        """
+        results: list[list[memoryview] | Error] = []
+        room = max_bytes = max(max_bytes, 1)
+        step = max(self._limits.page_batches // PAGE_BATCHES_PER_PARTITION, 1)
+        while len(results) < len(wanted) and room > 0:
+            page = await self._fetch_page(wanted[len(results) : len(results) + step], room, committed)
+            sizes = [len(batch) for batches in page if not isinstance(batches, Error) for batch in batches]
+            if sum(sizes) > room and room < max_bytes:  # only the very first batch may pass the limit
+                break
+            results += page
+            room -= sum(sizes) + BATCH_OVERHEAD_BYTES * len(sizes)
+        return results + [[] for _ in range(len(wanted) - len(results))]
 
     async def first_at_time(
         self, partition: Partition, time_ms: int, below: int | None = None
@@ -162,6 +148,42 @@ class Archive:
         return [
             (max(ends[p.key][0], p.start_offset), max(ends[p.key][1] - p.start_bytes, 0)) for p in partitions
         ]
+
+    async def _fetch_page(
+        self, wanted: Sequence[Wanted], max_bytes: int, committed: bool
+    ) -> list[list[memoryview] | Error]:
+        results: list[list[memoryview] | Error] = [[] for _ in wanted]
+        pending = {
+            number: (q.Stay(stay.shard, stay.key, w.offset, min(w.end, stay.end or w.end)), w.max_bytes)
+            for number, w in enumerate(wanted)
+            if w.partition.start_offset <= w.offset < w.end
+            and (stay := next(stays(w.partition, w.offset), None))
+        }
+        failed: dict[int, dict[Source, Error]] = {}
+        while pending and max_bytes > 0:
+            groups: dict[Source, list[int]] = {}
+            for number, (stay, _) in list(pending.items()):
+                try:
+                    groups.setdefault(self._source_of(stay, failed.get(number, {})), []).append(number)
+                except Error as error:
+                    results[number] = error
+                    del pending[number]
+            for source, numbers in groups.items():
+                some = [pending[number] for number in numbers]
+                outcomes = await self._fetch(
+                    source, q.Fetch(self._state.head.cut, some, max_bytes, committed)
+                )
+                whole = not any(isinstance(outcome, Error) for outcome in outcomes)
+                for number, outcome in zip(numbers, outcomes, strict=True):
+                    if isinstance(outcome, Error):
+                        failed.setdefault(number, {})[source] = outcome
+                    elif outcome or whole:  # or else a read that failed may have taken its room
+                        results[number] = outcome
+                        max_bytes -= sum(map(len, outcome))
+                        del pending[number]
+                if max_bytes <= 0:
+                    break
+        return results
 
     async def _fetch(self, source: Source, query: q.Fetch) -> Sequence[list[memoryview] | Error]:
         try:

@@ -24,6 +24,9 @@ from plait.wire.messages import Cursor
 
 MAX_WAIT_MS = 60_000
 MAX_REPLY_BYTES = 4 << 20  # of batches, though the first one goes whole, and read-ahead may give more
+# Each reply costs work for every partition that is asked for, so one for very many may be larger.
+WIDE_REPLY_BYTES_PER_PARTITION = 1 << 10
+MAX_WIDE_REPLY_BYTES = 12 << 20
 PARTITION_REPLY_BYTES = 64
 
 
@@ -92,7 +95,7 @@ class Fetcher:
         self._log = log
         self._brokers = brokers
         self._random = random
-        self._ahead = ReadAhead(MAX_REPLY_BYTES)
+        self._ahead = ReadAhead()
 
     async def serve(
         self, connection: Connection, version: int, correlation: int, request: FetchRequest
@@ -102,7 +105,7 @@ class Fetcher:
             return
         now = asyncio.get_running_loop().time
         deadline = now() + min(request.max_wait_ms, MAX_WAIT_MS) / 1000
-        max_bytes = min(request.max_bytes, MAX_REPLY_BYTES)
+        max_bytes = _reply_bytes(request)
         min_bytes = min(request.min_bytes, max(max_bytes, 1))
         enough_at = 0  # once a read has come up short: how much must have been written before the next
         confirmed = False
@@ -131,7 +134,7 @@ class Fetcher:
                     left = () if survey.views else self._ahead.note_reply(connection, request, survey.behind)
                     del survey  # and its batches
                     if left and pace:
-                        await self._ahead.prepare(connection, left, pace, read)
+                        await self._ahead.prepare(connection, left, max_bytes, pace, read)
                     return
                 enough_at = written + min_bytes - size if size else 0
                 if state.head.cut != survey.cut:
@@ -183,6 +186,11 @@ class Fetcher:
                 found.batches = outcome
                 size += sum(map(len, outcome))
         return size
+
+
+def _reply_bytes(request: FetchRequest) -> int:
+    wide = WIDE_REPLY_BYTES_PER_PARTITION * sum(len(asked) for _, asked in request.topics)
+    return min(request.max_bytes, max(MAX_REPLY_BYTES, min(wide, MAX_WIDE_REPLY_BYTES)))
 
 
 def _room(survey: _Survey, max_bytes: int) -> int:

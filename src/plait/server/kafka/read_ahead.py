@@ -8,6 +8,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from plait.log.archive import Wanted
 from plait.wire.batch import read_header
 from plait.wire.kafka.fetch import FetchRequest, Found
@@ -38,8 +40,7 @@ class _Trail:
 class ReadAhead:
     """A consumer is any object that stands for its connection, whose fetches do not overlap."""
 
-    def __init__(self, usual_reply_bytes: int) -> None:
-        self._usual_reply_bytes = usual_reply_bytes
+    def __init__(self) -> None:
         self._trails: dict[object, _Trail] = {}
         self._free_bytes = TOTAL_BYTES
 
@@ -67,7 +68,7 @@ class ReadAhead:
         for wanted, found in sent:
             if found.batches:
                 size += sum(map(len, found.batches))
-                wanted = wanted._replace(offset=read_header(found.batches[-1]).end_offset)
+                wanted = replace(wanted, offset=read_header(found.batches[-1]).end_offset)
                 ends.add(_place(wanted))
             if wanted.offset < wanted.end and not found.code:
                 left.append((wanted, Found(0)))
@@ -76,11 +77,13 @@ class ReadAhead:
             self._trails[consumer] = _Trail(_terms(request), ends, size, now, self._expire(consumer))
         return left
 
-    async def prepare(self, consumer: object, left: Behind, pace: float, read: Read) -> None:
+    async def prepare(
+        self, consumer: object, left: Behind, reply_bytes: int, pace: float, read: Read
+    ) -> None:
         """Read what `note_reply` returned, if there is room for a whole reply."""
         trail = self._trails[consumer]
         most = min(trail.terms[0], sum(wanted.max_bytes for wanted, _ in left))
-        usual = min(most, self._usual_reply_bytes)
+        usual = min(most, reply_bytes)
         size = min(most, max(usual, int(pace * REPLY_SECONDS)), self._free_bytes // 2)
         if not 0 < usual <= size:
             return
