@@ -45,6 +45,24 @@ def test_a_primary_stops_with_batches_that_no_backup_has():
     play(script)
 
 
+def test_an_end_that_no_replica_confirms_is_marked_as_stale():
+    async def script(world, cluster, client):
+        await client.append(KEPT)
+        state = cluster.state
+        replicas = list(map(cluster.server, state.shards[state.topics[KEPT].partitions[0].shard].replicas))
+        [other] = [server for server in world.servers if server not in replicas]
+        log = Client(world, client.host, 20, [other.address]).log
+        [known] = (await log.describe_topic(KEPT)).partitions
+        for server in replicas:
+            server.down_until = asyncio.get_running_loop().time() + 20
+            server.crash()
+        [last] = (await log.describe_topic(KEPT)).partitions
+        assert known.end_offset > last.end_offset and (known.stale, last.stale) == (False, True)
+        await log.close()
+
+    play(script)
+
+
 def test_a_shard_is_added_while_one_of_its_servers_leaves():
     async def script(world, cluster, client):
         world.etcd.latency_seconds = 0.05

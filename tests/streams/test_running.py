@@ -1,6 +1,7 @@
 """Jobs on a real server, with their workers in this process."""
 
 import json
+import math
 import os
 import sqlite3
 import subprocess
@@ -12,6 +13,7 @@ from collections import Counter
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import polars as pl
 import psycopg
@@ -22,8 +24,20 @@ import plait
 from plait import streams
 from plait.client.objects.atomic import Draft
 from plait.jobs.modes import PRIMARY
-from plait.jobs.stored import Measures
-from plait.streams import Job, JobFailed, admin, agg, controller, keyed, measures, pacing, testing, worker
+from plait.jobs.stored import Measures, Plan
+from plait.streams import (
+    Job,
+    JobFailed,
+    admin,
+    agg,
+    controller,
+    keyed,
+    measures,
+    pacing,
+    runner,
+    testing,
+    worker,
+)
 from plait.streams.board import Board, new_id
 from plait.streams.layouts import Layout
 from plait.streams.steward import Steward
@@ -95,6 +109,62 @@ def test_a_backlog_out_of_step_is_not_late_and_idle_partitions_hold_no_window_op
         described = await_job(log, "j", lambda job: job.written >= 4 and job.watermark == 49_900)
     assert [row["n"] for row in rows_of(log, "out")] == [200] * 4
     assert (described.late, described.lag) == (0, 0)
+
+
+@pytest.mark.parametrize("outage", [{"stale": True}, {"server": None}])
+def test_a_partition_that_is_cut_off_is_not_idle(log, monkeypatch, outage):
+    ask, news = Worker._topics, []
+
+    def with_partition_1_cut_off(*arguments):
+        asked, [topic] = ask(*arguments)
+        news.append(asked)
+        return asked, [
+            replace(topic, partitions=[topic.partitions[0], replace(topic.partitions[1], **outage)])
+        ]
+
+    monkeypatch.setattr(Worker, "_topics", with_partition_1_cut_off)
+    log.create_topic("in", partitions=2)
+    append(log, "in", events([50_000]), partition=0)
+    with working(counting(idle="50ms"), log):
+        settled(log, 1)
+        news.clear()
+        wait_until(lambda: len(news) > 3)
+        append(log, "in", events([1]), partition=1)
+        assert settled(log, 2).late == 0
+
+
+def test_stale_ends_make_no_surge_of_input(log):
+    append(log, "in", events(range(1000)))
+    board, topic = admin.register(job := copying(), log, until_end=False), log.describe_topic("in")
+    stale = replace(topic, partitions=[replace(topic.partitions[0], end_offset=0, stale=True)])
+    with working(job, log):
+        settled(log, 1000)
+        view, steward = board.refresh(), Steward(board)
+    plan = Plan()
+    for now, news in enumerate([stale, topic, stale, topic]):
+        plan = steward._decided(view, view.job, plan, [news], now)
+        assert plan.input_rate == 0
+
+
+def test_a_stalled_commit_does_not_make_the_job_seem_slow(log, monkeypatch):
+    commit, stalls = Board.commit, []
+
+    def stall_once(board, chains, append):
+        stalls[:] = [1000]
+        return commit(board, chains, append)
+
+    clock = SimpleNamespace(monotonic=time.monotonic, perf_counter=lambda: time.perf_counter() + sum(stalls))
+    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(Board, "commit", stall_once)
+    log.create_topic("in")
+    with working(copying(), log):
+        for read in (1, 2, 3):
+            append(log, "in", events([read]))
+            settled(log, read)
+        board = Board(log, "j")
+        wait_until(lambda: board.refresh().plan.measures.epoch_seconds)
+        [record] = board.view.workers.values()
+    assert max(board.view.plan.predictions.values()) < 100 and record.measures.commit_limit_seconds < 100
 
 
 def test_windows_need_no_checkpoint_until_their_replay_grows_long(log, monkeypatch):
@@ -180,14 +250,46 @@ def test_gap_skips_to_the_tail_and_says_what_it_skipped(log):
     assert letter["reason"] == "skipped" and letter["position"] <= missed[0]
 
 
-def test_gap_counts_afresh_in_a_source_that_was_made_anew(log):
+def test_gap_does_not_count_by_stale_ends(log, monkeypatch):
+    append(log, "in", events([1]))
+    with working(copying(guarantee="gap"), log):
+        settled(log, 1)
+    [known] = log.describe_topic("in").partitions
+    append(log, "in", events([2, 3]))
+    ask, outage = Board.sources, iter(range(5))
+
+    def stale_at_first(*arguments):
+        [topic] = ask(*arguments)
+        return [replace(topic, partitions=[replace(known, stale=True)]) if any(outage) else topic]
+
+    monkeypatch.setattr(Board, "sources", stale_at_first)
+    with working(copying(guarantee="gap"), log):
+        assert await_job(log, "j", lambda job: job.skipped, 20).skipped == 2
+
+
+@pytest.mark.parametrize("count", [2, 5, 7])
+def test_gap_counts_afresh_in_a_source_that_was_made_anew(log, count):
     append(log, "in", events(range(5)))
     with working(copying(guarantee="gap"), log):
         settled(log, 5)
     log.delete_topic("in")
-    append(log, "in", events([5, 6]))
+    append(log, "in", events(range(count)))
     with working(copying(guarantee="gap"), log):
-        assert await_job(log, "j", lambda job: job.skipped).skipped == 2
+        assert await_job(log, "j", lambda job: job.skipped, 20).skipped == count
+    assert "in was deleted" in rows_of(log, "j.dead")[0]["detail"]
+
+
+def test_gap_says_once_that_its_source_was_made_anew_while_it_ran(log, monkeypatch):
+    monkeypatch.setattr(worker, "TOPIC_NEWS_SECONDS", math.inf)  # so the records come before the news
+    append(log, "in", events(range(5)))
+    with working(copying(guarantee="gap"), log):
+        settled(log, 5)
+        log.delete_topic("in")
+        for read in (6, 7):
+            append(log, "in", events([read]))
+            described = settled(log, read)
+    [letter] = rows_of(log, "j.dead")
+    assert "in was deleted" in letter["detail"] and (described.skipped, described.lag) == (0, 0)
 
 
 def test_of_two_replicas_that_race_only_one_is_heard(log):

@@ -50,6 +50,7 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     # At the sources, by partition.
     offsets: dict[str, int] = {}
     marks: dict[str, int] = {}
+    topic_ids: dict[str, int] = {}  # of the sources that the offsets count in, if nothing holds those
 
 
 class Checkpoint(Struct, frozen=True):

@@ -36,6 +36,16 @@ class Wanted(Struct, gc=False):
     max_bytes: int
 
 
+class End(NamedTuple):
+    offset: int
+    bytes_kept: int
+    stale: bool
+
+    @classmethod
+    def of(cls, partition: Partition, offset: int, bytes_ever: int, stale: bool = False) -> "End":
+        return cls(max(offset, partition.start_offset), max(bytes_ever - partition.start_bytes, 0), stale)
+
+
 class Archive:
     def __init__(self, state: State, holdings: Holdings, order: Order, limits: Limits) -> None:
         self._state = state
@@ -133,10 +143,10 @@ class Archive:
             return await self._ask_any(stay, q.FindStart(self._state.head.cut, stay, bounds)) or start
         return start
 
-    async def ends(self, partitions: Sequence[Partition], *, exact: bool = False) -> list[tuple[int, int]]:
-        """Each one's end offset and bytes kept. Unless `exact`, the last known if no replica answers."""
+    async def ends(self, partitions: Sequence[Partition], *, exact: bool = False) -> list[End]:
+        """Unless `exact`, the last known if no replica answers."""
         state = self._state
-        ends = {partition.key: (partition.end.offset, partition.end.bytes) for partition in partitions}
+        ends = {p.key: (p.end.offset, p.end.bytes, not state.knows_end_of(p)) for p in partitions}
         elsewhere: dict[int, list[int]] = {}
         for partition in partitions:
             if not state.knows_end_of(partition):
@@ -144,10 +154,8 @@ class Archive:
         for shard, keys in elsewhere.items():
             with nullcontext() if exact else suppress(Corrupt, Unavailable):
                 told = await self._ask_any(q.Stay(shard, 0, 0, None), q.Ends(state.head.cut, keys))
-                ends.update(zip(keys, told, strict=True))
-        return [
-            (max(ends[p.key][0], p.start_offset), max(ends[p.key][1] - p.start_bytes, 0)) for p in partitions
-        ]
+                ends.update((key, (*end, False)) for key, end in zip(keys, told, strict=True))
+        return [End.of(partition, *ends[partition.key]) for partition in partitions]
 
     async def _fetch_page(
         self, wanted: Sequence[Wanted], max_bytes: int, committed: bool

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from plait.errors import Layer, Unavailable
 from plait.log import membership
+from plait.log.archive import End
 from plait.log.log import Log
 from plait.log.queries import Inspection
 from plait.log.state import NO_SERVER, Partition, Server, Shard, Topic
@@ -33,10 +34,7 @@ class Reports:
 
     def route(self, topic: Topic) -> m.TopicInfo:
         """Without asking other servers where its partitions end."""
-        ends = [
-            (max(p.end.offset, p.start_offset), max(p.end.bytes - p.start_bytes, 0)) for p in topic.partitions
-        ]
-        return self._topic(topic, ends)
+        return self._topic(topic, [End.of(p, p.end.offset, p.end.bytes) for p in topic.partitions])
 
     async def topics(self, topics: Sequence[Topic]) -> list[m.TopicInfo]:
         ends = iter(await self._log.archive.ends([p for topic in topics for p in topic.partitions]))
@@ -128,10 +126,10 @@ class Reports:
             if 0 < found.began_ms <= now_ms - LONG_TRANSACTION_MS
         ]
 
-    def _topic(self, topic: Topic, ends: list[tuple[int, int]]) -> m.TopicInfo:
+    def _topic(self, topic: Topic, ends: list[End]) -> m.TopicInfo:
         partitions = [
-            m.PartitionInfo(index, p.home, p.start_offset, *ends[index], self._server_of(p))
-            for index, p in enumerate(topic.partitions)
+            m.PartitionInfo(p.index, p.home, p.start_offset, offset, size, self._server_of(p), stale)
+            for p, (offset, size, stale) in zip(topic.partitions, ends, strict=True)
         ]
         return m.TopicInfo(topic.name, topic.id, partitions, topic.retention, topic.pin)
 

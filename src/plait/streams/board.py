@@ -39,6 +39,9 @@ class Board:
     def state_topic(self) -> str:
         return f"{NAMESPACE_PREFIX}{self.name}.state"
 
+    def sources(self, job: JobRecord) -> list[plait.TopicInfo]:
+        return [self.log.describe_topic(name) for name in job.topics]
+
     def inbox(self, stage: int) -> str:
         return f"{NAMESPACE_PREFIX}{self.name}.stage-{stage}"
 

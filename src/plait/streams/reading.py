@@ -1,5 +1,6 @@
 """The first stage: decodes the sources, and keeps their watermarks. Each task has some partitions."""
 
+import math
 import zlib
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
@@ -71,6 +72,7 @@ class SourceStage(Stage[Records]):
         self._tasks = context.job.tasks[SOURCES]
         self._samples: deque[_Sample] = deque()
         self._starts: dict[Partition, int] = {}
+        self._cut_off: dict[Partition, float] = {}  # when each last had no home, or no known end
         self._leading: set[int] = set()
         graph = context.graph
         self._shuffled = [n for n, head in graph.heads.items() if isinstance(head.action, Operator)]
@@ -120,9 +122,13 @@ class SourceStage(Stage[Records]):
         self._take_sample()
         replicas = [replica for replica in replicas if replica.commit.cursor.position <= frontier]
         cursors = {replica.group: replica.commit.cursor for replica in replicas}
-        offsets = {group: dict(cursor.offsets) for group, cursor in cursors.items()}
-        taken = _take(replicas, frontier, offsets)
-        if self.context.job.guarantee == "gap":
+        reached: dict[int, dict[str, int]] = {group: {} for group in cursors}
+        taken = _take(replicas, frontier, reached)
+        if is_gap := self.context.job.guarantee == "gap":
+            topics = self._sources_for(cursors, reached, taken)
+            cursors = {group: _counting_in(topics, cursor, epoch) for group, cursor in cursors.items()}
+        offsets = {group: cursor.offsets | reached[group] for group, cursor in cursors.items()}
+        if is_gap:
             self._report_removed(epoch, cursors, offsets, taken)
         epoch.out.counts["read"] += sum(map(_count, taken.values()))
 
@@ -149,12 +155,14 @@ class SourceStage(Stage[Records]):
         self.context.graph.flow(frames, epoch.out)
 
         for replica in replicas:
-            old, mine_now = replica.commit.cursor, marks[replica.group]
+            old, mine_now, ids = replica.commit.cursor, marks[replica.group], cursors[replica.group].topic_ids
             watermark = (
                 END if frontier == END else max(old.watermark, min(mine_now.values(), default=BEGINNING))
             )
-            new = Cursor(frontier, frontier, watermark, offsets=offsets[replica.group], marks=mine_now)
-            if (new.position, new.watermark) != (old.position, old.watermark):
+            new = Cursor(
+                frontier, frontier, watermark, offsets=offsets[replica.group], marks=mine_now, topic_ids=ids
+            )
+            if (new.position, new.watermark) != (old.position, old.watermark) or _remade(old, ids):
                 epoch.extend(replica.commit, new)
 
     def _frontier(self, epoch: Epoch, replicas: list[Replica[Records]], max_rows: int) -> int:
@@ -186,13 +194,15 @@ class SourceStage(Stage[Records]):
         """The first of the samples is the latest that is `idle_seconds` older than the last, if any is."""
         samples, (time, topics) = self._samples, self.context.topics
         if not samples or samples[-1].time < time:
-            ends = {(topic.name, p.index): p.end_offset for topic in topics for p in topic.partitions}
+            partitions = {(topic.name, p.index): p for topic in topics for p in topic.partitions}
+            ends = {partition: p.end_offset for partition, p in partitions.items()}
             commits = self.context.board.view.of_stage(SOURCES)
             marks = (mark for commit in commits for mark in commit.cursor.marks.values())
             peak = max((mark for mark in marks if mark != DOUBTFUL), default=BEGINNING)
             samples.append(_Sample(time, ends, peak))
-            self._starts = {
-                (topic.name, p.index): p.start_offset for topic in topics for p in topic.partitions
+            self._starts = {partition: p.start_offset for partition, p in partitions.items()}
+            self._cut_off |= {
+                partition: time for partition, p in partitions.items() if p.stale or p.server is None
             }
         while len(samples) > 1 and samples[1].time <= time - self.context.idle_seconds:
             samples.popleft()
@@ -206,10 +216,23 @@ class SourceStage(Stage[Records]):
         end = last.end_offsets.get(partition)
         if end is None or last.time - first.time < self.context.idle_seconds:
             return BEGINNING
+        if self._cut_off.get(partition, -math.inf) >= first.time:  # its writers may be waiting
+            return BEGINNING
         read = max(cursor.offsets.get(partition_name(partition), 0), self._starts[partition])
         return (
             first.peak if first.end_offsets.get(partition) == end and (drained or read >= end) else BEGINNING
         )
+
+    def _sources_for(
+        self, cursors: dict[int, Cursor], reached: dict[int, dict[str, int]], taken: Taken
+    ) -> list[plait.TopicInfo]:
+        """The latest news of them, unless one may have been made anew."""
+        topics = self.context.topics[1]
+        in_doubt = any(_remade(cursor, _ids(topics)) for cursor in cursors.values())
+        for partition, slices in taken.items():
+            group, name = partition[1] % self._tasks, partition_name(partition)
+            in_doubt |= reached[group][name] - _count(slices) < cursors[group].offsets.get(name, 0)
+        return self.context.board.sources(self.context.job) if in_doubt else topics
 
     def _report_removed(
         self, epoch: Epoch, cursors: dict[int, Cursor], offsets: dict[int, dict[str, int]], taken: Taken
@@ -241,9 +264,13 @@ class SourceStage(Stage[Records]):
         if not orphans:
             return False
         tail = context.board.log.tail()  # first, so that every record below it is counted
-        topics = [context.board.log.describe_topic(name) for name in context.job.topics]
+        topics = context.board.sources(context.job)
+        if any(p.stale for topic in topics for p in topic.partitions):
+            raise plait.Unavailable(
+                "no replica says where a source ends, so a gap cannot be counted", "replicas"
+            )
         for replica in orphans:
-            old = replica.commit.cursor
+            old = _counting_in(topics, replica.commit.cursor, epoch)
             ends = {
                 partition_name((topic.name, p.index)): p.end_offset
                 for topic in topics
@@ -258,7 +285,7 @@ class SourceStage(Stage[Records]):
 
 
 def _take(replicas: list[Replica[Records]], frontier: int, offsets: dict[int, dict[str, int]]) -> Taken:
-    """The records that each partition has for the epoch. It moves the offsets past them."""
+    """The records that each partition has for the epoch. It notes the offsets that follow them."""
     taken: Taken = defaultdict(list)
     for replica in replicas:
         start = replica.commit.cursor.position
@@ -278,6 +305,25 @@ def _run(slices: list[_Slice], mark: int) -> Run:
 
 def _count(slices: list[_Slice]) -> int:
     return sum(piece.stop - piece.first for piece in slices)
+
+
+def _ids(topics: list[plait.TopicInfo]) -> dict[str, int]:
+    return {topic.name: topic.id for topic in topics}
+
+
+def _remade(cursor: Cursor, ids: dict[str, int]) -> list[str]:
+    return [name for name, known in cursor.topic_ids.items() if known != ids.get(name, known)]
+
+
+def _counting_in(topics: list[plait.TopicInfo], cursor: Cursor, epoch: Epoch) -> Cursor:
+    """Without its offsets in any source that has since been made anew, of which a letter tells."""
+    ids, offsets = _ids(topics), cursor.offsets
+    for name in _remade(cursor, ids):
+        if gone := {p: offset for p, offset in offsets.items() if p.rpartition("/")[0] == name}:
+            detail = f"{name} was deleted, with any records that it had from these offsets on: {gone}"
+            epoch.out.bury("skipped", detail, cursor.position, None, 0)
+            offsets = {p: offset for p, offset in offsets.items() if p not in gone}
+    return replace(cursor, offsets=offsets, topic_ids=ids)
 
 
 def _since(offset: int, end: int) -> int:

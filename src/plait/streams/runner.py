@@ -90,7 +90,7 @@ class Runner:
             return False
         worked = time.perf_counter() - began
         try:
-            self._commit(epoch)
+            stalled = self._commit(epoch)
         except plait.TooLarge as error:
             if self._pace.max_rows == 1:
                 raise JobFailed(
@@ -98,7 +98,9 @@ class Runner:
                 ) from None
             self._pace.shrink()
         else:
-            self._learn(epoch, worked, time.perf_counter() - began)
+            self._meters.note_backlog(epoch.full)
+            if not stalled:
+                self._learn(epoch, worked, time.perf_counter() - began)
         return True
 
     def _follow(self) -> list[Replica[Any]]:
@@ -162,7 +164,8 @@ class Runner:
         slow = min(COMMIT_SLACK * self._commit_seconds, MAX_COMMIT_SECONDS)
         return max(silence_seconds(self._context.job), slow)
 
-    def _commit(self, epoch: Epoch) -> None:
+    def _commit(self, epoch: Epoch) -> bool:
+        """Returns whether it overran its limit. Its time then tells of an outage, and not of the job."""
         context, out = self._context, epoch.out
         board, records = context.board, list(out.records)
         if context.job.guarantee == "rollback" and all(old.task[1] in self.led for old, _ in epoch.chains):
@@ -194,7 +197,8 @@ class Runner:
         try:
             committed = board.commit(epoch.counted(), append)
         finally:
-            self._commit_seconds = max(time.perf_counter() - began, self._commit_seconds / 2)
+            seconds = time.perf_counter() - began
+            self._commit_seconds = max(min(seconds, limit), self._commit_seconds / 2)
         if committed:
             for adopt in epoch.on_commit:
                 adopt()
@@ -202,10 +206,10 @@ class Runner:
             earlier, self._appended_at = self._appended_at, time.perf_counter()
             if self._appended_at - earlier < board.kept_ahead(limit):  # the next is likely to come as soon
                 board.begin_ahead(self._commit_limit())
+        return seconds > limit
 
     def _learn(self, epoch: Epoch, worked: float, seconds: float) -> None:
         meters = self._meters
-        meters.note_backlog(epoch.full)
         if not epoch.full:
             meters.epochs.add(seconds)
         if records := self._records(epoch):

@@ -54,12 +54,8 @@ class Steward:
     def _decided(
         self, view: View, job: JobRecord, plan: Plan, topics: list[plait.TopicInfo], now: float
     ) -> Plan:
-        records = sum(partition.end_offset for topic in topics for partition in topic.partitions)
-        self._ends.append((now, records))
-        while self._ends[0][0] < now - RATE_SECONDS:
-            self._ends.popleft()
-        then, before = self._ends[0]
-        rate = round((records - before) / max(now - then, DECISION_SECONDS), 1)
+        partitions = [partition for topic in topics for partition in topic.partitions]
+        rate = plan.input_rate if any(p.stale for p in partitions) else self._rate(partitions, now)
         predictions = predict_worst(view, silence_seconds(job), rate)
         mode, reason = self._controller.decide(job, plan.mode if view.plan else None, predictions, now)
         if job.recover_within is not None and job.end is None and (mode, reason) != (plan.mode, plan.reason):
@@ -68,6 +64,14 @@ class Steward:
         return replace(
             plan, measures=measures, mode=mode, reason=reason, predictions=predictions, input_rate=rate
         )
+
+    def _rate(self, partitions: list[plait.PartitionInfo], now: float) -> float:
+        records = sum(partition.end_offset for partition in partitions)
+        self._ends.append((now, records))
+        while self._ends[0][0] < now - RATE_SECONDS:
+            self._ends.popleft()
+        then, before = self._ends[0]
+        return round((records - before) / max(now - then, DECISION_SECONDS), 1)
 
     def _tidy(self, view: View, job: JobRecord) -> Future[int | None]:
         """Let go of what no task needs. Gives a position, if the blocks below it should be stored anew.

@@ -182,7 +182,7 @@ class Worker:
         )
 
     def _topics(self, job: JobRecord) -> tuple[float, list[plait.TopicInfo]]:
-        return time.monotonic(), [self._board.log.describe_topic(name) for name in job.topics]
+        return time.monotonic(), self._board.sources(job)
 
 
 def _stages(context: Context) -> list[Stage[Any]]:

@@ -44,11 +44,12 @@ class Failure(Struct, array_like=True, tag=True):
         return error
 
 
-class PartitionInfo(Struct, frozen=True):
+class PartitionInfo(Struct, frozen=True, omit_defaults=True):
     """It holds the offsets from `start_offset` up to `end_offset`.
 
     `shard` is its home now, or -1 if it has none. `server` is the address of that shard's primary: None
-    while the partition is changing homes, and empty on a single server.
+    while the partition is changing homes, and empty on a single server. If it is `stale`, no replica
+    answered, and `end_offset` and `bytes` may be far too low.
     """
 
     index: int
@@ -57,6 +58,7 @@ class PartitionInfo(Struct, frozen=True):
     end_offset: int
     bytes: int
     server: str | None
+    stale: bool = False
 
 
 class TopicInfo(Struct, frozen=True):

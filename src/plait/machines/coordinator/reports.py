@@ -84,7 +84,7 @@ async def _ranges(log: Log, name: str) -> list[tuple[int, int]]:
         return [(view.start, view.end)]
     partitions = list(topic.partitions) if (topic := log.state.find(name)) else []
     ends = await log.archive.ends(partitions)
-    return [(partition.start_offset, end) for partition, (end, _) in zip(partitions, ends, strict=True)]
+    return [(p.start_offset, end.offset) for p, end in zip(partitions, ends, strict=True)]
 
 
 def _without_offsets(group: Group) -> g.GroupInfo:
