@@ -5,6 +5,9 @@ import re
 import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from operator import add
 
 import polars as pl
 import pytest
@@ -277,6 +280,65 @@ def test_state_that_would_come_back_changed_is_refused():
         with pytest.raises(JobFailed, match="state_type"):
             keeping(value, **options)
     assert keeping(Point(1), state_type=Point) == "Point(x=1)"
+
+
+def customized(**how):
+    """Over the values 0, 1 and 2 of one key, and a null of another."""
+    job, stream = source()
+    custom = agg.custom("n", **{"start": int, "merge": add, **how})
+    stream.key_by("user").window("10s").agg(x=custom).sink("out")
+    written = testing.run(job, {"in": [*rows(0, 1, 2), {"ts": 3, "user": "b", "n": None}]})
+    results = {row["user"]: row["x"] for row in written["out"]}
+    assert results["b"] is None
+    return results["a"]
+
+
+@pytest.mark.parametrize("partial", [Decimal(1), Counter("a"), [1, {"a": date.min}], {Decimal(1): 1}])
+def test_a_partial_result_that_would_come_back_changed_is_refused(partial):
+    with pytest.raises(JobFailed, match="would come back as"):
+        customized(start=lambda _: partial, result=float)
+    with pytest.raises(TypeError, match="would come back as"):
+        customized(merge=lambda *_: partial, result=float)
+
+
+def test_a_partial_results_tuples_and_sets_come_back_as_lists():
+    time = datetime(2026, 1, 1, tzinfo=UTC)
+    kept = customized(start=lambda n: ({n}, {"at": time}), merge=max, result=repr, returns=pl.String)
+    assert kept == repr([[2], {"at": time}])
+
+
+POINT = pl.Struct({"x": pl.Int64})
+
+
+@pytest.mark.parametrize(
+    ("value", "returns"),
+    [
+        (3, pl.Float64),
+        ([1, 2.5], pl.List(pl.Float64)),
+        ({"x": 1}, pl.Struct({"x": pl.Float64})),
+        ([{"x": 1}, None], pl.List(POINT)),
+        ([], pl.List(POINT)),
+        (None, pl.List(POINT)),
+        (None, POINT),
+        (datetime(2026, 1, 1, tzinfo=UTC), pl.Datetime),
+    ],
+)
+def test_a_custom_aggregates_result_takes_its_type(value, returns):
+    expected = "2026-01-01 00:00:00" if returns == pl.Datetime else value
+    assert customized(result=lambda _: value, returns=returns) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(1.5, pl.Int64), ([1.5], pl.List(pl.Int64)), ({"x": 1.5}, POINT), ([{"x": 1.5}], pl.List(POINT))],
+)
+def test_a_fraction_is_never_cut_to_fit(value, dtype):
+    with pytest.raises(plait.Invalid, match=r"custom\(n\) has a result that does not fit `returns="):
+        customized(result=lambda _: value, returns=dtype)
+    job, stream = source()
+    stream.map(lambda _: {"x": value}, schema={"x": dtype}).sink("out")
+    with pytest.raises(JobFailed, match=r"1\.5"):
+        testing.run(job, {"in": rows(0)})
 
 
 def far(stream):

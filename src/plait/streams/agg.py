@@ -9,8 +9,9 @@ import polars as pl
 from msgspec import msgpack
 
 from plait import Invalid
-from plait.streams.rows import POSITION, TIME
+from plait.streams.rows import FAILURES, POSITION, TIME, typed
 from plait.streams.steps import check_by_row
+from plait.streams.values import encode_partial
 
 Column = str | pl.Expr
 
@@ -89,18 +90,27 @@ def custom(
 
     `start` makes a partial result from one value, `merge` makes one from two, in any order, and `result`
     makes the answer, of type `returns`. A partial result is kept in MessagePack, so a tuple or a set
-    comes back as a list.
+    comes back as a list. Anything else that would come back changed, such as a `Decimal`, is refused.
     """
 
     def merge_all(partials: pl.Series) -> bytes | None:
         present = list(map(msgpack.decode, partials.drop_nulls()))
-        return msgpack.encode(reduce(merge, present)) if present else None
+        return encode_partial(reduce(merge, present)) if present else None
 
+    def finish(partials: pl.Series) -> pl.Series:
+        results = [None if data is None else result(msgpack.decode(data)) for data in partials.to_list()]
+        try:
+            return typed(partials.name, results, returns).cast(returns)  # a time keeps its zone till here
+        except FAILURES as error:
+            cause = str(error).splitlines()[0]
+            raise Invalid(f"{name} has a result that does not fit `returns={returns}`: {cause}") from None
+
+    name = _name("custom", column)
     return Aggregate(
-        _name("custom", column),
-        (_of(column).map_elements(lambda value: msgpack.encode(start(value)), pl.Binary),),
+        name,
+        (_of(column).map_elements(lambda value: encode_partial(start(value)), pl.Binary),),
         lambda partials: (partials.implode().map_elements(merge_all, pl.Binary),),
-        lambda partial: partial.map_elements(lambda data: result(msgpack.decode(data)), returns),
+        lambda partial: partial.map_batches(finish, returns),
         deterministic=False,
     )
 

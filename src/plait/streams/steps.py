@@ -10,7 +10,7 @@ import polars as pl
 
 from plait import Invalid
 from plait.streams.outputs import Outputs
-from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, framed, hidden, visible
+from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, framed, hidden, typed, visible
 
 Work = Callable[[Frame], Frame]
 
@@ -95,13 +95,13 @@ def from_rows(
 def _columns(rows: list[Row], schema: pl.Schema) -> list[pl.Series]:
     """A row may lack fields, or have others. One that does both has most likely misspelt one."""
     try:
-        return [pl.Series(name, [row[name] for row in rows], dtype) for name, dtype in schema.items()]
+        return [typed(name, [row[name] for row in rows], dtype) for name, dtype in schema.items()]
     except KeyError:
         names = set(schema)
     for fields in dict.fromkeys(map(frozenset, rows)):
         if names - fields and fields - names:
             raise ValueError(f"the row has {set(fields - names)}, but not the schema's {names - fields}")
-    return [pl.Series(name, [row.get(name) for row in rows], dtype) for name, dtype in schema.items()]
+    return [typed(name, [row.get(name) for row in rows], dtype) for name, dtype in schema.items()]
 
 
 def projection(work: Work) -> Work:

@@ -44,6 +44,26 @@ class Codec:
         return _TAGGED[code](msgpack.decode(data, ext_hook=self._untagged))
 
 
+def encode_partial(value: Any) -> bytes:
+    """A custom aggregate's. Its tuples and sets come back as lists, and all else as it was."""
+    _check_partial(value)
+    return _encode(value)
+
+
+def _check_partial(value: Any) -> None:
+    if type(value) is dict or isinstance(value, list | tuple | set | frozenset):
+        items = [*value, *value.values()] if type(value) is dict else value
+        if not SCALARS.issuperset(map(type, items)):
+            for item in items:
+                _check_partial(item)
+    elif not _survives(value):
+        back = msgpack.decode(_encode(value))
+        raise TypeError(
+            f"in a custom aggregate's partial result, {value!r:.200} would come back as {back!r:.200};"
+            " keep to numbers, text, bytes, lists and dicts"
+        )
+
+
 def _are_plain(values: list[Any], kinds: set[type]) -> bool:
     """Whether they need no tags. It looks at a whole level at a time, with few steps in Python."""
     allowed = _PLAIN | {tuple}
