@@ -13,12 +13,14 @@ class Knot:
     def __init__(self):
         self.itself = self
 
-now = 0.0
-time.monotonic = lambda: now
+now = worked = 0.0
+time.monotonic, time.thread_time = lambda: now, lambda: worked
 
 def take_a_second(phase, info):
-    global now
-    now += phase == "stop"
+    global now, worked
+    if phase == "stop":
+        worked += 1
+        now += 60  # for the rest of it, the process was paused
 
 def serve_wide_requests():
     for _ in range(5):

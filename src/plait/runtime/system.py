@@ -48,14 +48,14 @@ def ration_full_collections() -> None:
 
     def watch(phase: str, info: dict[str, int]) -> None:
         nonlocal began, due
-        now = time.monotonic()
-        if phase == "start":
-            began = now
-        elif info["generation"] == _OLDEST_GENERATION:
-            due = began + (now - began) / FULL_COLLECTION_SHARE
+        if info["generation"] != _OLDEST_GENERATION:
+            if time.monotonic() >= due:
+                gc.set_threshold(young, middle, full)
+        elif phase == "start":
+            began = time.thread_time()  # or a pause of the process would put the next off a hundredfold
+        else:
+            due = time.monotonic() + (time.thread_time() - began) / FULL_COLLECTION_SHARE
             gc.set_threshold(young, middle, _NEVER)
-        elif now >= due:
-            gc.set_threshold(young, middle, full)
 
     gc.freeze()  # what is imported stays for good
     gc.callbacks.append(watch)
