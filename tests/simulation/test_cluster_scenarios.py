@@ -5,10 +5,13 @@ from unittest.mock import patch
 
 import pytest
 
+from plait.cluster.peers import CALL_SECONDS
 from plait.cluster.planner import PRUNE_BYTES
 from plait.cluster.sequencing import Sequencing
 from plait.errors import Conflict, NotNow
-from plait.log.queries import Inspect
+from plait.log.archive import Wanted
+from plait.log.holdings import Holdings
+from plait.log.queries import Fetch, Inspect
 from plait.ordering.box import Box
 from plait.ordering.changes import Join, TakeOver
 from plait.server.server import serve
@@ -26,6 +29,11 @@ KEPT = topics.KEPT[0]
 def primary_of(cluster, topic):
     state = cluster.state
     return cluster.server(state.primary_of(state.topics[topic].partitions[0]))
+
+
+def replicas_of(cluster, topic):
+    state = cluster.state
+    return list(map(cluster.server, state.shards[state.topics[topic].partitions[0].shard].replicas))
 
 
 def test_a_primary_stops_with_batches_that_no_backup_has():
@@ -48,8 +56,7 @@ def test_a_primary_stops_with_batches_that_no_backup_has():
 def test_an_end_that_no_replica_confirms_is_marked_as_stale():
     async def script(world, cluster, client):
         await client.append(KEPT)
-        state = cluster.state
-        replicas = list(map(cluster.server, state.shards[state.topics[KEPT].partitions[0].shard].replicas))
+        replicas = replicas_of(cluster, KEPT)
         [other] = [server for server in world.servers if server not in replicas]
         log = Client(world, client.host, 20, [other.address]).log
         [known] = (await log.describe_topic(KEPT)).partitions
@@ -61,6 +68,28 @@ def test_an_end_that_no_replica_confirms_is_marked_as_stale():
         await log.close()
 
     play(script)
+
+
+def test_a_wide_fetch_waits_only_once_for_a_holder_that_beats_but_does_not_read():
+    async def script(world, cluster, client):
+        await client.append(KEPT)
+        replicas = replicas_of(cluster, KEPT)
+        [other] = [server for server in world.servers if server not in replicas]
+        stuck, answer, now = replicas[0].log.state, Holdings.answer, asyncio.get_running_loop().time
+
+        async def with_a_stuck_disk(holdings, query):
+            if holdings._state is stuck and isinstance(query, Fetch):
+                await asyncio.sleep(3 * CALL_SECONDS)
+            return await answer(holdings, query)
+
+        wanted, began = Wanted(other.log.state.topics[KEPT].partitions[0], 0, 1, 1 << 20), now()
+        with patch.object(Holdings, "answer", with_a_stuck_disk):
+            fetching = other.host.spawn(other.log.archive.fetch([wanted] * 5, 1 << 20))
+            await eventually(fetching.done, "the fetch ends")
+        assert list(map(len, fetching.result())) == [1] * 5
+        assert 2 * CALL_SECONDS <= now() - began < 3 * CALL_SECONDS
+
+    play(script, page_batches=8)  # one partition to a page
 
 
 def test_a_shard_is_added_while_one_of_its_servers_leaves():

@@ -105,8 +105,9 @@ class Archive:
         results: list[list[memoryview] | Error] = []
         room = max_bytes = max(max_bytes, 1)
         step = max(self._limits.page_batches // PAGE_BATCHES_PER_PARTITION, 1)
+        silent: dict[int, Unavailable] = {}  # by server, so that only one page waits for it in vain
         while len(results) < len(wanted) and room > 0:
-            page = await self._fetch_page(wanted[len(results) : len(results) + step], room, committed)
+            page = await self._fetch_page(wanted[len(results) : len(results) + step], room, committed, silent)
             sizes = [len(batch) for batches in page if not isinstance(batches, Error) for batch in batches]
             if sum(sizes) > room and room < max_bytes:  # only the very first batch may pass the limit
                 break
@@ -158,7 +159,7 @@ class Archive:
         return [End.of(partition, *ends[partition.key]) for partition in partitions]
 
     async def _fetch_page(
-        self, wanted: Sequence[Wanted], max_bytes: int, committed: bool
+        self, wanted: Sequence[Wanted], max_bytes: int, committed: bool, silent: dict[int, Unavailable]
     ) -> list[list[memoryview] | Error]:
         results: list[list[memoryview] | Error] = [[] for _ in wanted]
         pending = {
@@ -179,7 +180,7 @@ class Archive:
             for source, numbers in groups.items():
                 some = [pending[number] for number in numbers]
                 outcomes = await self._fetch(
-                    source, q.Fetch(self._state.head.cut, some, max_bytes, committed)
+                    source, q.Fetch(self._state.head.cut, some, max_bytes, committed), silent
                 )
                 whole = not any(isinstance(outcome, Error) for outcome in outcomes)
                 for number, outcome in zip(numbers, outcomes, strict=True):
@@ -193,12 +194,18 @@ class Archive:
                     break
         return results
 
-    async def _fetch(self, source: Source, query: q.Fetch) -> Sequence[list[memoryview] | Error]:
+    async def _fetch(
+        self, source: Source, query: q.Fetch, silent: dict[int, Unavailable]
+    ) -> Sequence[list[memoryview] | Error]:
+        if source.server in silent:
+            return [silent[source.server]] * len(query.wanted)
         try:
             if source.server == self._state.me:
                 return await self._holdings.fetch(query)
             found = await self._ask(source, query)
         except (Corrupt, Unavailable) as error:
+            if isinstance(error, Unavailable) and source.server != self._state.me:
+                silent[source.server] = error
             return [error] * len(query.wanted)
         return [
             data.error() if isinstance(data, Failure) else [batch for _, batch in batches_in(data)]
