@@ -24,6 +24,7 @@ from plait.wire.records import check_batch, records, thinned
 from tests.clients.drivers import Confluent
 from tests.clients.raw import RawClient, altered, batch, produce_request
 from tests.clients.samples import sample_request, set_scene
+from tests.outages import stale_ends
 from tests.servers import Server, wait_until
 
 
@@ -57,6 +58,15 @@ def contents(log, topic):
 
 def copied(log, topic):
     return sum(p.end_offset for t in log.topics() if t.name == topic for p in t.partitions)
+
+
+def test_a_stale_end_does_not_pass_for_an_empty_topic(source, target, once, monkeypatch):
+    monkeypatch.setattr("plait.cli.mirroring.copying.PATIENCE_SECONDS", -1)
+    source.append("t", "a")
+    target.append("t", "its own")
+    with stale_ends("t"), pytest.raises(plait.Unavailable, match="no replica says whether"):
+        once()
+    assert [record.value for record in target.read("t")] == [b"its own"]
 
 
 def test_committed_records_are_copied_whole_and_once(source, target, once):

@@ -55,6 +55,22 @@ def test_the_overview_follows_the_log_and_names_stay_text(server, log, page):
     expect(page.get_by_role("status")).to_contain_text("does not answer")
 
 
+def test_a_figure_from_a_stale_end_is_shown_as_a_lower_bound(log, page):
+    def mark_as_stale(route):
+        report = route.fetch().json()
+        route.fulfill(json=report | {"rows": [row | {"stale": True} for row in report["rows"]]})
+
+    log.append_many("orders", [b"x"] * 12)
+    log.reset_group("billing", "orders", to=0)
+    register_job(log)
+    for name in ("topics", "groups", "jobs"):
+        page.route(f"**/api/{name}?*", mark_as_stale)
+    page.goto("/")
+    for name in ("topics", "groups", "jobs"):
+        expect(page.locator(f"#{name}")).to_contain_text("≥ 12")
+    page.unroute_all(behavior="wait")
+
+
 def test_records_are_followed_filtered_and_paged(log, page):
     log.append_many("a", [f"record {n}" for n in range(120)])
     page.goto("/#records")

@@ -14,7 +14,11 @@ from plait.log.holdings import Holdings
 from plait.log.queries import Fetch, Inspect
 from plait.ordering.box import Box
 from plait.ordering.changes import Join, TakeOver
+from plait.server.kafka.brokers import Brokers
+from plait.server.kafka.inspection import Inspection
 from plait.server.server import serve
+from plait.wire.kafka.admin_messages import DescribeLogDirsRequest
+from plait.wire.kafka.apis import Api
 from tests.simulation import topics
 from tests.simulation.client import Client
 from tests.simulation.cluster_scenario import after_healing
@@ -68,6 +72,32 @@ def test_an_end_that_no_replica_confirms_is_marked_as_stale():
         await log.close()
 
     play(script)
+
+
+def test_a_new_home_tells_kafkas_tools_no_size_before_the_hand_over():
+    async def sizes(server):
+        log = server.log
+        ask = Inspection(log, None, Brokers(log.state, None, log.now_ms)).handlers[Api.DescribeLogDirs]
+        [folder] = (await ask(DescribeLogDirsRequest(None), None)).results
+        return [p.partition_size for topic in folder.topics if topic.name == KEPT for p in topic.partitions]
+
+    async def script(world, cluster, client):
+        await client.append(KEPT)
+        replicas = replicas_of(cluster, KEPT)
+        others = [server for server in world.servers if server not in replicas]
+        [size] = await sizes(replicas[0])
+        for server in replicas:
+            server.down_until = asyncio.get_running_loop().time() + 20
+            server.crash()
+        await asyncio.sleep(10)
+        state = others[0].log.state
+        [partition] = state.topics[KEPT].partitions
+        assert partition.moving and state.me in state.shards[partition.home].replicas
+        assert await sizes(others[0]) == []
+        await eventually(lambda: not partition.moving, "the partition is handed over")
+        assert await sizes(primary_of(cluster, KEPT)) == [size]
+
+    play(script, servers=4)
 
 
 def test_a_wide_fetch_waits_only_once_for_a_holder_that_beats_but_does_not_read():

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 import plait
 from plait.cli.options import Json, Server, connect
 from plait.cli.output import print_fields, print_json, print_table, say
-from plait.cli.units import parse_place
+from plait.cli.units import at_least, parse_place
 
 app = App(name="group")
 
@@ -23,7 +23,7 @@ def list_groups(*, server: Server = None, json: Json = False) -> None:
     else:
         print_table(
             ("name", "state", "members", "topics", "lag"),
-            ((g.name, g.state, len(g.members), ",".join(_topics(g)) or "-", g.lag) for g in groups),
+            ((g.name, g.state, len(g.members), ",".join(_topics(g)) or "-", _lag(g)) for g in groups),
         )
 
 
@@ -35,7 +35,7 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
     if json:
         print_json(_as_json(group))
         return
-    print_fields({"group": name, "state": group.state, "generation": group.generation, "lag": group.lag})
+    print_fields({"group": name, "state": group.state, "generation": group.generation, "lag": _lag(group)})
     if group.members:
         print()
         print_table(
@@ -50,8 +50,8 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
                 o.topic,
                 o.partition,
                 "-" if o.offset is None else o.offset,
-                o.end_offset,
-                o.lag,
+                at_least(o.end_offset, o.stale),
+                at_least(o.lag, o.stale),
                 o.member or "-",
             )
             for o in group.offsets
@@ -83,7 +83,8 @@ def reset(
     if json:
         print_json(_as_json(group))
     else:
-        say(f"{'group' if known else 'the new group'} {name} now has a lag of {group.lag:,}")
+        lag = at_least(f"{group.lag:,}", group.stale)
+        say(f"{'group' if known else 'the new group'} {name} now has a lag of {lag}")
 
 
 @app.command(sort_key=3)
@@ -98,5 +99,9 @@ def _topics(group: plait.GroupInfo) -> list[str]:
     return list(dict.fromkeys(offset.topic for offset in group.offsets))
 
 
+def _lag(group: plait.GroupInfo) -> str:
+    return at_least(group.lag, group.stale)
+
+
 def _as_json(group: plait.GroupInfo) -> dict[str, object]:
-    return msgspec.structs.asdict(group) | {"lag": group.lag}
+    return msgspec.structs.asdict(group) | {"lag": group.lag} | ({"stale": True} if group.stale else {})

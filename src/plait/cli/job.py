@@ -10,7 +10,7 @@ from cyclopts import App, Parameter
 import plait
 from plait.cli.options import Json, Server, connect, misuse_if_invalid
 from plait.cli.output import print_fields, print_json, print_table, printable, say
-from plait.cli.units import counted, show_size
+from plait.cli.units import at_least, counted, show_size
 
 if TYPE_CHECKING:
     from plait.streams import JobInfo
@@ -28,7 +28,7 @@ def list_jobs(*, server: Server = None, json: Json = False) -> None:
     if json:
         print_json(jobs)
     else:
-        rows = ((job.name, job.state, len(job.workers), job.mode, job.lag) for job in jobs)
+        rows = ((j.name, j.state, len(j.workers), j.mode, at_least(j.lag, j.stale)) for j in jobs)
         print_table(("name", "state", "workers", "mode", "lag"), rows)
 
 
@@ -53,7 +53,7 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
             "predicted recovery": "-"
             if job.predicted_recovery is None
             else f"{job.predicted_recovery:.2f} s{target}",
-            "lag": f"{counted(job.lag, 'record')}; {job.input_rate:g} come each second",
+            "lag": f"{at_least(counted(job.lag, 'record'), job.stale)}; {job.input_rate:g} come each second",
             "watermark": _show_time(job.watermark),
             "records": summary(job),
             "to recover": f"load {show_size(job.checkpoint_bytes)}, replay {show_size(job.replay_bytes)}",

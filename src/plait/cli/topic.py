@@ -12,6 +12,7 @@ from plait.cli.failures import Misuse
 from plait.cli.options import Flag, Json, Server, check_range, connect, parse_server_ids
 from plait.cli.output import print_fields, print_json, print_table, say
 from plait.cli.units import (
+    at_least,
     counted,
     parse_duration,
     parse_place,
@@ -80,7 +81,7 @@ def list_topics(*, server: Server = None, json: Json = False) -> None:
     else:
         print_table(
             ("name", "partitions", "records", "size", "retention"),
-            ((t.name, len(t.partitions), _records(t), show_size(_bytes(t)), _retention(t)) for t in topics),
+            ((t.name, len(t.partitions), *_amounts(t), _retention(t)) for t in topics),
         )
 
 
@@ -92,8 +93,13 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
     if json:
         print_json(_as_json(topic))
         return
-    size = show_size(_bytes(topic))
-    fields = {"topic": name, "records": _records(topic), "size": size, "retention": _retention(topic)}
+    records, size = _amounts(topic)
+    fields: dict[str, object] = {
+        "topic": name,
+        "records": records,
+        "size": size,
+        "retention": _retention(topic),
+    }
     if compaction := topic.retention.compaction:
         fields["compaction"] = _compaction(compaction)
     print_fields(fields | ({"pinned to": pin} if (pin := _pin(topic)) else {}))
@@ -105,8 +111,8 @@ def describe(name: str, /, *, server: Server = None, json: Json = False) -> None
                 p.index,
                 "-" if p.shard < 0 else p.shard,
                 p.start_offset,
-                p.end_offset,
-                show_size(p.bytes),
+                at_least(p.end_offset, p.stale),
+                at_least(show_size(p.bytes), p.stale),
                 p.server or "-",
             )
             for p in topic.partitions
@@ -168,9 +174,12 @@ def trim(
         new = log.describe_topic(name)
     removed = sum(p.start_offset for p in new.partitions) - sum(p.start_offset for p in old.partitions)
     if json:
-        print_json({"name": name, "before": position, "removed": removed, "records": _records(new)})
+        print_json(
+            {"name": name, "before": position, "removed": removed, "records": _records(new)} | _doubt(new)
+        )
     else:
-        say(f"removed {counted(removed, 'record')} before position {position}; {name} keeps {_records(new)}")
+        kept = at_least(_records(new), new.stale)
+        say(f"removed {counted(removed, 'record')} before position {position}; {name} keeps {kept}")
 
 
 @app.command(sort_key=5)
@@ -188,15 +197,18 @@ def delete(
         yes: Do not ask. Only a person at a terminal is ever asked.
     """
     with connect(server, name) as log:
-        records = _records(log.describe_topic(name))
-        if not yes and not _agrees(f"Delete {name} and its {counted(records, 'record')} for good?"):
+        topic = log.describe_topic(name)
+        records = counted(_records(topic), "record")
+        if topic.stale:
+            records = f"records (at least {_records(topic)}; some replicas do not answer)"
+        if not yes and not _agrees(f"Delete {name} and its {records} for good?"):
             say("nothing was deleted")
             return 1
         log.delete_topic(name)
     if json:
-        print_json({"name": name, "removed": records})
+        print_json({"name": name, "removed": _records(topic)} | _doubt(topic))
     else:
-        say(f"deleted {name} and its {counted(records, 'record')}")
+        say(f"deleted {name} and its {records}")
     return 0
 
 
@@ -246,7 +258,15 @@ def _as_json(topic: plait.TopicInfo) -> dict[str, object]:
         "retention": topic.retention,
         "pin": topic.pin,
         "partitions": topic.partitions,
-    }
+    } | _doubt(topic)
+
+
+def _doubt(topic: plait.TopicInfo) -> dict[str, object]:
+    return {"stale": True} if topic.stale else {}
+
+
+def _amounts(topic: plait.TopicInfo) -> tuple[str, str]:
+    return at_least(_records(topic), topic.stale), at_least(show_size(_bytes(topic)), topic.stale)
 
 
 def _records(topic: plait.TopicInfo) -> int:

@@ -94,6 +94,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def at_least(figure: object, stale: bool) -> str:
+    """One that rests on a partition's end is only a lower bound while no replica confirms that."""
+    return f"at least {figure}" if stale else str(figure)
+
+
 def _duration(text: str) -> timedelta | None:
     part = rf"({_NUMBER}) *([A-Za-z]+) *"
     if not re.fullmatch(f"(?:{part})+", text.strip()):

@@ -110,6 +110,7 @@ def _of_cluster(status: plait.Status) -> Iterator[Metric]:
 
 
 def _of_topics(topics: list[plait.TopicInfo]) -> Iterator[Metric]:
+    topics = [topic for topic in topics if not topic.stale]
     ends = {(t.name,): sum(p.end_offset for p in t.partitions) for t in topics}
     sizes = {(t.name,): sum(p.bytes for p in t.partitions) for t in topics}
     yield _gauges("topic_end_offset", "The sum of its partitions' end offsets.", "topic", ends)
@@ -121,6 +122,8 @@ def _of_groups(groups: list[plait.GroupInfo]) -> Iterator[Metric]:
     for group in groups:
         for offset in group.offsets:
             lags[group.name, offset.topic] += offset.lag
+    for key in {(group.name, o.topic) for group in groups for o in group.offsets if o.stale}:
+        del lags[key]
     members = {(group.name,): len(group.members) for group in groups}
     yield _gauges("group_lag_records", "Records that it has yet to commit.", "group topic", lags)
     yield _gauges("group_members", "Its members.", "group", members)
@@ -138,7 +141,9 @@ def _of_jobs(found: tuple[list[JobInfo], list[str]]) -> Iterator[Metric]:
     yield _gauges("job_mode", "1 for its present standby mode.", "stream_job mode", modes)
     yield _gauge("unreadable_jobs", "Jobs that are left out, for want of a grant.", len(unreadable))
     yield by_job("workers", "Its workers.", lambda j: len(j.workers))
-    yield by_job("lag_records", "Source records that it has yet to read.", lambda j: j.lag)
+    yield by_job(
+        "lag_records", "Source records that it has yet to read.", lambda j: None if j.stale else j.lag
+    )
     yield by_job(
         "predicted_recovery_seconds",
         "How long it would take to recover from a worker's death.",

@@ -48,6 +48,7 @@ async def topics(log: plait.AsyncLog) -> object:
                 "partitions": len(topic.partitions),
                 "appended": sum(partition.end_offset for partition in topic.partitions),
                 "bytes": size(topic),
+                "stale": topic.stale,
             }
             for topic in sorted(await log.topics(), key=size, reverse=True)
         ]
@@ -63,6 +64,7 @@ async def groups(log: plait.AsyncLog) -> object:
                 "members": len(group.members),
                 "topics": sorted({offset.topic for offset in group.offsets})[:MAX_ROWS],
                 "lag": group.lag,
+                "stale": group.stale,
             }
             for group in sorted(await log.groups(), key=lambda group: (-group.lag, group.name))
         ]

@@ -21,7 +21,10 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class JobInfo(Struct, frozen=True):
-    """Times are in seconds, but `watermark` is in Unix milliseconds. `lag` counts unread source records."""
+    """Times are in seconds, but `watermark` is in Unix milliseconds. `lag` counts unread source records.
+
+    If it is `stale`, no replica said where a source ends, and `lag` may be far too low.
+    """
 
     name: str
     state: Literal["running", "stopped", "finished", "failed"]
@@ -45,6 +48,7 @@ class JobInfo(Struct, frozen=True):
     replay_bytes: int
     workers: list[WorkerInfo]
     failure: str | None
+    stale: bool = False
 
 
 def summarize(name: str, view: View, topics: list[plait.TopicInfo]) -> JobInfo:
@@ -88,6 +92,7 @@ def summarize(name: str, view: View, topics: list[plait.TopicInfo]) -> JobInfo:
         replay_bytes=sum(commit.replay_bytes for commit in commits),
         workers=workers,
         failure=job.failure,
+        stale=any(topic.stale for topic in sources),
     )
 
 

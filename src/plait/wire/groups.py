@@ -103,8 +103,11 @@ class MemberInfo(Struct, frozen=True):
     partitions: dict[str, list[int]]  # by topic
 
 
-class OffsetInfo(Struct, frozen=True):
-    """`offset` is the next that the group will read, or None if it has committed none."""
+class OffsetInfo(Struct, frozen=True, omit_defaults=True):
+    """`offset` is the next that the group will read, or None if it has committed none.
+
+    If it is `stale`, no replica answered, and `end_offset` and `lag` may be far too low.
+    """
 
     topic: str
     partition: int
@@ -112,6 +115,7 @@ class OffsetInfo(Struct, frozen=True):
     end_offset: int
     lag: int
     member: str | None
+    stale: bool = False
 
 
 class GroupInfo(Struct, frozen=True):
@@ -125,6 +129,10 @@ class GroupInfo(Struct, frozen=True):
     @property
     def lag(self) -> int:
         return sum(offset.lag for offset in self.offsets)
+
+    @property
+    def stale(self) -> bool:
+        return any(offset.stale for offset in self.offsets)
 
 
 class DescribeGroups(GroupCall[list[GroupInfo]]):

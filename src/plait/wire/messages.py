@@ -68,6 +68,10 @@ class TopicInfo(Struct, frozen=True):
     retention: Retention
     pin: Pin
 
+    @property
+    def stale(self) -> bool:
+        return any(partition.stale for partition in self.partitions)
+
 
 class ShardInfo(Struct, frozen=True):
     """`copies` are the servers that were given the shard after it was finalized."""

@@ -159,6 +159,8 @@ class Mirror:
             held = target.partitions[place.partition] if place.partition < len(target.partitions) else None
             if held and held.end_offset > held.start_offset:
                 raise plait.Conflict(f"{place} already has records in Plait that no mirror put there; {anew}")
+            if held and held.stale:
+                raise plait.Unavailable(f"no replica says whether {place} is empty in Plait", "replicas")
             return fresh
         if mark.cluster != fresh.cluster:
             raise plait.Conflict(

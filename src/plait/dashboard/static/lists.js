@@ -14,6 +14,9 @@ function list(id, { rows, total }, nothing, headings, row, ...notes) {
 
 const twoLines = (first, second) => h("td.name", { title: `${first}\n${second}` }, first, h("small", second));
 
+/** Goes before a figure that rests on a partition's end, which no replica may have confirmed. */
+const atLeast = ({ stale }) => (stale ? "≥ " : "");
+
 function topics(report) {
   $("#topic-names").replaceChildren(...report.rows.map(({ name }) => h("option", { value: name })));
   list("topics", report, "There are no topics yet.", ["Topic", ">Partitions", ">Appended", ">Size"], (topic) =>
@@ -21,8 +24,8 @@ function topics(report) {
       "tr",
       h("td.name", h("a", { href: `#records?${new URLSearchParams({ topic: topic.name })}` }, topic.name)),
       h("td.number", whole(topic.partitions)),
-      h("td.number", whole(topic.appended)),
-      h("td.number", size(topic.bytes)),
+      h("td.number", atLeast(topic) + whole(topic.appended)),
+      h("td.number", atLeast(topic) + size(topic.bytes)),
     ),
   );
 }
@@ -34,7 +37,7 @@ function groups(report) {
       "tr",
       twoLines(group.name, [counted(group.members, "member"), group.topics.join(", ")].filter(Boolean).join(" · ")),
       h("td", pill(...(GROUP_STATES[group.state] ?? ["rebalancing", "warn"]))),
-      h("td.number", whole(group.lag), bar(group.lag / worst, "c2")),
+      h("td.number", atLeast(group) + whole(group.lag), bar(group.lag / worst, "c2")),
     ),
   );
 }
@@ -75,7 +78,9 @@ function jobs(report) {
       h("td", pill(job.state, JOB_TONES[job.state])),
       twoLines(job.mode.replaceAll("_", " "), job.reason),
       h("td.number", recovery(job)),
-      [job.workers.length, job.input_rate, job.lag, job.written].map((count) => h("td.number", whole(count))),
+      [job.workers.length, job.input_rate].map((count) => h("td.number", whole(count))),
+      h("td.number", atLeast(job) + whole(job.lag)),
+      h("td.number", whole(job.written)),
     ),
     job.failure && h("tr", h("td", { colspan: headings.length }, h("pre.failure", job.failure))),
   ];

@@ -30,10 +30,11 @@ async def describe(log: Log, groups: Sequence[Group]) -> list[g.GroupInfo]:
         owners = {(t, i): m.id for m in info.members for t, indexes in m.partitions.items() for i in indexes}
         for topic, index in sorted({*owners, *((name, i) for name in offsets for i in offsets[name])}):
             if 0 <= index < len(ranges[topic]):
-                start, end = ranges[topic][index]
+                start, end, stale = ranges[topic][index]
                 offset = committed.offset if (committed := offsets.get(topic, {}).get(index)) else None
                 lag = max(0, end - max(start, offset or 0))
-                info.offsets.append(g.OffsetInfo(topic, index, offset, end, lag, owners.get((topic, index))))
+                owner = owners.get((topic, index))
+                info.offsets.append(g.OffsetInfo(topic, index, offset, end, lag, owner, stale))
     return [info for info, _ in described]
 
 
@@ -79,12 +80,13 @@ async def _offset_at(log: Log, partition: Partition, position: int) -> int:
     return start.offset if start else partition.start_offset
 
 
-async def _ranges(log: Log, name: str) -> list[tuple[int, int]]:
+async def _ranges(log: Log, name: str) -> list[tuple[int, int, bool]]:
+    """Each partition's start and end, and whether that end is stale."""
     if view := views.find(log.state, name):
-        return [(view.start, view.end)]
+        return [(view.start, view.end, False)]
     partitions = list(topic.partitions) if (topic := log.state.find(name)) else []
     ends = await log.archive.ends(partitions)
-    return [(p.start_offset, end.offset) for p, end in zip(partitions, ends, strict=True)]
+    return [(p.start_offset, end.offset, end.stale) for p, end in zip(partitions, ends, strict=True)]
 
 
 def _without_offsets(group: Group) -> g.GroupInfo:

@@ -72,6 +72,7 @@ class Inspection:
                 m.PartitionSize(index, max(partition.end.bytes - partition.start_bytes, 0))
                 for index, partition in enumerate(topic.partitions)
                 if state.me in self._brokers.replicas(partition)
+                and state.knows_end_of(partition)  # a new home does not until it is handed over
                 and (request.topics is None or (topic.name, index) in named)
             ]
             if here:
