@@ -71,6 +71,18 @@ def test_the_error_is_the_first_one_and_not_what_came_of_it(plait_log, monkeypat
         asyncio.run(main())
 
 
+def test_records_in_doubt_leave_no_doubt_about_their_transaction(plait_log, monkeypatch):
+    def lose(producer, lane, batch, *_):
+        batch.in_doubt = True
+        producer._fail_lane(lane, plait.Unavailable("the server is away"))
+
+    monkeypatch.setattr(Producer, "_refused", lose)
+    words = "^the transaction was aborted, since its records were not confirmed: the server is away$"
+    with pytest.raises(plait.Unavailable, match=words), plait_log.transaction() as tx:
+        tx.append("a", b"x", expect_offset=9)
+    assert values(plait_log) == []
+
+
 def test_bad_input_is_refused_at_once_and_leaves_the_transaction_whole(plait_log, monkeypatch):
     monkeypatch.setattr(transaction, "MAX_TRANSACTION_BYTES", 20 << 20)
     with plait_log.transaction() as tx:

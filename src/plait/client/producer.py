@@ -263,7 +263,9 @@ class Producer:
         lane.silent_ticks, lane.cause = 0, None
         del self._active[lane]
         if in_doubt:
-            self._fail(sent, OutcomeUnknown(f"the records were sent, and may or may not be stored: {cause}"))
+            unknown = OutcomeUnknown(f"the records were sent, and may or may not be stored: {cause}")
+            unknown.__cause__ = cause
+            self._fail(sent, unknown)
             if not isinstance(cause, Unavailable):
                 cause = Unavailable(f"not sent, because the outcome of earlier records is unknown: {cause}")
         else:

@@ -272,8 +272,11 @@ class Appends:
                     positions[part.number] = await part.delivery
         except Error as error:
             cause = writer.failure or (error.__cause__ if isinstance(error, PartlyAppended) else error)
-            if isinstance(cause, OutcomeUnknown | StaleProducer) or cause is None:
-                raise Unavailable(f"the transaction was aborted: {cause}", "replicas") from None
+            if isinstance(cause, OutcomeUnknown):  # of the records; without a commit, none of them counts
+                why = f"its records were not confirmed: {cause.__cause__ or 'no reply came'}"
+                raise Unavailable(f"the transaction was aborted, since {why}", "replicas") from None
+            if isinstance(cause, StaleProducer) or cause is None:
+                raise Unavailable(f"the transaction was aborted: {cause or error}", "replicas") from None
             raise cause from None
         return positions
 

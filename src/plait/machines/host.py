@@ -36,6 +36,7 @@ MAX_QUEUED_COMMANDS = 100_000
 SNAPSHOT_AFTER_BYTES = 1 << 20
 PATIENCE_SECONDS = 2.0  # of a call, while the machine loads or its partition moves
 RETRY_SECONDS = 0.1
+_CLOSED = "the server is stopping, or is handing over or reloading the state that the call needs"
 
 logger = logging.getLogger("plait")
 
@@ -133,7 +134,7 @@ class Host:
 
     def check_open(self) -> None:
         if self.closed:
-            raise Moved("the machine has moved to another server", "replicas")
+            raise Moved(_CLOSED, "replicas")
 
     def wake(self) -> None:
         self._work.set()
@@ -159,7 +160,7 @@ class Host:
             self.closed = True
             self.applied = lambda: None  # a cycle would keep the machine until the next full collection
             _resolve(self._sent, OutcomeUnknown("the server is stopping"))
-            self._fail_queued(Moved("the machine has moved to another server", "replicas"))
+            self._fail_queued(Moved(_CLOSED, "replicas"))
             self._progress.set()
 
     def _is_home(self) -> bool:
