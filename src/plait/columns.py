@@ -16,7 +16,9 @@ LAST_TIME = (datetime.max.replace(tzinfo=UTC) - EPOCH) // MICROSECOND
 
 UNDECODABLE = (msgspec.DecodeError, TypeError, UnicodeError, RecursionError)
 _FAILURES = (Exception, PanicException)
-_PLAIN = {pl.String: str, pl.Boolean: bool, pl.Float64: float, pl.Float32: float, pl.Date: date}
+_PAST_FLOAT32 = 2.0**128 - 2.0**103  # from here on a number would become infinite
+_FLOAT32 = Annotated[float, msgspec.Meta(gt=-_PAST_FLOAT32, lt=_PAST_FLOAT32)]
+_PLAIN = {pl.String: str, pl.Boolean: bool, pl.Float64: float, pl.Float32: _FLOAT32, pl.Date: date}
 _BITS = {pl.Int8: 8, pl.Int16: 16, pl.Int32: 32, pl.Int64: 64}
 _UNSIGNED_BITS = {pl.UInt8: 8, pl.UInt16: 16, pl.UInt32: 32, pl.UInt64: 63}  # msgspec bounds no more
 _NULL = msgspec.Raw(b"null")
@@ -113,16 +115,32 @@ def is_field_name(name: str) -> bool:
 
 
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
-    if isinstance(dtype, pl.Datetime):  # one without a zone is in UTC
-        values = [time and time.replace(tzinfo=time.tzinfo or UTC) for time in values]
-        times = pl.Series(values, dtype=pl.Datetime("us", "UTC"))  # a name could be taken for a pattern
-        if not times.to_physical().is_between(FIRST_TIME, LAST_TIME).all():
-            raise ValueError(f"{name} is not a time in the years 1 to 9999")
-        return times.cast(dtype).alias(name)
+    if isinstance(dtype, pl.Datetime):  # named last, since a name could be taken for a pattern
+        return (_fine_times if dtype.time_unit == "ns" else _times)(name, values, dtype).alias(name)
     if values and _has_lists(dtype):  # Polars would make a Series of each, at many times the cost
         text = pl.Series([msgspec.json.encode(values)]).cast(pl.String)
         return cast(pl.Series, text.str.json_decode(pl.List(dtype))[0]).alias(name)
     return pl.Series(name, values, dtype)
+
+
+def _times(name: str, values: list[datetime | None], dtype: pl.Datetime) -> pl.Series:
+    """One without a zone is in UTC."""
+    values = [time and time.replace(tzinfo=time.tzinfo or UTC) for time in values]
+    times = pl.Series(values, dtype=pl.Datetime("us", "UTC"))
+    if not times.to_physical().is_between(FIRST_TIME, LAST_TIME).all():
+        raise ValueError(f"{name} is not a time in the years 1 to 9999")
+    return times.cast(dtype)
+
+
+def _fine_times(name: str, values: list[str | None], dtype: pl.Datetime) -> pl.Series:
+    """From text, since a `datetime` has no nanoseconds."""
+    texts, fraction = pl.Series(values, dtype=pl.String), r"(\.[0-9]{6})([0-9]{1,3})[0-9]*"
+    try:
+        coarse = msgspec.convert(texts.str.replace(fraction, "$1").to_list(), list[datetime | None])
+    except msgspec.ValidationError:
+        raise ValueError(f"{name} is not an RFC 3339 time") from None
+    rest = texts.str.extract(fraction, 2).str.pad_end(3, "0").cast(pl.Int128).fill_null(0)
+    return (_times(name, coarse, dtype).to_physical() + rest).cast(pl.Int64).cast(dtype)
 
 
 def _has_lists(dtype: Any) -> bool:
@@ -146,7 +164,7 @@ def _python_type(name: str, dtype: Any, *, nested: bool = False) -> Any:
     elif bits := _UNSIGNED_BITS.get(base):
         found = Annotated[int, msgspec.Meta(ge=0, le=(1 << bits) - 1)]
     elif base == pl.Datetime and not nested:
-        found = datetime
+        found = str if dtype.time_unit == "ns" else datetime
     elif isinstance(dtype, pl.List):
         found = list[_python_type(name, dtype.inner, nested=True)]  # type: ignore[misc]
     elif isinstance(dtype, pl.Struct):

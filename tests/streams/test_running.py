@@ -34,6 +34,7 @@ from plait.streams import (
     keyed,
     measures,
     pacing,
+    reading,
     runner,
     testing,
     worker,
@@ -187,6 +188,37 @@ def test_windows_need_no_checkpoint_until_their_replay_grows_long(log, monkeypat
     assert totals == {(0, 1): 1, (50_000, 2): 100} | {(n * 10_000, 1): 100 for n in range(1, 5)}
 
 
+def summing(**settings):
+    job = Job("j", key_groups=2, **settings)
+    stream = job.source("in", schema=SCHEMA, time="ts")
+    stream.key_by("user").window("10s").agg(n=agg.sum(pl.col("ts") * (1 << 60))).sink("out")
+    stream.key_by("user").deduplicate().sink_callback(id)
+    return job
+
+
+def test_sums_that_were_stored_in_64_bits_go_on_and_do_not_wrap(log, monkeypatch):
+    append(log, "in", events([1, 2, 3], users=2))
+    with monkeypatch.context() as patch:
+        patch.setattr(keyed, "MAX_REPLAY_BYTES", 0)
+        patch.setattr(agg.Sum, "in_128_bits", lambda *_: None)
+        with working(summing(), log):
+            wait_until(lambda: all(c.cursor.frontier >= 3 for c in Board(log, "j").refresh().of_stage(1)))
+    append(log, "in", events([4, 5], users=2))
+    summing(on_error="dead_letter").run(log.address, until_end=True)
+    assert [row["n"] for row in rows_of(log, "out")] == [6 << 60]
+    assert [json.loads(letter["value"])["n"] for letter in rows_of(log, "j.dead")] == [9 << 60]
+
+
+def test_a_finished_job_keeps_nothing_in_its_own_topics(log, monkeypatch):
+    monkeypatch.setattr(keyed, "MAX_REPLAY_BYTES", 0)
+    append(log, "in", events(range(5), users=5))
+    for _ in range(2):
+        summing().run(log.address, until_end=True)
+        own = [topic.partitions[0] for topic in log.topics() if topic.name.startswith("job.j.")]
+        assert len(own) == 4 and all(partition.end_offset and not partition.bytes for partition in own)
+        assert (streams.describe(log, "j").state, len(rows_of(log, "out"))) == ("finished", 5)
+
+
 def test_changed_code_carries_state_over_or_is_refused(log):
     append(log, "in", events([1, 2]))
     with working(counting(), log):
@@ -277,6 +309,18 @@ def test_gap_counts_afresh_in_a_source_that_was_made_anew(log, count):
     with working(copying(guarantee="gap"), log):
         assert await_job(log, "j", lambda job: job.skipped, 20).skipped == count
     assert "in was deleted" in rows_of(log, "j.dead")[0]["detail"]
+
+
+def test_gap_counts_afresh_from_a_cursor_without_topic_ids(log, monkeypatch):
+    append(log, "in", events(range(5)))
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "_ids", lambda _: {})
+        with working(copying(guarantee="gap"), log):
+            settled(log, 5)
+    log.delete_topic("in")
+    append(log, "in", events(range(2)))
+    with working(copying(guarantee="gap"), log):
+        assert await_job(log, "j", lambda job: job.skipped, 20).skipped == 2
 
 
 def test_gap_says_once_that_its_source_was_made_anew_while_it_ran(log, monkeypatch):

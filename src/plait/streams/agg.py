@@ -1,7 +1,7 @@
 """Aggregates, for a window's `agg`. A column is a name or a Polars expression; nulls are skipped."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,8 @@ import polars as pl
 from msgspec import msgpack
 
 from plait import Invalid
-from plait.streams.rows import FAILURES, POSITION, TIME, typed
+from plait.streams.fitting import typed
+from plait.streams.rows import FAILURES, POSITION, TIME, Frame
 from plait.streams.steps import check_by_row
 from plait.streams.values import encode_partial
 
@@ -34,6 +35,29 @@ class Aggregate:
     result: Callable[..., pl.Expr] = lambda first, *_: first
     deterministic: bool = True
 
+    def __post_init__(self) -> None:
+        if not _are_expressions(self.parts):
+            raise Invalid(f"aggregate {self.name}: `parts` is a tuple of expressions, as in (pl.col('x'),)")
+
+    def merged(self, *columns: pl.Expr) -> tuple[pl.Expr, ...]:
+        merged = self.merge(*columns)
+        merged = tuple(merged) if isinstance(merged, Iterable) else ()
+        if not _are_expressions(merged) or len(merged) != len(columns):
+            raise Invalid(
+                f"aggregate {self.name}: `merge` must return a tuple with an expression for each part,"
+                " as in lambda x: (x.sum(),)"
+            )
+        return merged
+
+
+class Sum(Aggregate):
+    def in_128_bits(self, rows: Frame) -> Aggregate | None:
+        """If it would add up such rows as Int64, which wraps."""
+        if rows.select(self.parts).dtypes != [pl.Int64]:
+            return None
+        # State from release 0.2.3 has 64 bits.
+        return replace(self, parts=(self.parts[0].cast(pl.Int128),), merge=lambda n: _sums(n.cast(pl.Int128)))
+
 
 def count(column: Column | None = None) -> Aggregate:
     """Of the rows, or of those where the column is not null."""
@@ -42,7 +66,7 @@ def count(column: Column | None = None) -> Aggregate:
 
 
 def sum(column: Column) -> Aggregate:
-    return Aggregate(_name("sum", column), (_widened(column),), _sums)
+    return Sum(_name("sum", column), (_widened(column),), _sums)
 
 
 def min(column: Column) -> Aggregate:
@@ -54,7 +78,7 @@ def max(column: Column) -> Aggregate:
 
 
 def mean(column: Column) -> Aggregate:
-    parts = (_of(column) * 1.0, *count(column).parts)
+    parts = (_of(column) * _in_64_bits(1.0), *count(column).parts)
     return Aggregate(_name("mean", column), parts, _sums, lambda total, n: pl.when(n > 0).then(total / n))
 
 
@@ -115,6 +139,10 @@ def custom(
     )
 
 
+def _are_expressions(given: object) -> bool:
+    return isinstance(given, Sequence) and bool(given) and all(isinstance(one, pl.Expr) for one in given)
+
+
 def _name(function: str, column: Column) -> str:
     name = f"{function}({column})"
     return Printed(name) if isinstance(column, pl.Expr) else name
@@ -129,7 +157,12 @@ def _of(column: Column) -> pl.Expr:
 
 def _widened(column: Column) -> pl.Expr:
     """To 64 bits, so that a sum of narrow numbers does not wrap. Text is refused."""
-    return _of(column) - pl.lit(pl.Series([0], dtype=pl.Int64)).first()
+    return _of(column) - _in_64_bits(0)
+
+
+def _in_64_bits(number: float) -> pl.Expr:
+    """A plain literal would take the type of the column that it meets."""
+    return pl.lit(pl.Series([number])).first()
 
 
 def _sums(*parts: pl.Expr) -> tuple[pl.Expr, ...]:

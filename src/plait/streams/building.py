@@ -13,7 +13,7 @@ import polars as pl
 
 from plait import Error, Invalid, check_topic_name
 from plait.streams import steps
-from plait.streams.agg import Aggregate
+from plait.streams.agg import Aggregate, Sum
 from plait.streams.graph import Graph, Node
 from plait.streams.joins import IntervalJoin, Side, TableJoin
 from plait.streams.operators import Operator
@@ -342,13 +342,19 @@ class Windowed:
             raise Invalid("agg takes aggregates by name, as in agg(total=agg.sum('amount'))")
         if taken := {*aggregates} & {*self._keyed._keys, START_COLUMN, END_COLUMN}:
             raise Invalid(f"agg: the result already has a column {min(taken)!r}")
-        operator = self._make(aggregates)
+        rows = blank(self._keyed._schema, timed=True)
         with _checking(f"agg of {', '.join(given.name for given in aggregates.values())}"):
-            prepared = operator.prepare(0, blank(self._keyed._schema, timed=True), Outputs("stop"))
+            sums = {
+                n: wide for n, a in aggregates.items() if isinstance(a, Sum) and (wide := a.in_128_bits(rows))
+            }
+            operator, narrow = self._make(aggregates | sums), partial(steps.narrowed, list(sums))
+            operator.check_merges(rows)
+            prepared = operator.prepare(0, rows, Outputs("stop"))
             assert prepared is not None
-            schema = visible(operator.finish(prepared)).schema
+            schema = narrow(visible(operator.finish(prepared))).schema
         operator.signature += f" as {types_text(schema.dtypes())}"
-        return self._keyed._then(operator, schema)
+        results = self._keyed._then(operator, schema)
+        return results._then(steps.Columnar("agg", narrow), schema) if sums else results
 
 
 def as_schema(schema: Schema | None) -> pl.Schema | None:

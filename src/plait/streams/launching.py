@@ -21,7 +21,7 @@ from plait.streams.board import Board, now_ms
 from plait.streams.job import Job
 from plait.streams.loading import load
 from plait.streams.outputs import JobFailed
-from plait.streams.steward import hold_input
+from plait.streams.steward import empty_own_topics, hold_input
 from plait.streams.worker import Orders, Worker
 
 TICK_SECONDS = 0.1
@@ -199,4 +199,5 @@ def _is_over(board: Board, view: View) -> bool:
         raise JobFailed(f"job {board.name} has stopped: {view.job.failure}")
     if view.finished:
         hold_input(board, view, view.job)
+        empty_own_topics(board)
     return view.finished

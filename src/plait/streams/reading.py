@@ -327,7 +327,10 @@ def _counting_in(topics: list[plait.TopicInfo], cursor: Cursor, epoch: Epoch) ->
 
 
 def _since(offset: int, end: int) -> int:
-    """How many records a partition has from an offset on. If it ends sooner, its topic was made anew."""
+    """How many records a partition has from an offset on.
+
+    If it ends sooner, its topic was made anew. A cursor that 0.2.3 stored has no `topic_ids` to tell that.
+    """
     return end - offset if offset <= end else end
 
 

@@ -227,23 +227,6 @@ def as_builtin(value: Any) -> Any:
 as_json = msgspec.json.Encoder(enc_hook=as_builtin).encode
 
 
-def typed(name: str, values: list[Any], dtype: Any) -> pl.Series:
-    """A column of what a function returned. A value that does not fit the type raises."""
-    _check_fields(values, dtype)
-    return pl.Series(name, values, dtype)
-
-
-def _check_fields(values: list[Any], dtype: Any) -> None:
-    """Inside a struct Polars would cast, and so make 1 of 1.5."""
-    if isinstance(dtype, pl.Struct):
-        rows = [value for value in values if isinstance(value, Mapping)]
-        for field in dtype.fields:
-            typed(field.name, [row.get(field.name) for row in rows], field.dtype)
-    elif isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_nested():
-        lists = (value for value in values if isinstance(value, list | tuple))
-        _check_fields(list(chain.from_iterable(lists)), dtype.inner)
-
-
 def integers(name: str, values: Iterable[int | None]) -> pl.Series:
     if isinstance(values, range) and len(values) <= ROWS_AT_ONCE:  # Polars would run a query for it
         values = list(values)

@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-from msgspec import json, msgpack
+from msgspec import json
 
 from plait import Invalid
 from plait.streams.outputs import MAX_DETAIL_CHARACTERS, Outputs
-from plait.streams.rows import LOOSE, POSITION, RESERVED, Frame, Row, as_builtin, as_json, as_text, visible
+from plait.streams.rows import LOOSE, POSITION, RESERVED, Frame, Row, as_json, as_text, visible
+from plait.streams.values import decode_row, encode_row, encode_tagged_rows
 
 MAX_RECORD_BYTES = 7 << 20
 ENCODED_AT_ONCE = 16_384  # rows
 PROGRESS_TABLE = "plait_progress"
 BUSY_SECONDS = 30.0
 _PACKED = RESERVED + "packed"  # a row without a schema, on its way to a callback
-_pack = msgpack.Encoder(enc_hook=as_builtin).encode
+_TAGGED = RESERVED + "tagged"  # the same with its types, if it needs them; up to 0.2.3 this is passed over
 
 _Refusal = tuple[int, str]  # a row's number in its batch, and the database's words
 
@@ -214,7 +215,12 @@ class CallbackSink(Delivery):
 
     def prepare(self, frame: Frame, out: Outputs) -> Frame | None:
         def pack(some: Frame) -> Frame:
-            return Frame([some[POSITION], pl.Series(_PACKED, map(_pack, out.loose_rows(some)), pl.Binary)])
+            rows = list(out.loose_rows(some))
+            packed = Frame([some[POSITION], pl.Series(_PACKED, map(encode_row, rows), pl.Binary)])
+            if (encoded := encode_tagged_rows(rows)) is None:
+                return packed
+            tagged = pl.Series(_TAGGED, encoded, pl.Binary)
+            return packed.hstack([tagged.set(tagged == packed[_PACKED], None)])
 
         return out.attempt("sink_callback", pack, frame) if LOOSE in frame else frame
 
@@ -233,8 +239,8 @@ class CallbackSink(Delivery):
         frame, rows = out.dicts("sink_callback", frame)
         if _PACKED not in frame:
             return rows
-        packed = frame[_PACKED].to_list()
-        return (row if data is None else msgpack.decode(data) for data, row in zip_longest(packed, rows))
+        packed = (frame[_TAGGED].fill_null(frame[_PACKED]) if _TAGGED in frame else frame[_PACKED]).to_list()
+        return (row if data is None else decode_row(data) for data, row in zip_longest(packed, rows))
 
 
 def _keys(key: str, frame: Frame, out: Outputs) -> list[bytes | None]:

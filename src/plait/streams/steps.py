@@ -9,8 +9,9 @@ from typing import Any, Literal
 import polars as pl
 
 from plait import Invalid
+from plait.streams.fitting import check_kept, fitted, typed
 from plait.streams.outputs import Outputs
-from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, framed, hidden, typed, visible
+from plait.streams.rows import FAILURES, LOOSE, RESERVED, Frame, Row, framed, hidden, visible
 
 Work = Callable[[Frame], Frame]
 
@@ -115,7 +116,22 @@ def projection(work: Work) -> Work:
 
 
 def widened(schema: pl.Schema, frame: Frame) -> Frame:
-    return pl.concat([Frame(schema=schema), frame], how="diagonal_relaxed")
+    made = pl.concat([Frame(schema=schema), frame], how="diagonal_relaxed")
+    for column in frame.get_columns():
+        check_kept(column, made.get_column(column.name), exactly=True)
+    return made
+
+
+def narrowed(sums: list[str], frame: Frame) -> Frame:
+    """Totals that were kept in 128 bits, as Int64."""
+    frame = frame.clone()
+    for name in sums:
+        wide = frame.get_column(name)
+        if (narrow := wide.cast(pl.Int64, strict=False)).has_nulls():
+            total = wide.filter(narrow.is_null())[0]
+            raise Invalid(f"{name} is {total}, which Int64 cannot hold; cast what is summed to pl.Int128")
+        frame.replace_column(frame.get_column_index(name), narrow)
+    return frame
 
 
 def selection(condition: pl.Expr) -> Work:
@@ -135,7 +151,7 @@ def in_batches(function: Work, schema: pl.Schema | None, *, same_rows: bool) -> 
             kind = f"{type(result).__module__}.{type(result).__name__}"
             raise TypeError(f"the function must return a polars.DataFrame, not {kind}")
         if schema is not None:
-            result = result.select(schema.names()).cast(schema)
+            result = framed(*(fitted(result.get_column(name), dtype) for name, dtype in schema.items()))
         own = Frame(hidden(frame))
         if len(result) != len(frame):
             if same_rows:

@@ -121,3 +121,15 @@ def hold_input(board: Board, view: View, job: JobRecord) -> None:
         with suppress(plait.NotFound):
             position = min(needed) if needed and job.guarantee != "gap" else None
             board.log.hold(topic, f"job {board.name}", position)
+
+
+def empty_own_topics(board: Board) -> None:
+    """A job that has finished never reads them again, not even its last checkpoint."""
+    tail, view = board.log.tail(), board.refresh()  # in this order, to spare a job that follows a reset
+    try:
+        for topic in board.own_topics(view.job) if view.job and view.finished else ():
+            board.log.trim(topic, before=tail)
+    except plait.Error as error:  # such as a backup's
+        logger.warning(
+            "job %s has finished, but keeps its state until it is run again: %s", board.name, error
+        )

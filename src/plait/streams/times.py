@@ -65,19 +65,22 @@ class TimeColumn:
         if self.unit == "ns":
             return (column.cast(pl.Int64, strict=False) // 1000).alias(TIME)
         scale = _MICROSECONDS_IN[self.unit]
+        if column.dtype.is_integer():
+            column = column.cast(pl.Int64)  # which can hold the bounds
         sane = column.is_between(FIRST_TIME // scale, LAST_TIME // scale)
         if not sane.all():
             column = column.set(~sane, None)
-        times = (column * scale).round() if column.dtype.is_float() else column.cast(pl.Int64) * scale
+        times = (column * scale).round() if column.dtype.is_float() else column * scale
         return times.cast(pl.Int64).alias(TIME)
 
     def write(self, time: pl.Expr) -> pl.Expr:
+        """Null for a time that the column's type cannot hold, as in nanoseconds after the year 2262."""
         if self.dtype == pl.String:
             return time.cast(pl.Datetime("us")).dt.strftime("%Y-%m-%dT%H:%M:%S%.fZ")
         if isinstance(self.dtype, pl.Datetime):
-            return time.cast(pl.Datetime("us", self.dtype.time_zone)).cast(self.dtype)
+            return time.cast(pl.Datetime("us", self.dtype.time_zone)).cast(self.dtype, strict=False)
         if self.unit == "ns":
-            return (time * 1000).cast(self.dtype)
+            return (time.cast(pl.Int128) * 1000).cast(self.dtype, strict=False)
         scale = _MICROSECONDS_IN[self.unit]
         return time / scale if self.dtype.is_float() else time // scale
 

@@ -1,20 +1,26 @@
-"""Stores a function's state so that it comes back as it was. Or else a restart would change the results."""
+"""Stores what a function made so that it comes back as it was. Or else a restart would change the results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import lru_cache
 from itertools import chain, repeat
 from typing import Any
+from uuid import UUID
 
 from msgspec import Struct, msgpack
 
-from plait.streams.rows import SCALARS
+from plait.streams.rows import SCALARS, Row, as_builtin
 
 _TUPLE = b"\xc1"  # which begins no MessagePack. A plain tuple is common, and this is quicker than a tag.
 _TAGGED = (tuple, set, frozenset)  # by their extension's code
 _PLAIN = SCALARS | {list, dict}
+_HOLDERS = (*_TAGGED, dict)
+_IN_ROWS = (*_HOLDERS, Decimal, UUID, date, time, datetime, timedelta)  # by their extension's code
 _encode = msgpack.Encoder().encode
+encode_row = msgpack.Encoder(enc_hook=as_builtin).encode
 
 
 class Codec:
@@ -62,6 +68,42 @@ def _check_partial(value: Any) -> None:
             f"in a custom aggregate's partial result, {value!r:.200} would come back as {back!r:.200};"
             " keep to numbers, text, bytes, lists and dicts"
         )
+
+
+def encode_tagged_rows(rows: list[Row]) -> list[bytes] | None:
+    """If `encode_row` may not be enough: it makes text of a Decimal or a date, and a list of a tuple."""
+    values = list(chain.from_iterable(map(dict.values, rows)))
+    if tuple not in (kinds := set(map(type, values))) and _are_plain(values, kinds):
+        return None
+    return [encode_row({name: _in_row(value) for name, value in row.items()}) for row in rows]
+
+
+def decode_row(data: bytes) -> Any:
+    return msgpack.decode(data, ext_hook=_from_row)
+
+
+def _in_row(value: Any) -> Any:
+    if (kind := type(value)) in SCALARS:
+        return value
+    if kind is list:
+        return list(map(_in_row, value))
+    if isinstance(value, Mapping):
+        if SCALARS.issuperset(map(type, value)):
+            return {key: _in_row(item) for key, item in value.items()}
+        kind, value = dict, list(map(list, value.items()))
+    elif kind not in _IN_ROWS:
+        return value
+    inside = list(map(_in_row, value)) if kind in _HOLDERS else value
+    return msgpack.Ext(_IN_ROWS.index(kind), encode_row(inside))
+
+
+def _from_row(code: int, data: memoryview) -> Any:
+    if (kind := _IN_ROWS[code]) not in _HOLDERS:
+        return msgpack.decode(data, type=kind)
+    members = decode_row(bytes(data))
+    with suppress(TypeError):  # unless a member was a dataclass, and is now a dict
+        return kind(members)
+    return members
 
 
 def _are_plain(values: list[Any], kinds: set[type]) -> bool:

@@ -5,6 +5,7 @@ from math import gcd
 
 import polars as pl
 
+from plait import Invalid
 from plait.streams.agg import Aggregate, Printed
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
@@ -37,8 +38,17 @@ class _Windows(Operator):
             names = [f"{RESERVED}{number}.{part}" for part in range(len(aggregate.parts))]
             columns = list(map(pl.col, names))
             self._parts += map(pl.Expr.alias, aggregate.parts, names)
-            self._merges += map(pl.Expr.alias, aggregate.merge(*columns), names)
+            self._merges += map(pl.Expr.alias, aggregate.merged(*columns), names)
             self._results.append(aggregate.result(*columns).alias(name))
+
+    def check_merges(self, rows: Frame) -> None:
+        """One that does not aggregate would nest its part in one more list each time."""
+        once = rows.select(*self._parts, POSITION).group_by(POSITION).agg(self._merges)
+        for name, dtype in once.group_by(POSITION).agg(self._merges).schema.items():
+            if dtype == pl.List(once.schema[name]):
+                raise Invalid(
+                    "agg: `merge` must aggregate each part to one value, as in lambda x: (x.sum(),)"
+                )
 
     def fire(self, table: Table, watermark: int, out: Outputs) -> Result:
         due = table.due(watermark)
