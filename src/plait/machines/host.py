@@ -36,7 +36,6 @@ MAX_QUEUED_COMMANDS = 100_000
 SNAPSHOT_AFTER_BYTES = 1 << 20
 PATIENCE_SECONDS = 2.0  # of a call, while the machine loads or its partition moves
 RETRY_SECONDS = 0.1
-_CLOSED = "the server is stopping, or is handing over or reloading the state that the call needs"
 
 logger = logging.getLogger("plait")
 
@@ -134,7 +133,7 @@ class Host:
 
     def check_open(self) -> None:
         if self.closed:
-            raise Moved(_CLOSED, "replicas")
+            raise self._why_closed()
 
     def wake(self) -> None:
         self._work.set()
@@ -160,8 +159,13 @@ class Host:
             self.closed = True
             self.applied = lambda: None  # a cycle would keep the machine until the next full collection
             _resolve(self._sent, OutcomeUnknown("the server is stopping"))
-            self._fail_queued(Moved(_CLOSED, "replicas"))
+            self._fail_queued(self._why_closed())
             self._progress.set()
+
+    def _why_closed(self) -> Moved:
+        if self._is_home():
+            return Moved("the server is stopping, or is reloading the state that the call needs", "replicas")
+        return Moved("the machine has moved to another server", "replicas")
 
     def _is_home(self) -> bool:
         return self._state.primary_of(self._state.partitions[self._key]) == self._state.me
