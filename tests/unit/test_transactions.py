@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 
@@ -53,6 +54,17 @@ def test_one_refused_record_aborts_the_others(plait_log, options, error):
     assert values(plait_log) == [b"after"]
     with pytest.raises(plait.Trimmed, match="aborted"):
         plait_log.record_at(0)
+
+
+def test_a_read_from_a_time_does_not_begin_at_an_aborted_record(plait_log):
+    with pytest.raises(plait.Conflict), plait_log.transaction() as tx:
+        tx.append("a", b"aborted", timestamp=9000)
+        tx.append("b", b"refused", expect_offset=9)
+    assert plait_log.append("a", b"too early", timestamp=1000).offset == 1
+    start = datetime.fromtimestamp(5, UTC)
+    assert not list(plait_log.read("a", start=start))
+    plait_log.append("a", b"late enough", timestamp=5000)
+    assert [record.value for record in plait_log.read("a", start=start)] == [b"late enough"]
 
 
 def test_the_error_is_the_first_one_and_not_what_came_of_it(plait_log, monkeypatch):

@@ -161,7 +161,7 @@ class Holdings:
             if partition.end.peak_timestamp < query.time_ms:
                 return None
             return await partition_reads.first_at_time(
-                view, partition, query.stay, query.time_ms, query.below
+                view, partition, query.stay, query.time_ms, query.below, self._is_aborted
             )
 
     async def _scan(self, query: q.Scan) -> q.Stretch:

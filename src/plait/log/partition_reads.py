@@ -16,13 +16,15 @@ from plait.storage.store import View
 from plait.wire import records
 from plait.wire.batch import empty_batch
 
+Hidden = Callable[[Entry, memoryview], bool]
+
 
 async def fetch(
     view: View,
     wanted: Sequence[tuple[Partition, Stay, int]],
     max_bytes: int,
     max_batches: int,
-    hidden: Callable[[Entry, memoryview], bool] | None,
+    hidden: Hidden | None,
 ) -> list[Batches]:
     """For each stay and size: whole batches, from the one that holds the stay's start or else the next.
 
@@ -78,11 +80,11 @@ async def first_position(view: View, partition: Partition, stay: Stay) -> int | 
 
 
 async def first_at_time(
-    view: View, partition: Partition, stay: Stay, time_ms: int, below: int | None
+    view: View, partition: Partition, stay: Stay, time_ms: int, below: int | None, hidden: Hidden
 ) -> Timed | None:
     start = max(stay.start, partition.start_offset)
     place, entries = await _search(view, partition, Bounds(offset=start, timestamp=time_ms - 1).passed_by)
-    # The first batch nearly always has the record. It may not, if the peak came from a removed one.
+    # The first batch nearly always has the record. It may not, if the peak came from a removed or hidden one.
     while True:
         entry = None
         for entry in _within(stay, entries):
@@ -90,6 +92,8 @@ async def first_at_time(
                 return None
             if entry.timestamp >= time_ms:
                 [batch] = await view.read(place, [entry])
+                if hidden(entry, batch):
+                    continue
                 for record in records.records(records.uncompressed(batch)):
                     if record.offset >= start and (timestamp := records.timestamp_of(record)) >= time_ms:
                         position = entry.position + record.offset - entry.offset

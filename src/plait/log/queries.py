@@ -113,7 +113,7 @@ class Fetch(Query[list[memoryview | Failure]]):
 
 
 class FindTime(Query[Timed | None]):
-    """The first record whose time is `time_ms` or later, if its batch lies below position `below`."""
+    """The first record, unless aborted, of `time_ms` or later, if its batch lies below position `below`."""
 
     stay: Stay
     time_ms: int
