@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 import plait
-from plait.errors import OutcomeUnknown
+from plait.client.partitioner import partitions_for
+from plait.errors import NotNow, OutcomeUnknown
 from plait.log.producers import forget_idle
 from plait.machines.host import Host
 from plait.machines.judge import Judge
@@ -79,6 +80,14 @@ def test_a_topic_that_is_deleted_on_the_way_is_made_anew_and_the_verdict_counts_
     assert outcome(log) == (2, ["second"])
 
 
+async def decline(*_):
+    """As the server does once it has restarted as a cluster's member."""
+
+
+async def leave_open(*_):
+    """In place of the marker that follows a verdict."""
+
+
 def lose_a_reply(log, monkeypatch, *, served, then):
     serve = NativeFront._append_and_decide
 
@@ -96,9 +105,6 @@ def lose_a_reply(log, monkeypatch, *, served, then):
 @pytest.mark.parametrize("served", [False, True])
 @pytest.mark.parametrize("declined", [False, True])
 def test_a_lost_reply_doubles_nothing_even_if_the_repeat_is_declined(log, monkeypatch, served, declined):
-    async def decline(*_):
-        """As the server does once it has restarted as a cluster's member."""
-
     def then(_):
         if declined:
             monkeypatch.setattr(NativeFront, "_append_and_decide", decline)
@@ -113,9 +119,6 @@ def test_a_lost_reply_doubles_nothing_even_if_the_repeat_is_declined(log, monkey
 def test_a_repeat_that_the_partition_has_forgotten_is_neither_stored_nor_taken_for_a_refusal(
     log, monkeypatch, ended
 ):
-    async def leave_open(*_):
-        pass
-
     settle = Judge.settle
     if not ended:
         monkeypatch.setattr(Judge, "settle", leave_open)
@@ -141,3 +144,40 @@ def test_a_change_whose_reply_makes_no_sense_is_neither_repeated_nor_taken_for_r
     with pytest.raises(OutcomeUnknown, match="does not fit"):
         change(log)
     assert log.counter("paid").get() == 2
+
+
+def test_a_declined_repeat_does_not_go_to_a_topic_that_was_made_anew(log, monkeypatch):
+    serve, settle = NativeFront._append_and_decide, Judge.settle
+
+    async def make_anew(front, connection, request):
+        monkeypatch.setattr(NativeFront, "_append_and_decide", decline)
+        await serve(front, connection, request)
+        await asyncio.to_thread(log.delete_topic, "t")
+        await asyncio.to_thread(log.create_topic, "t", partitions=4)
+        await asyncio.to_thread(log.append, "t", "anew")
+        Connection.abort(connection, "a test")
+
+    monkeypatch.setattr(Judge, "settle", leave_open)
+    monkeypatch.setattr(NativeFront, "_append_and_decide", make_anew)
+    with pytest.raises(OutcomeUnknown, match="deleted"):
+        pay(log, "second")
+    monkeypatch.setattr(Judge, "settle", settle)
+    assert outcome(log) == (2, ["anew"])
+
+
+def test_a_batch_that_was_stored_without_its_verdict_stays_in_its_partition(log, monkeypatch):
+    store = Host._store
+    moving = next(
+        k for k in (b"%d" % n for n in range(99)) if partitions_for([k], 4) != partitions_for([k], 8)
+    )
+
+    async def store_the_batch_alone(host, entry):
+        monkeypatch.setattr(Host, "_store", store)
+        monkeypatch.setattr(NativeFront, "_append_and_decide", decline)
+        await store(host, replace(entry, expect_offset=entry.expect_offset + 1))
+        await asyncio.to_thread(log.configure_topic, "t", partitions=8)
+        return NotNow("the server is stopping", "replicas")
+
+    monkeypatch.setattr(Host, "_store", store_the_batch_alone)
+    pay(log, "second", keys=[moving])
+    assert outcome(log) == (2, ["first", "second"])

@@ -119,10 +119,11 @@ class Lane:
                 break
             items.append(queued.popleft())
             count += len(item.values)
-        data = build_batch(items, self._producer, self._sequence, now_ms)
-        doubted = self.writer.in_doubt_since if self.writer else None
-        since = since if doubted is None else doubted
-        message = OutgoingBatch(self.topic_id, self.partition, memoryview(data), since, expect_offset)
-        batch = Batch(items, message, self._sequence, in_doubt=doubted is not None)
+        if self.writer and self.writer.in_doubt:  # it goes as it went, even if the topic has been made anew
+            batch = Batch(items, self.writer.in_doubt, self._sequence, in_doubt=True)
+        else:
+            data = memoryview(build_batch(items, self._producer, self._sequence, now_ms))
+            message = OutgoingBatch(self.topic_id, self.partition, data, since, expect_offset)
+            batch = Batch(items, message, self._sequence)
         self._sequence = (self._sequence + count) % SEQUENCE_MODULUS
         return batch

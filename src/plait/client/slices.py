@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar, cast
 
 from plait.wire import uniform
 from plait.wire.batch import BYTES_BEFORE_LENGTH_ENDS, MAGIC, TRANSACTIONAL, BatchHeader, write_header
-from plait.wire.messages import Stored
+from plait.wire.messages import OutgoingBatch, Stored
 from plait.wire.records import RECORD_OVERHEAD_BYTES, Headers, new_builder
 
 NO_HEADERS: Headers = []
@@ -27,7 +27,7 @@ class Writer:
     done: bool = False
     # The first of its failures. Later ones may only follow from it, since the lane then counts from 0 again.
     failure: Exception | None = None
-    in_doubt_since: int | None = None  # the tail, when its only batch was first sent, with its verdict
+    in_doubt: OutgoingBatch | None = None  # its only batch, as it was first sent, with its verdict
 
 
 class Owner(Protocol):

@@ -222,7 +222,7 @@ class Appends:
             deliveries = [Delivery(cast(Group, piece.owner), slot) for slot in piece.slots]
 
             async def append_again() -> None:
-                piece.partition, writer.in_doubt_since = batch.partition, batch.since
+                piece.partition, writer.in_doubt = batch.partition, batch
                 self._session.outbox.inbox.put(piece)
                 for delivery in deliveries:
                     await delivery

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import UNSET, Raw, UnsetType
 
-from plait.errors import Corrupt, Error, Invalid, NotNow
+from plait.errors import Corrupt, Error, Invalid, NotNow, OutcomeUnknown
 from plait.log import transactions
 from plait.log.append import Append, Outcome
 from plait.log.log import Log
@@ -142,7 +142,13 @@ class NativeFront:
         [offer] = self._log.offers([request.batch], permit.topic_check)
         if isinstance(offer, Error):
             return None
-        results = await service.decide(call, command.once, cargo := Cargo(offer))
+        cargo = Cargo(offer)
+        try:
+            results = await service.decide(call, command.once, cargo)
+        except NotNow as refusal:
+            if isinstance(cargo.outcome, Append):  # or else the client might send it to another partition
+                raise OutcomeUnknown(f"the records are stored, but not their verdict: {refusal}") from None
+            raise
         if not isinstance(cargo.outcome, Append):
             return None
         connection.meter.appended(began, [cargo.outcome])
