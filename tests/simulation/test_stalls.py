@@ -2,6 +2,7 @@
 
 import asyncio
 from itertools import permutations
+from unittest.mock import patch
 
 import pytest
 
@@ -29,12 +30,12 @@ def client_of(world, server):
     return Client(world, host, timeout=4, addresses=[server.address])
 
 
-async def stall_seen_from(world, server):
+async def stall_seen_from(world, server, naming=None):
     """The first problem in its status, once an append has been refused for the same layer."""
     await asyncio.sleep(NOTICE_SECONDS)
     client = client_of(world, server)
     status = await client.log.status()
-    with pytest.raises(Unavailable) as refusal:
+    with pytest.raises(Unavailable, match=naming) as refusal:
         await client.log.append(KEPT, b"never stored")
     await client.log.close()
     assert not status.writable
@@ -80,6 +81,23 @@ def test_etcd_without_a_quorum(asked):
         world.etcd.has_quorum = False
         problem = await stall_seen_from(world, world.servers[asked])
         assert problem.layer == "consensus"
+        assert "no quorum" in problem.message
+        world.etcd.has_quorum = True
+        await after_healing(world, cluster, client)
+
+    play(script)
+
+
+def test_a_refusal_names_the_same_cause_as_the_status_if_this_server_knows_less_than_the_sequencer():
+    async def time_out(*_):
+        await asyncio.sleep(etcd.CALL_SECONDS)
+        raise Unavailable("no etcd endpoint is reachable", "consensus")
+
+    async def script(world, cluster, client):
+        server = next(server for server in world.servers if server is not cluster.sequencer)
+        world.etcd.has_quorum = False
+        with patch.object(server.log.order._follower._box, "head", time_out):
+            problem = await stall_seen_from(world, server, naming="no quorum")
         assert "no quorum" in problem.message
         world.etcd.has_quorum = True
         await after_healing(world, cluster, client)

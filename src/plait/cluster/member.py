@@ -184,9 +184,9 @@ class Member:
             raise NotNow(problem.message, problem.layer)
         # Another failing read could outlast the caller's timeout, and it would never learn the cause.
         outage = self._appends.outage
-        patience = 0 if outage and outage.layer == "consensus" else BOX_TROUBLE_SECONDS
-        if trouble := self._follower.lasting_trouble(patience):
-            raise NotNow(trouble, "consensus")
+        known = outage.message if outage and outage.layer == "consensus" else None  # as the status has it
+        if trouble := self._follower.lasting_trouble(0 if known else BOX_TROUBLE_SECONDS):
+            raise NotNow(known or trouble, "consensus")
         await self._follower.fresh()
 
     async def reach(self, cut: int) -> None:
