@@ -24,7 +24,15 @@ OFFLINE = {
 _MOTO = """
 import io, threading
 from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.s3.exceptions import AccessDeniedByLock
+from moto.s3.models import S3Backend
 from werkzeug.serving import make_server
+delete = S3Backend.delete_object
+def delete_unless_kept(backend, bucket, key, *arguments, **options):  # as a bucket's policy may have it
+    if key.endswith(".kept"):
+        raise AccessDeniedByLock()
+    return delete(backend, bucket, key, *arguments, **options)
+S3Backend.delete_object = delete_unless_kept
 moto, turn = DomainDispatcherApplication(create_backend_app), threading.Lock()
 def app(request, respond):
     if "SQS" in request.get("HTTP_X_AMZ_TARGET", ""):  # a long poll

@@ -174,6 +174,27 @@ def test_one_refused_copy_does_not_hide_that_another_may_land(s3, monkeypatch, m
     assert s3.open_intents()
 
 
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda fs, folder: fs.rm(folder, recursive=True),
+        lambda fs, folder: fs.rm(f"{folder}/*"),
+        lambda fs, folder: fs.rm([f"{folder}/a", f"{folder}/b.kept"]),
+        lambda fs, folder: fs.mv(folder, f"{folder}-moved", recursive=True),
+    ],
+)
+def test_a_file_that_s3_refuses_to_delete_among_others_is_an_error(s3, remove):
+    fs, other, folder = s3.cache(), s3.cache(), f"{s3.root}/old"
+    fs.pipe({f"{folder}/a": b"1", f"{folder}/b.kept": b"2"})
+    assert len(other.ls(folder)) == 2
+    with pytest.raises(PermissionError, match=r"did not delete 1 file.*old/b\.kept: Access Denied"):
+        remove(fs, folder)
+    assert other.ls(folder) == [f"{folder}/b.kept"]
+    assert not s3.open_intents()
+    fs.pipe(f"{folder}/c", b"3")
+    fs.rm(f"{folder}/c")  # the refusal is not held against a later call
+
+
 def test_a_write_that_outlasts_its_cache_closes_its_intent(local):
     fs = local.cache()
     closed, dropped = fs.open(f"{local.root}/a", "wb"), fs.open(f"{local.root}/b", "wb")

@@ -23,6 +23,7 @@ from plait.cache.cache import Cache, shared_cache
 from plait.cache.files import ReadFile, WriteFile
 from plait.cache.listing import Listing
 from plait.cache.names import LOCAL, Naming, ancestors, filesystem_class, without_plait
+from plait.cache.s3_deletes import raising_refusals
 from plait.cache.settings import Settings
 from plait.cache.stats import Stats
 from plait.cache.store import Info
@@ -73,7 +74,7 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
     @contextmanager
     def changing(self, *paths: Any) -> Iterator[Any]:
         """In the block, change these paths and what is in them by any means. It yields the wrapped store."""
-        with self._live().changing([_url(path) for path in paths]):
+        with self._live().changing([_url(path) for path in paths]), raising_refusals():
             yield self.fs
 
     def invalidate_cache(self, path: Any = None) -> None:

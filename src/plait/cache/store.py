@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from fsspec.utils import tokenize
 
+from plait.cache import s3_deletes
 from plait.cache.listing import Listing
 from plait.cache.names import Naming, filesystem_class
 from plait.cache.stats import Stats
@@ -47,6 +48,8 @@ class Store:
         self.is_s3 = kind.__module__.startswith("s3fs.")
         fixed = {"use_listings_cache": False, "skip_instance_cache": True}
         self.fs = kind(**options | fixed | ({"local_expiry_check": True} if self.is_s3 else {}))
+        if self.is_s3:
+            s3_deletes.note_refusals(self.fs)
         self.naming = Naming(self.fs)
         self.listing = Listing(self.fs)
         if self.is_s3:  # new credentials find the same blocks, once S3 has told them the ETag
