@@ -161,6 +161,8 @@ def _python_type(name: str, dtype: Any, *, nested: bool = False) -> Any:
         found = _PLAIN[base]
     elif bits := _BITS.get(base):
         found = Annotated[int, msgspec.Meta(ge=-(1 << bits - 1), le=(1 << bits - 1) - 1)]
+    elif base == pl.UInt64 and not nested:  # Polars refuses a larger number, but in a list makes it null
+        found = Annotated[int, msgspec.Meta(ge=0)]
     elif bits := _UNSIGNED_BITS.get(base):
         found = Annotated[int, msgspec.Meta(ge=0, le=(1 << bits) - 1)]
     elif base == pl.Datetime and not nested:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import polars as pl
 import pytest
 
 import plait
-from plait.streams import Job, JobFailed, agg, testing
+from plait.streams import Job, JobFailed, agg, testing, windows
 
 NOON, MIDNIGHT = map(datetime.fromisoformat, ["2026-01-01T12:00:00.001500", "2026-01-01"])
 POINT, CENTS = pl.Struct({"x": pl.Int64}), pl.Decimal(10, 2)
@@ -145,6 +146,26 @@ def aggregated(values, dtype, aggregate, *, session=False, **settings):
     return through(build, len(values), **settings)
 
 
+@pytest.mark.parametrize("session", [False, True])
+def test_partial_sums_are_stored_in_64_bits_while_they_fit(monkeypatch, session):
+    """Release 0.2.3 shares their format, and would write wider ones to its sinks as they are."""
+    stored, merged = set(), windows._Windows._merged
+
+    def noting(*arguments):
+        stored.update((frame := merged(*arguments)).dtypes)
+        return frame
+
+    monkeypatch.setattr(windows._Windows, "_merged", noting)
+    values = [1 << 62, -(1 << 62), 7, (1 << 63) - 8]
+    assert aggregated(values, pl.Int64, agg.sum("v"), session=session) == ([(1 << 63) - 1], [])
+    assert pl.Int64() in stored and pl.Int128() not in stored
+
+
+def test_an_array_is_not_bent_into_a_struct():
+    with pytest.raises(JobFailed, match=r"1\.5"):
+        by_row(np.array([1.5]), POINT)
+
+
 @pytest.mark.parametrize("how", [{}, {"epoch": 1}, {"epoch": 1, "session": True}])
 def test_a_sum_never_wraps(how):
     big, total = 1 << 62, agg.sum("v")
@@ -209,6 +230,11 @@ def read(dtype, *values, build=lambda stream: stream, **source):
 def test_a_source_makes_no_number_infinite():
     assert read(pl.Float32, 1e39, 3.4028235e38, -1e39) == ([{"v": 3.4028235e38}], [0, 2])
     assert read(pl.List(pl.Float32), [1e39], [1]) == ([{"v": [1]}], [0])
+
+
+def test_an_unsigned_number_past_63_bits_is_a_value_but_no_time():
+    assert read(pl.UInt64, 1 << 63, 5) == ([{"v": 1 << 63}, {"v": 5}], [])
+    assert read(pl.UInt64, 1 << 63, 5, time="v") == ([{"v": 5}], [0])
 
 
 def test_a_source_keeps_nanoseconds():

@@ -196,11 +196,10 @@ def summing(**settings):
     return job
 
 
-def test_sums_that_were_stored_in_64_bits_go_on_and_do_not_wrap(log, monkeypatch):
+def test_sums_that_are_stored_in_64_bits_go_on_and_do_not_wrap(log, monkeypatch):
     append(log, "in", events([1, 2, 3], users=2))
     with monkeypatch.context() as patch:
         patch.setattr(keyed, "MAX_REPLAY_BYTES", 0)
-        patch.setattr(agg.Sum, "in_128_bits", lambda *_: None)
         with working(summing(), log):
             wait_until(lambda: all(c.cursor.frontier >= 3 for c in Board(log, "j").refresh().of_stage(1)))
     append(log, "in", events([4, 5], users=2))

@@ -42,3 +42,9 @@ def test_a_column_of_any_type_has_the_very_values_of_its_records(dtype, data):
     [column], misfits = Decoder(pl.Schema({"x": dtype}), optional=()).decode([b"[]", *records])
     assert (column.name, column.dtype, list(misfits)) == ("x", dtype, [0])
     assert exactly(column.to_list()) == exactly(values)
+
+
+def test_an_unsigned_column_has_all_its_64_bits():
+    records = [b'{"x": %d}' % number for number in ((1 << 64) - 1, 1 << 64, -1, 1 << 200, 1 << 63)]
+    [column], misfits = Decoder(pl.Schema({"x": pl.UInt64}), optional=()).decode(records)
+    assert (column.to_list(), sorted(misfits)) == ([(1 << 64) - 1, 1 << 63], [1, 2, 3])

@@ -1,7 +1,7 @@
 """Aggregates, for a window's `agg`. A column is a name or a Polars expression; nulls are skipped."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -51,12 +51,17 @@ class Aggregate:
 
 
 class Sum(Aggregate):
-    def in_128_bits(self, rows: Frame) -> Aggregate | None:
+    def guarded(self, rows: Frame) -> "GuardedSum | None":
         """If it would add up such rows as Int64, which wraps."""
-        if rows.select(self.parts).dtypes != [pl.Int64]:
-            return None
-        # State from release 0.2.3 has 64 bits.
-        return replace(self, parts=(self.parts[0].cast(pl.Int128),), merge=lambda n: _sums(n.cast(pl.Int128)))
+        return (
+            GuardedSum(self.name, self.parts, self.merge)
+            if rows.select(self.parts).dtypes == [pl.Int64]
+            else None
+        )
+
+
+class GuardedSum(Aggregate):
+    """A window gives its partial results 128 bits for as long as 64 are too few."""
 
 
 def count(column: Column | None = None) -> Aggregate:

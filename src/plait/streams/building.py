@@ -345,7 +345,7 @@ class Windowed:
         rows = blank(self._keyed._schema, timed=True)
         with _checking(f"agg of {', '.join(given.name for given in aggregates.values())}"):
             sums = {
-                n: wide for n, a in aggregates.items() if isinstance(a, Sum) and (wide := a.in_128_bits(rows))
+                n: safe for n, a in aggregates.items() if isinstance(a, Sum) and (safe := a.guarded(rows))
             }
             operator, narrow = self._make(aggregates | sums), partial(steps.narrowed, list(sums))
             operator.check_merges(rows)

@@ -48,7 +48,7 @@ def _fields(name: str, value: Any, dtype: pl.Struct) -> Mapping[str, Any]:
     if type(value) in SCALARS:
         raise TypeError(f"column {name!r}: {value!r:.200} is not a struct")
     names = [field.name for field in dtype.fields]
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) or hasattr(value, "__array__"):
         return dict(zip(names, value, strict=False))
     return {field: getattr(value, field, None) for field in names}
 

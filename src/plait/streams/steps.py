@@ -123,14 +123,14 @@ def widened(schema: pl.Schema, frame: Frame) -> Frame:
 
 
 def narrowed(sums: list[str], frame: Frame) -> Frame:
-    """Totals that were kept in 128 bits, as Int64."""
-    frame = frame.clone()
+    """Totals that may have 128 bits, as Int64."""
     for name in sums:
-        wide = frame.get_column(name)
+        if (wide := frame.get_column(name)).dtype == pl.Int64:
+            continue
         if (narrow := wide.cast(pl.Int64, strict=False)).has_nulls():
             total = wide.filter(narrow.is_null())[0]
             raise Invalid(f"{name} is {total}, which Int64 cannot hold; cast what is summed to pl.Int128")
-        frame.replace_column(frame.get_column_index(name), narrow)
+        frame = frame.with_columns(narrow)
     return frame
 
 

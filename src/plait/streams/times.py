@@ -66,7 +66,7 @@ class TimeColumn:
             return (column.cast(pl.Int64, strict=False) // 1000).alias(TIME)
         scale = _MICROSECONDS_IN[self.unit]
         if column.dtype.is_integer():
-            column = column.cast(pl.Int64)  # which can hold the bounds
+            column = column.cast(pl.Int64, strict=False)  # which can hold the bounds
         sane = column.is_between(FIRST_TIME // scale, LAST_TIME // scale)
         if not sane.all():
             column = column.set(~sane, None)

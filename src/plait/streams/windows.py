@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from math import gcd
+from typing import cast
 
 import polars as pl
 
 from plait import Invalid
-from plait.streams.agg import Aggregate, Printed
+from plait.streams.agg import Aggregate, GuardedSum, Printed
 from plait.streams.operators import Operator, Result, on_time
 from plait.streams.outputs import Outputs
 from plait.streams.rows import DUE, HASH, KEY, MARK, POSITION, RESERVED, TIME, Frame, keyed, stacked
@@ -17,6 +18,7 @@ START_COLUMN, END_COLUMN = "window_start", "window_end"
 _START = RESERVED + "start"
 _SESSION = RESERVED + "session"
 _EVERYTHING = RESERVED + "everything"  # the key of a window that has none
+_PAST_INT64 = 1 << 63
 
 
 class _Windows(Operator):
@@ -34,12 +36,14 @@ class _Windows(Operator):
         self._parts: list[pl.Expr] = [] if keys else [pl.lit(0, pl.Int8).alias(_EVERYTHING)]
         self._merges: list[pl.Expr] = []
         self._results: list[pl.Expr] = []
+        self._guarded: list[str] = []
         for number, (name, aggregate) in enumerate(aggregates.items()):
             names = [f"{RESERVED}{number}.{part}" for part in range(len(aggregate.parts))]
             columns = list(map(pl.col, names))
             self._parts += map(pl.Expr.alias, aggregate.parts, names)
             self._merges += map(pl.Expr.alias, aggregate.merged(*columns), names)
             self._results.append(aggregate.result(*columns).alias(name))
+            self._guarded += names if isinstance(aggregate, GuardedSum) else ()
 
     def check_merges(self, rows: Frame) -> None:
         """One that does not aggregate would nest its part in one more list each time."""
@@ -70,6 +74,18 @@ class _Windows(Operator):
     def _start(self) -> pl.Expr:
         return pl.col(_START)
 
+    def _merged(self, frame: Frame, by: Sequence[str], merges: Sequence[pl.Expr]) -> Frame:
+        """Sums have 128 bits only where they must: those are slower, and release 0.2.3 would pass them on."""
+        wide = [
+            name
+            for name in self._guarded
+            if frame[name].dtype == pl.Int128 or _may_pass_64_bits(frame[name], len(frame))
+        ]
+        if not wide:
+            return frame.group_by(by).agg(merges)
+        merged = frame.cast(dict.fromkeys(wide, pl.Int128)).group_by(by).agg(merges)
+        return merged.cast({name: pl.Int64 for name in wide if not _may_pass_64_bits(merged[name], 1)})
+
     def _lifted(self, frame: Frame, out: Outputs, *more: pl.Expr) -> Frame | None:
         def lift(some: Frame) -> Frame:
             return some.select(*self._shown_keys, POSITION, *self._parts, *more)
@@ -87,7 +103,7 @@ class FixedWindows(_Windows):
     ) -> None:
         super().__init__(f"windows of {in_words(size)} every {in_words(step)}", keys, aggregates, time)
         self._size, self._step = size, step
-        self.combine = lambda frame: frame.group_by(HASH, DUE, *self._keys).agg(self._merges)
+        self.combine = lambda frame: self._merged(frame, [HASH, DUE, *self._keys], self._merges)
 
     def prepare(self, side: int, frame: Frame, out: Outputs) -> Frame | None:
         """Aggregates before the shuffle: first by pane, a span whose rows share all their windows."""
@@ -95,14 +111,12 @@ class FixedWindows(_Windows):
         frame = on_time(frame, out, self._first_end(pl.col(TIME)) <= pl.col(MARK))
         if (lifted := self._lifted(frame, out, (pl.col(TIME) // pane * pane + pane).alias(DUE))) is None:
             return None
-        merges = [*self._merges, pl.col(POSITION).max()]
-        partial = lifted.group_by(DUE, *self._keys).agg(merges)
+        by, merges = [DUE, *self._keys], [*self._merges, pl.col(POSITION).max()]
+        partial = self._merged(lifted, by, merges)
         if size != step:
             time = pl.col(DUE) - pane
             ends = pl.int_ranges(self._first_end(time), time + size + 1, step)
-            partial = (
-                partial.with_columns(ends.alias(DUE)).explode(DUE).group_by(DUE, *self._keys).agg(merges)
-            )
+            partial = self._merged(partial.with_columns(ends.alias(DUE)).explode(DUE), by, merges)
         return keyed(partial, self._keys).drop(KEY)
 
     def take(self, table: Table, frame: Frame, out: Outputs) -> Result:
@@ -136,16 +150,13 @@ class Sessions(_Windows):
     def _joined(self, frame: Frame, *more: pl.Expr) -> Frame:
         """Sessions that overlap become one."""
         reached = pl.col(DUE).cum_max().shift().over(KEY)
-        return (
-            frame.sort(KEY, _START, maintain_order=True)
-            .with_columns((pl.col(_START) >= reached).fill_null(True).cum_sum().alias(_SESSION))
-            .group_by(_SESSION)
-            .agg(
-                pl.col(HASH, KEY, *self._keys).first(),
-                pl.col(_START).min(),
-                pl.col(DUE).max(),
-                *self._merges,
-                *more,
-            )
-            .drop(_SESSION)
-        )
+        numbers = (pl.col(_START) >= reached).fill_null(True).cum_sum().alias(_SESSION)
+        numbered = frame.sort(KEY, _START, maintain_order=True).with_columns(numbers)
+        own = [pl.col(HASH, KEY, *self._keys).first(), pl.col(_START).min(), pl.col(DUE).max()]
+        return self._merged(numbered, [_SESSION], [*own, *self._merges, *more]).drop(_SESSION)
+
+
+def _may_pass_64_bits(numbers: pl.Series, terms: int) -> bool:
+    """Whether a sum of so many of them may."""
+    lowest, highest = cast(int, numbers.min() or 0), cast(int, numbers.max() or 0)
+    return not -_PAST_INT64 <= lowest * terms <= highest * terms < _PAST_INT64
