@@ -195,6 +195,36 @@ def test_a_file_that_s3_refuses_to_delete_among_others_is_an_error(s3, remove):
     fs.rm(f"{folder}/c")  # the refusal is not held against a later call
 
 
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_refusal_of_the_name_of_a_folder_is_no_error(s3, moved):
+    fs, folder = s3.cache(), f"{s3.root}/team.kept"
+    fs.pipe({f"{folder}/a": b"1", f"{folder}/b": b"2"})
+    fs.mv(folder, f"{s3.root}/new", recursive=True) if moved else fs.rm(folder, recursive=True)
+    assert fs.find(s3.root) == [f"{s3.root}/new/a", f"{s3.root}/new/b"] * moved
+
+
+def objects_in(s3):
+    listed = s3.store.call_s3("list_objects_v2", Bucket=s3.root)
+    return {entry["Key"]: entry["Size"] for entry in listed.get("Contents", ())}
+
+
+@pytest.mark.parametrize(
+    "keys", [{"": b""}, {"f": b"1", "inbox/": b""}, {"": b"", "f": b"1", "odd/": b"data"}]
+)
+def test_the_markers_of_folders_move_with_them(s3, keys):
+    for key, data in keys.items():
+        s3.store.call_s3("put_object", Bucket=s3.root, Key=f"old/{key}", Body=data)
+    s3.cache().mv(f"{s3.root}/old", f"{s3.root}/new", recursive=True)
+    assert objects_in(s3) == {f"new/{key}": len(data) for key, data in keys.items()}
+
+
+def test_the_marker_of_a_folder_is_written_beside_a_file_of_its_name(s3):
+    fs = s3.cache()
+    fs.pipe(f"{s3.root}/top", b"data")
+    fs.pipe(f"{s3.root}/top/", b"")
+    assert objects_in(s3) == {"top": 4, "top/": 0}
+
+
 def test_a_write_that_outlasts_its_cache_closes_its_intent(local):
     fs = local.cache()
     closed, dropped = fs.open(f"{local.root}/a", "wb"), fs.open(f"{local.root}/b", "wb")
@@ -296,7 +326,7 @@ def test_the_move_of_a_folder_deletes_just_what_it_has_copied(s3, monkeypatch):
     copy = fs.fs.copy
     monkeypatch.setattr(fs.fs, "copy", copy_and_write)
     fs.mv(f"{s3.root}/d", f"{s3.root}/e", recursive=True)
-    assert fs.find(s3.root) == [f"{s3.root}/{key}" for key in ("d/a1", "e/a[1]", "e/deep/b")]
+    assert fs.find(s3.root) == [f"{s3.root}/{key}" for key in ("d/a1", "e/a[1]", "e/deep/", "e/deep/b")]
 
 
 def test_a_removal_goes_no_deeper_than_its_maxdepth(world):

@@ -74,7 +74,7 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
     @contextmanager
     def changing(self, *paths: Any) -> Iterator[Any]:
         """In the block, change these paths and what is in them by any means. It yields the wrapped store."""
-        with self._live().changing([_url(path) for path in paths]), raising_refusals():
+        with self._live().changing([_url(path) for path in paths]), raising_refusals(self.fs):
             yield self.fs
 
     def invalidate_cache(self, path: Any = None) -> None:
@@ -206,11 +206,12 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return self._change("pipe_file", path, value, **kwargs)
 
     def pipe(self, path: Any, value: bytes | None = None, **kwargs: Any) -> None:
-        if self._intrans or not isinstance(path, dict):
+        if self._intrans:
             super().pipe(path, value, **kwargs)
             return
-        with self.changing(*path) as store:
-            self._each([partial(store.pipe_file, _url(p), data, **kwargs) for p, data in path.items()])
+        files = path if isinstance(path, dict) else {path: value}  # not stripped: "a/" is a folder's marker
+        with self.changing(*files) as store:
+            self._each([partial(store.pipe_file, _url(p), data, **kwargs) for p, data in files.items()])
 
     def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> Any:
         return self._change("touch", path, truncate=truncate, **kwargs)

@@ -95,6 +95,12 @@ class Store:
 
     def copy_to_move(self, source: str, target: str) -> None:
         """On return, the source may be deleted."""
+        if self.is_s3 and source.endswith("/"):  # a folder's marker, which s3fs cannot copy
+            bucket, _, key = target.rstrip("/").partition("/")
+            if key:
+                marker = dict(zip(("Bucket", "Key"), source.split("/", 1), strict=True))
+                self.fs.call_s3("copy_object", Bucket=bucket, Key=key + "/", CopySource=marker)
+            return
         try:
             self.fs.copy([source], [target], on_error="raise")
         except FileNotFoundError:
