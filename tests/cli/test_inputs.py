@@ -72,6 +72,8 @@ def test_untidy_csv_gives_the_clean_result(data, options):
         (b'a,b\n"1"x,2\n', {"csv": True}, "line 2: .*closing quote"),
         (b"a,b;c\n1,2;3\n", {"csv": True}, "line 1: .*--delimiter"),
         (b"a,b\n1,2\na,b\n", {"csv": True}, "line 3: it repeats the header"),
+        ("\ufeffa,b\n1,2\n\ufeffa,b\n".encode(), {"csv": True}, "line 3: it repeats the header"),
+        ('\ufeff"a","b"\n1,2\n\ufeff"a","b"\n'.encode(), {"csv": True}, "line 3: it repeats the header"),
         (b"a,b\n1,2\n", {"csv": True, "key": "id"}, "line 1: .*no column 'id'"),
         (b"a,b\n1,2\n\xe9,3\n", {"csv": True}, "line 3: .*--encoding"),
         (b'{"id":1}\n\n{"di":1}\n', {"key": "id"}, "line 3: it has no field 'id'"),

@@ -32,7 +32,8 @@ def csv_chunks(
                     continue
                 if len(fields) != header.plain_width:
                     fields = header.fit(line, fields)
-                if fields == header.names:  # as when exports are joined with cat
+                # As when exports are joined with cat. Each may begin with a byte-order mark.
+                if fields == header.names or fields[0].startswith("\ufeff"):
                     raise BadInput(line, "it repeats the header; remove it, or append each file by itself")
                 record = dict(zip(header.names, fields, strict=False))
                 value = encode(record)
