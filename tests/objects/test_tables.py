@@ -194,3 +194,26 @@ def test_many_tasks_share_a_few_commands(plait_log):
 
     asyncio.run(main())
     assert plait_log.tail() < 20
+
+
+def test_a_member_that_is_added_again_gets_the_new_lifetime(plait_log):
+    online = plait_log.set("online")
+
+    def add_twice(tx):
+        for member, first, then in [("renewed", 0.05, 600), ("lasting", 0.05, None), ("ending", None, 0.1)]:
+            assert (tx.set("online").add(member, ttl=first), tx.set("online").add(member, ttl=then)) == (
+                True,
+                False,
+            )
+
+    plait_log.atomically(add_twice)
+    assert (online.add("alone"), online.add("alone", ttl=0.1)) == (True, False)
+    wait_until(lambda: online.size() <= 2)
+    assert online.members() == {"renewed", "lasting"}
+
+
+def test_a_value_that_could_not_be_read_is_refused(plait_log):
+    with pytest.raises(plait.WrongType, match="cannot be stored"):
+        plait_log.map("m").put("k", {User("ann"): 1})
+    plait_log.map("m").put("k", {(1, 2): 1})
+    assert list(plait_log.map("m").items()) == [("k", {(1, 2): 1})]

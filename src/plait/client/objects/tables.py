@@ -149,8 +149,8 @@ class AsyncSet(_Table, Generic[T]):
         self._members: KeyCodec[T] = KeyCodec(type, "member")
 
     async def add(self, member: T, *, ttl: Duration | None = None, fence: Fence | None = None) -> bool:
-        """Returns whether it is new."""
-        return await self._swap(self._members.encode(member), [None], _PRESENT, ttl, fence)
+        """Returns whether it is new. If it is not, it still gets this `ttl`, or with none lasts."""
+        return not await self._put([(self._members.encode(member), _PRESENT)], ttl, fence)
 
     async def discard(self, member: T, *, fence: Fence | None = None) -> bool:
         """Returns whether it was there."""

@@ -2,10 +2,13 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-from msgspec import DecodeError, EncodeError, ValidationError, msgpack
+from msgspec import DecodeError, EncodeError, Struct, msgpack, structs
 
 from plait.errors import Invalid, TooLarge, WrongType
 from plait.wire.objects import MAX_KEY_BYTES, MAX_NAME_CHARACTERS, MAX_VALUE_BYTES
@@ -24,6 +27,7 @@ def _as_plain(value: object) -> int:
 _encode = msgpack.Encoder(order="sorted", enc_hook=_as_plain).encode
 _encode_unsorted = msgpack.Encoder(enc_hook=_as_plain).encode
 _BEGINS_NO_CONTAINER = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
+_PLAIN_KEYS = (str, int, bytes)
 _TOO_DEEP = f"the value is nested more than {MAX_NESTING_LEVELS} levels deep, or contains itself"
 
 
@@ -41,16 +45,16 @@ class Codec(Generic[T]):
 
     def encode(self, value: T) -> bytes:
         try:
-            data = _canonical(value)
+            data = self._canonical(value)
             if len(data) > self._max_bytes:
                 raise TooLarge(f"the {self._what} has {len(data)} bytes; the limit is {self._max_bytes}")
             may_nest = data[0] not in _BEGINS_NO_CONTAINER
             if may_nest and len(data.translate(None, _BEGINS_NO_CONTAINER)) > MAX_NESTING_LEVELS:
                 _check_nesting(msgpack.decode(data))
-            return _canonical(self._decode(data)) if self.typed else data
+            return self._canonical(self._decode(data)) if self.typed else data
         except RecursionError:
             raise TooLarge(_TOO_DEEP) from None
-        except (TypeError, ValidationError) as error:
+        except (TypeError, DecodeError) as error:
             raise WrongType(f"the {self._what} cannot be stored: {error}") from None
         except (EncodeError, OverflowError, UnicodeError) as error:
             raise Invalid(f"the {self._what} cannot be stored: {error}") from None
@@ -62,6 +66,14 @@ class Codec(Generic[T]):
             raise WrongType(f"the stored {self._what} cannot be read as that type: {error}") from None
         return value
 
+    def _canonical(self, value: object) -> bytes:
+        try:
+            return _encode(value)
+        except TypeError:  # it has keys or members that cannot be sorted, or cannot be encoded at all
+            data = _encode_unsorted(value)
+        self._decode(data)  # which fails if a dict's key would come back as a dict
+        return data
+
 
 class KeyCodec(Codec[T]):
     """For a map's keys and a set's members, which must be hashable when they are read."""
@@ -72,7 +84,7 @@ class KeyCodec(Codec[T]):
     def encode(self, value: T) -> bytes:
         """One that could not be put in a set or a dict would spoil every reader's result."""
         data = super().encode(value)
-        if type(value) not in (str, int, bytes):
+        if type(value) not in _PLAIN_KEYS:
             try:
                 hash(self.decode(data))
             except TypeError:
@@ -84,6 +96,9 @@ class KeyCodec(Codec[T]):
     def decode(self, data: bytes) -> T:
         key: T = _frozen(super().decode(data))
         return key
+
+    def _canonical(self, value: object) -> bytes:
+        return _encode(value) if type(value) in _PLAIN_KEYS else super()._canonical(_in_one_order(value))
 
 
 def as_int64(number: int) -> int:
@@ -110,11 +125,32 @@ def as_name(name: str) -> str:
     return str.__str__(name)
 
 
-def _canonical(value: object) -> bytes:
-    try:
-        return _encode(value)
-    except TypeError:  # it has keys or members that cannot be sorted, or cannot be encoded at all
-        return _encode_unsorted(value)
+def _in_one_order(key: Any) -> Any:
+    """With lists for its sets, whose members may have no order but that of this process's hashes."""
+    if type(key) in _PLAIN_KEYS:
+        return key
+    if isinstance(key, set | frozenset) and len(key) > 1:
+        members = sorted(key, key=lambda member: _encode(_in_one_order(member)))
+        with suppress(TypeError):  # if they do have an order, keys have been stored in that
+            members = sorted(members)
+        return list(map(_in_one_order, members))
+    if isinstance(key, tuple | list | set | frozenset):
+        items = list(map(_in_one_order, key))
+        return key if all(map(operator.is_, items, key)) else items
+    for name in _field_names(key):
+        if (ordered := _in_one_order(field := getattr(key, name, None))) is not field:
+            key = copy(key)
+            (structs.force_setattr if isinstance(key, Struct) else object.__setattr__)(key, name, ordered)
+    return key
+
+
+def _field_names(value: Any) -> Iterable[str]:
+    if isinstance(value, Struct):
+        return value.__struct_fields__
+    return [
+        field.name
+        for field in (fields(value) if is_dataclass(value) else getattr(value, "__attrs_attrs__", ()))
+    ]
 
 
 def _check_nesting(value: object) -> None:
