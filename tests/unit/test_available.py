@@ -86,6 +86,21 @@ def test_large_objects_come_in_pages(log):
     assert requests.call_count >= 4  # 10 MB, in replies of about 2 MiB
 
 
+def test_values_that_a_failed_read_did_not_give_are_not_replaced(log, other):
+    mine, theirs = log.available.map("m"), other.available.map("m")
+    for key in ("conflict", "a", "z", "text"):
+        theirs.put(key, "theirs")
+    mine.put("conflict", "mine")
+    with pytest.raises(plait.ConcurrentValues):
+        mine.items()
+    with pytest.raises(plait.WrongType):
+        log.available.map("m", type=int).get("text")
+    for key in ("conflict", "a", "z", "text"):
+        mine.put(key, "new")
+    both = ["theirs", "new"]
+    assert dict(theirs.all_items()) == {"conflict": ["new"], "a": both, "z": both, "text": both}
+
+
 def test_keep_all_drops_only_what_the_writer_has_seen(log, other):
     mine, theirs = log.available.map("carts"), other.available.map("carts")
     mine.put("k", "first")

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.available import messages as m
 from plait.available.causality import Cell, Dot, Version
@@ -14,6 +14,8 @@ from plait.client.session import Session
 from plait.errors import Invalid, WrongType
 
 REMEMBERED_KEYS = 200_000
+
+T = TypeVar("T")
 
 
 class _Observed:
@@ -66,12 +68,11 @@ class AsyncAvailableMap(Handle):
 
     async def get(self, key: Any, default: Any = None) -> Any:
         """Under "keep_all", it raises ConcurrentValues if the key has several."""
-        versions = await self._read(key)
-        return self._merged(key, versions) if versions else default
+        return await self._read(key, lambda versions: self._merged(key, versions) if versions else default)
 
     async def get_all(self, key: Any) -> Siblings:
         """The key's values before any merge: none, one, or several that are concurrent."""
-        return self._siblings(await self._read(key))
+        return await self._read(key, self._siblings)
 
     async def put(self, key: Any, value: Any, *, replacing: Siblings | None = None) -> None:
         """With `replacing`, from `get_all`, it replaces just those, whatever else has been read since."""
@@ -94,43 +95,54 @@ class AsyncAvailableMap(Handle):
 
     async def items(self) -> list[tuple[Any, Any]]:
         """Each key with what `get` would return. A large map comes in pages, and may change between them."""
-        return [(key, self._merged(key, versions)) for key, versions in await self._everything()]
+        return await self._everything(self._merged)
 
     async def all_items(self) -> list[tuple[Any, Siblings]]:
         """Each key with what `get_all` would return."""
-        return [(key, self._siblings(versions)) for key, versions in await self._everything()]
+        return await self._everything(lambda _, versions: self._siblings(versions))
 
     async def clear(self) -> None:
         """Delete all that the server has. An empty map frees its name."""
         async for page in self._pages():
             await self._remove([cell[0].key for cell in page.cells])
 
-    async def _read(self, key: Any) -> list[Version]:
+    async def _read(self, key: Any, show: Callable[[list[Version]], T]) -> T:
         data, view = self._keys.encode(key), self._view()
         result = view.note(await self._call(m.Get(self._to_read, data, view.needs.time)))
-        return self._observe([(data, result.cells[0])])[0]
+        return self._shown({data: result.cells[0]}, lambda _, versions: show(versions))[0]
 
-    async def _everything(self) -> list[tuple[Any, list[Version]]]:
-        found: list[tuple[Any, list[Version]]] = []
-        async for page in self._pages():
-            keys = [cell[0].key for cell in page.cells]
-            seen = self._observe(list(zip(keys, page.cells, strict=True)))
-            found += zip(map(self._keys.decode, keys), seen, strict=True)
-        return found
+    async def _everything(self, show: Callable[[Any, list[Version]], T]) -> list[tuple[Any, T]]:
+        cells = {cell[0].key: cell async for page in self._pages() for cell in page.cells}
+        return self._shown(
+            cells, lambda data, versions: (key := self._keys.decode(data), show(key, versions))
+        )
 
-    def _observe(self, cells: list[tuple[bytes, Cell]]) -> list[list[Version]]:
-        """The versions that have values, oldest first."""
-        view, observed, found = self._view(), self._observed(), []
-        for key, cell in cells:
-            versions = [version for version in cell if version.value is not None]
-            if len(versions) > 1:
-                versions.sort(key=age)
+    def _shown(self, cells: dict[bytes, Cell], show: Callable[[bytes, list[Version]], T]) -> list[T]:
+        """Values count as seen, and so as a put's to replace, only if they reach the caller."""
+        found, shown = {key: self._with_values(cell) for key, cell in cells.items()}, []
+        for key, versions in found.items():
+            try:
+                shown.append(show(key, versions))
+            except ConcurrentValues:
+                self._observe({key: versions})
+                raise
+        self._observe(found)
+        return shown
+
+    def _with_values(self, cell: Cell) -> list[Version]:
+        """Oldest first."""
+        versions = [version for version in cell if version.value is not None]
+        if len(versions) > 1:
+            versions.sort(key=age)
+        return versions
+
+    def _observe(self, found: dict[bytes, list[Version]]) -> None:
+        view, observed = self._view(), self._observed()
+        for key, versions in found.items():
             if versions:
                 view.note_stamp(versions[-1].stamp)
             if not self._choose:
                 observed.set(self._object, key, [version.dot for version in versions])
-            found.append(versions)
-        return found
 
     def _observed(self) -> _Observed:
         return self._session().part(_Observed, "")
