@@ -33,6 +33,10 @@ class OutcomeUnknown(Error):
     """The call may or may not have been applied. Read to find out before you make it again."""
 
 
+def in_doubt(cause: Exception) -> OutcomeUnknown:
+    return OutcomeUnknown(f"the change was sent, and may or may not be made: {cause}")
+
+
 class PartlyAppended(OutcomeUnknown):
     """`append_many` failed after some of its records were stored.
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Raw, msgpack
 
 from plait.client.servers import Servers
-from plait.errors import Corrupt, Error, Invalid, OutcomeUnknown, UnknownProducer
+from plait.errors import Corrupt, Error, Invalid, UnknownProducer, in_doubt
 from plait.runtime.seams import Runtime
 from plait.transport.channel import Channel
 from plait.wire import messages as m
@@ -130,7 +130,3 @@ def _outcome(command: m.Call[m.Reply], reply: Raw) -> m.Reply:
         return _decoded(command, reply)
     except Corrupt as error:
         raise in_doubt(error) from None
-
-
-def in_doubt(cause: Error) -> OutcomeUnknown:
-    return OutcomeUnknown(f"the change was sent, and may or may not be made: {cause}")

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from copy import copy
 from typing import Any, TypeVar, cast
 
-from plait.errors import Denied, Error, Invalid, NotNow, OutcomeUnknown, Unavailable
+from plait.errors import Denied, Error, Invalid, NotNow, OutcomeUnknown, Unavailable, in_doubt
 from plait.runtime.seams import Runtime
 from plait.transport.link import Link
 from plait.transport.login import Credentials
@@ -157,7 +157,7 @@ class Channel:
         except (Closed, Denied) as end:
             reply = end
         if changes and (doubts or sending) and isinstance(reply, Unavailable | Closed | Denied):
-            raise OutcomeUnknown(f"the change was sent, and may or may not be made: {reply}")
+            raise in_doubt(reply)
         if isinstance(reply, Error):
             raise reply
         return cast(Reply, reply)

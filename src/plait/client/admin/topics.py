@@ -7,7 +7,7 @@ from typing import Literal
 
 from plait.client.session import Session
 from plait.client.values import as_natural, as_topic
-from plait.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Unavailable, WrongType
+from plait.errors import Conflict, Invalid, NotFound, Unavailable, WrongType, in_doubt
 from plait.wire import messages as m
 from plait.wire.topics import Compaction, Pin, Retention, check_compaction, check_topic_name
 
@@ -91,7 +91,7 @@ async def configure_topic(
             sent = True
         except Unavailable as error:
             if sent:
-                raise OutcomeUnknown(f"the change was sent, and may or may not be made: {error}") from None
+                raise in_doubt(error) from None
             raise
 
 

@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from plait.available import messages as m
 from plait.client.session import Session
-from plait.errors import Denied, Error, NotNow, OutcomeUnknown, Unavailable
+from plait.errors import Denied, Error, NotNow, OutcomeUnknown, Unavailable, in_doubt
 from plait.transport.channel import FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS, Channel, Closed
 from plait.wire.address import Address
 from plait.wire.messages import Failure, Ping, Pong
@@ -99,7 +99,7 @@ class Courier:
             if cause is None or self._channel.unreachable:
                 cause = self._channel.unavailable()
         if doubt and _changes(operation):
-            raise OutcomeUnknown(f"the change was sent, and may or may not be made: {cause}")
+            raise in_doubt(cause)
         raise copy(cause) if not isinstance(cause, Closed) else cause
 
     async def _run(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from plait.client import machines
-from plait.errors import Corrupt, Denied, Error, OutcomeUnknown, TooLarge, Unavailable
+from plait.errors import Corrupt, Denied, Error, OutcomeUnknown, TooLarge, Unavailable, in_doubt
 from plait.transport.channel import Channel, Closed
 from plait.wire.objects import Op, Read, ReadIf, Results
 
@@ -30,7 +30,7 @@ def encoded(op: object) -> Raw:
 
 def misfit(op: Op) -> Error:
     error = Corrupt(f"a reply does not fit its {type(op).__name__}")
-    return error if isinstance(op, Read | ReadIf) else machines.in_doubt(error)
+    return error if isinstance(op, Read | ReadIf) else in_doubt(error)
 
 
 def in_requests(items: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
