@@ -180,6 +180,19 @@ def test_calls_follow_the_leader_and_outlive_it(tmp_path, fault):
         play(scenario, etcd.urls)
 
 
+def test_no_quorum_is_named_while_the_last_node_still_believes_in_a_leader(tmp_path, monkeypatch):
+    async def scenario(store):
+        await eventually(lambda: store.swap(b"k", None, {b"k": b"1"}))
+        etcd.kill(0)
+        etcd.kill(1)
+        monkeypatch.setattr("plait.runtime.etcd.CALL_SECONDS", 0.3)  # far less than the election timeout
+        message = await fails_with("seems to have no quorum", lambda: store.swap(b"k", b"1", {b"k": b"2"}))
+        assert all(url in message for url in etcd.urls)
+
+    with local_etcd(tmp_path, "--election-timeout=4000", nodes=3) as etcd:
+        play(scenario, etcd.urls)
+
+
 def test_no_quorum_is_told_from_no_endpoint_and_both_heal(tmp_path, capfd):
     async def scenario(store):
         await eventually(lambda: store.swap(b"k", None, {b"k": b"1"}))

@@ -278,10 +278,14 @@ class Etcd:
         members.sort(key=lambda member: member.health is not _Health.SERVING)
 
         found = {member.health for member in members}
-        if _Health.SERVING in found:
+        each = ", ".join(sorted(f"{member.url} ({member.trouble or reason})" for member in members))
+        serving = [member for member in members if member.health is _Health.SERVING]
+        if reason == _TIMED_OUT and failed in serving and 2 * len(serving) <= len(members):
+            # A member goes on naming its leader for an election timeout or two after the quorum is lost.
+            return Unavailable(f"etcd seems to have no quorum: {each}", "consensus")
+        if serving:
             moved = "" if members[0] is failed else f"; moving to {members[0].url}"
             return Unavailable(f"a call to etcd at {failed.url} failed ({reason}){moved}", "consensus")
-        each = ", ".join(sorted(f"{member.url} ({member.trouble})" for member in members))
         if _Health.LEADERLESS in found:
             return Unavailable(f"etcd has no quorum or leader: {each}", "consensus")
         if failed.health is _Health.UNTRUSTED:
