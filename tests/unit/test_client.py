@@ -465,3 +465,21 @@ def test_appends_that_are_gathered_behind_a_great_backlog_still_fit_a_batch():
     for _ in range(10_000):  # as from so many tasks, none of which waits for room
         inbox.put_record("t", value, None, None, None, None, None, False)
     assert GATHER_BYTES < max(piece.size for piece in inbox.take(0)) <= MAX_RECORD_BYTES // 4
+
+
+def test_keys_from_an_iterator_may_share_a_buffer(plait_log):
+    def keys():
+        buffer = bytearray(1)
+        for buffer[0] in b"abc":
+            yield buffer
+
+    plait_log.append_many("t", ["1", "2", "3"], keys())
+    with plait_log.transaction() as tx:
+        tx.append_many("t", ["1", "2", "3"], keys())
+    assert [record.key for record in plait_log.read("t")] == [b"a", b"b", b"c"] * 2
+
+
+@pytest.mark.parametrize("headers", [("id", "42"), ["content-type"], "ab", [5], [("a", "b", "c")]])
+def test_headers_that_are_not_pairs_are_refused(plait_log, headers):
+    with pytest.raises(plait.WrongType, match="is no pair"):
+        plait_log.append("t", "value", headers=headers)

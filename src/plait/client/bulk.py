@@ -164,8 +164,9 @@ def _lists(
     some: list[Data | None] = []
     size = 0
 
-    def with_keys() -> tuple[list[Data | None], list[Data | None] | None]:
-        some_keys = list(islice(key_stream, len(some))) if key_stream else None
+    def with_keys() -> tuple[list[Data | None], Sequence[Data | None] | None]:
+        """Like a value, each key is copied before the next is asked for, which may reuse its buffer."""
+        some_keys = list(map(as_bytes, islice(key_stream, len(some)))) if key_stream else None
         if some_keys is not None and len(some_keys) < len(some):
             raise mismatch
         return some, some_keys

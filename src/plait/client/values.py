@@ -33,7 +33,13 @@ def as_headers(headers: HeadersLike) -> tuple[Headers, int]:
     """The headers, and the most bytes that they take."""
     pairs: Headers = []
     size = 0
-    for name, value in headers.items() if isinstance(headers, Mapping) else headers:
+    for pair in headers.items() if isinstance(headers, Mapping) else headers:
+        try:
+            name, value = () if isinstance(pair, str) else pair
+        except (TypeError, ValueError):
+            raise WrongType(
+                f"headers are a dict, or pairs of name and value; {pair!r:.80} is no pair"
+            ) from None
         if not isinstance(name, str):
             raise WrongType(f"a header's name is a str, not {type(name).__name__}")
         pairs.append((str.__str__(name), as_bytes(value)))
