@@ -211,16 +211,26 @@ def objects_in(s3):
 @pytest.mark.parametrize(
     "keys", [{"": b""}, {"f": b"1", "inbox/": b""}, {"": b"", "f": b"1", "odd/": b"data"}]
 )
-def test_the_markers_of_folders_move_with_them(s3, keys):
+@pytest.mark.parametrize("protocol", ["", "s3://"])
+def test_the_markers_of_folders_move_with_them(s3, keys, protocol):
     for key, data in keys.items():
         s3.store.call_s3("put_object", Bucket=s3.root, Key=f"old/{key}", Body=data)
-    s3.cache().mv(f"{s3.root}/old", f"{s3.root}/new", recursive=True)
+    s3.cache().mv(f"{protocol}{s3.root}/old", f"{protocol}{s3.root}/new", recursive=True)
     assert objects_in(s3) == {f"new/{key}": len(data) for key, data in keys.items()}
+
+
+def test_a_folder_without_a_marker_may_be_named_with_a_slash_in_a_move(s3):
+    fs = s3.cache()
+    fs.pipe(f"{s3.root}/d/f", b"1")
+    fs.mv([f"{s3.root}/d/", f"{s3.root}/d/f"], [f"{s3.root}/n/", f"{s3.root}/n/f"])
+    assert objects_in(s3) == {"n/f": 1}
 
 
 def test_the_marker_of_a_folder_is_written_beside_a_file_of_its_name(s3):
     fs = s3.cache()
     fs.pipe(f"{s3.root}/top", b"data")
+    with pytest.raises(plait.Invalid, match="marker"), fs.transaction:
+        fs.pipe(f"{s3.root}/top/", b"")
     fs.pipe(f"{s3.root}/top/", b"")
     assert objects_in(s3) == {"top": 4, "top/": 0}
 

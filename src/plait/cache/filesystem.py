@@ -202,14 +202,18 @@ class PlaitFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if mode != "overwrite":  # not every store knows of it
             kwargs["mode"] = mode
         if self._intrans:
+            if self._live().store.is_s3 and _url(path).endswith("/"):  # it would become a file
+                raise plait.Invalid(f"a transaction cannot write the marker of a folder, such as {path}")
             return super().pipe_file(path, value, **kwargs)
         return self._change("pipe_file", path, value, **kwargs)
 
     def pipe(self, path: Any, value: bytes | None = None, **kwargs: Any) -> None:
+        # The paths are not stripped, since "a/" is the marker of a folder.
+        files: dict[Any, Any] = path if isinstance(path, dict) else {path: value}
         if self._intrans:
-            super().pipe(path, value, **kwargs)
+            for each, data in files.items():
+                self.pipe_file(each, data, **kwargs)
             return
-        files = path if isinstance(path, dict) else {path: value}  # not stripped: "a/" is a folder's marker
         with self.changing(*files) as store:
             self._each([partial(store.pipe_file, _url(p), data, **kwargs) for p, data in files.items()])
 

@@ -95,14 +95,11 @@ class Store:
 
     def copy_to_move(self, source: str, target: str) -> None:
         """On return, the source may be deleted."""
-        if self.is_s3 and source.endswith("/"):  # a folder's marker, which s3fs cannot copy
-            bucket, _, key = target.rstrip("/").partition("/")
-            if key:
-                marker = dict(zip(("Bucket", "Key"), source.split("/", 1), strict=True))
-                self.fs.call_s3("copy_object", Bucket=bucket, Key=key + "/", CopySource=marker)
-            return
         try:
-            self.fs.copy([source], [target], on_error="raise")
+            if self.is_s3 and source.endswith("/"):
+                self._copy_marker(source, target)
+            else:
+                self.fs.copy([source], [target], on_error="raise")
         except FileNotFoundError:
             if not self.fs.isdir(source):  # on S3 a folder is no object
                 raise
@@ -140,6 +137,13 @@ class Store:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         raise gravest
+
+    def _copy_marker(self, source: str, target: str) -> None:
+        """The key of a folder on S3, from which s3fs would strip the slash. A bucket's root has none."""
+        old, new = (self.fs._strip_protocol(path).partition("/") for path in (source, target))
+        if old[2] and new[2]:
+            marker = {"Bucket": old[0], "Key": f"{old[2]}/"}
+            self.fs.call_s3("copy_object", Bucket=new[0], Key=f"{new[2]}/", CopySource=marker)
 
     def _is_still(self, path: str, info: Info) -> bool:
         self._stats.store_calls += 1
