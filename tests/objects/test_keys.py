@@ -53,3 +53,11 @@ def test_such_a_set_in_a_field():
 @pytest.mark.parametrize("members", [[-300, -1, 5, 200], ["aa", "b"], [("a", -1), ("a", 1)]])
 def test_members_that_have_an_order_are_stored_in_it(members):
     assert KeyCodec().encode(frozenset(members)) == msgspec.msgpack.encode(members)
+
+
+def test_such_a_set_is_still_omitted_as_a_default():
+    class File(msgspec.Struct, frozen=True, omit_defaults=True):
+        name: str
+        modes: frozenset[str] = frozenset("rw")
+
+    assert KeyCodec(File).encode(File("a")) == msgspec.msgpack.encode({"name": "a"})

@@ -13,6 +13,7 @@ import plait
 from plait.available import flakes
 from plait.available import messages as m
 from plait.client.available.courier import Courier
+from plait.client.available.maps import AsyncAvailableMap
 from plait.clocks.hybrid import HybridTime
 from plait.log.verify import verify
 from plait.runtime.disk import LocalDisk
@@ -99,6 +100,21 @@ def test_values_that_a_failed_read_did_not_give_are_not_replaced(log, other):
         mine.put(key, "new")
     both = ["theirs", "new"]
     assert dict(theirs.all_items()) == {"conflict": ["new"], "a": both, "z": both, "text": both}
+
+
+def test_a_put_during_a_listing_is_replaced_by_the_next(log):
+    pages, mine = AsyncAvailableMap._pages, log.available.map("m")
+
+    async def then_put(handle):
+        async for page in pages(handle):
+            yield page
+        await handle.put("k", 1)
+
+    mine.put("k", 0)
+    with patch.object(AsyncAvailableMap, "_pages", then_put):
+        assert mine.items() == [("k", 0)]
+    mine.put("k", 2)
+    assert mine.get_all("k") == [2]
 
 
 def test_keep_all_drops_only_what_the_writer_has_seen(log, other):

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from plait.available import messages as m
 from plait.available.causality import Cell, Dot, Version
@@ -16,6 +16,14 @@ from plait.errors import Invalid, WrongType
 REMEMBERED_KEYS = 200_000
 
 T = TypeVar("T")
+
+
+class _Entry(NamedTuple):
+    """A key as a read found it."""
+
+    key: bytes
+    versions: list[Version]  # those that have values, oldest first
+    outdated: list[Dot]  # what the process had seen until then
 
 
 class _Observed:
@@ -109,40 +117,36 @@ class AsyncAvailableMap(Handle):
     async def _read(self, key: Any, show: Callable[[list[Version]], T]) -> T:
         data, view = self._keys.encode(key), self._view()
         result = view.note(await self._call(m.Get(self._to_read, data, view.needs.time)))
-        return self._shown({data: result.cells[0]}, lambda _, versions: show(versions))[0]
+        return self._shown([self._arrived(data, result.cells[0])], lambda entry: show(entry.versions))[0]
 
     async def _everything(self, show: Callable[[Any, list[Version]], T]) -> list[tuple[Any, T]]:
-        cells = {cell[0].key: cell async for page in self._pages() for cell in page.cells}
-        return self._shown(
-            cells, lambda data, versions: (key := self._keys.decode(data), show(key, versions))
-        )
+        entries = [self._arrived(cell[0].key, cell) async for page in self._pages() for cell in page.cells]
+        return self._shown(entries, lambda e: (key := self._keys.decode(e.key), show(key, e.versions)))
 
-    def _shown(self, cells: dict[bytes, Cell], show: Callable[[bytes, list[Version]], T]) -> list[T]:
-        """Values count as seen, and so as a put's to replace, only if they reach the caller."""
-        found, shown = {key: self._with_values(cell) for key, cell in cells.items()}, []
-        for key, versions in found.items():
-            try:
-                shown.append(show(key, versions))
-            except ConcurrentValues:
-                self._observe({key: versions})
-                raise
-        self._observe(found)
-        return shown
-
-    def _with_values(self, cell: Cell) -> list[Version]:
-        """Oldest first."""
+    def _arrived(self, key: bytes, cell: Cell) -> _Entry:
         versions = [version for version in cell if version.value is not None]
         if len(versions) > 1:
             versions.sort(key=age)
-        return versions
+        if versions:
+            self._view().note_stamp(versions[-1].stamp)
+        return _Entry(key, versions, self._observed().get(self._object, key) or [])
 
-    def _observe(self, found: dict[bytes, list[Version]]) -> None:
-        view, observed = self._view(), self._observed()
-        for key, versions in found.items():
-            if versions:
-                view.note_stamp(versions[-1].stamp)
-            if not self._choose:
-                observed.set(self._object, key, [version.dot for version in versions])
+    def _shown(self, entries: list[_Entry], show: Callable[[_Entry], T]) -> list[T]:
+        """Values count as seen, and so as a put's to replace, only if they reach the caller."""
+        shown = []
+        for entry in entries:
+            try:
+                shown.append(show(entry))
+            except ConcurrentValues:
+                self._observe([entry])
+                raise
+        self._observe(entries)
+        return shown
+
+    def _observe(self, entries: list[_Entry]) -> None:
+        observed = self._observed()
+        for key, versions, outdated in () if self._choose else entries:
+            observed.replace(self._object, key, outdated, [version.dot for version in versions])
 
     def _observed(self) -> _Observed:
         return self._session().part(_Observed, "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import fields, is_dataclass
-from itertools import chain
+from itertools import chain, pairwise, starmap
 from typing import Any, Generic, TypeVar
 
 from msgspec import DecodeError, EncodeError, Struct, msgpack, structs
@@ -126,14 +126,15 @@ def as_name(name: str) -> str:
 
 
 def _in_one_order(key: Any) -> Any:
-    """With lists for its sets, whose members may have no order but that of this process's hashes."""
+    """With lists for those of its sets whose members have no order but that of this process's hashes."""
     if type(key) in _PLAIN_KEYS:
         return key
     if isinstance(key, set | frozenset) and len(key) > 1:
-        members = sorted(key, key=lambda member: _encode(_in_one_order(member)))
-        with suppress(TypeError):  # if they do have an order, keys have been stored in that
-            members = sorted(members)
-        return list(map(_in_one_order, members))
+        members = list(map(_in_one_order, key))
+        with suppress(TypeError):
+            if all(starmap(operator.lt, pairwise(sorted(key)))) and all(map(operator.is_, members, key)):
+                return key  # the encoder sorts it
+        return sorted(members, key=_encode)
     if isinstance(key, tuple | list | set | frozenset):
         items = list(map(_in_one_order, key))
         return key if all(map(operator.is_, items, key)) else items
