@@ -105,6 +105,29 @@ def test_a_refusal_names_the_same_cause_as_the_status_if_this_server_knows_less_
     play(script)
 
 
+@pytest.mark.parametrize("during", [1, 2])
+def test_a_reader_learns_the_cause_although_a_slow_read_of_etcd_follows_the_first_failure(during):
+    async def script(world, cluster, client):
+        server, reads = world.servers[0], []
+        asker = client_of(world, server)
+        await asker.log.tail()
+
+        async def time_out(*_):
+            reads.append(None)
+            await asyncio.sleep(etcd.CALL_SECONDS if len(reads) == 1 else 5)
+            raise Unavailable("etcd has no quorum", "consensus")
+
+        with patch.object(server.log.order._follower._box, "head", time_out):
+            while len(reads) < during:
+                await asyncio.sleep(0.01)
+            with pytest.raises(Unavailable, match="no quorum"):
+                await asker.log.tail()
+        await asker.log.close()
+        await after_healing(world, cluster, client)
+
+    play(script)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_etcd_that_answers_reads_and_refuses_writes(seed):
     async def script(world, cluster, client):

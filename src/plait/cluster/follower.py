@@ -46,7 +46,7 @@ class Follower:
         self.unjournaled: list[Step] = []
         self.durable_cut = self._state.head.cut
         self.trouble: str | None = None  # with the box
-        self._trouble_since = 0.0
+        self.trouble_since = 0.0
         self.halted: str | None = None
         self.eager = False  # the sequencer cannot be counted on to send cuts
 
@@ -56,7 +56,7 @@ class Follower:
         return self._failure is not None
 
     def lasting_trouble(self, seconds: float) -> str | None:
-        return self.trouble if self._loop.time() - self._trouble_since >= seconds else None
+        return self.trouble if self._loop.time() - self.trouble_since >= seconds else None
 
     def offer(self, cut: Cut) -> None:
         """A cut that is known to be committed."""
@@ -117,6 +117,8 @@ class Follower:
                 await self.catch_up()
             except Unavailable as cause:
                 error = cause
+                # Also those that came meanwhile: they might time out on the next read, and learn no cause.
+                readers, self._readers = readers + self._readers, []
             if self._failure:
                 raise self._failure
             for reader in readers:
@@ -169,7 +171,7 @@ class Follower:
             result = await call
         except Unavailable as error:
             if self.trouble is None:
-                self._trouble_since = self._loop.time()
+                self.trouble_since = self._loop.time()
                 logger.warning("%s", error)
             self.trouble = str(error)
             raise

@@ -182,12 +182,17 @@ class Member:
         if not self._prepared:
             problem = self._not_joined()
             raise NotNow(problem.message, problem.layer)
+        follower = self._follower
+        if (trouble := follower.trouble) is None:
+            return await follower.fresh()
+        if (outage := self._outage()) and outage.layer == "consensus":
+            raise NotNow(outage.message, outage.layer)  # as the status has it
         # Another failing read could outlast the caller's timeout, and it would never learn the cause.
-        outage = self._appends.outage
-        known = outage.message if outage and outage.layer == "consensus" else None  # as the status has it
-        if trouble := self._follower.lasting_trouble(0 if known else BOX_TROUBLE_SECONDS):
-            raise NotNow(known or trouble, "consensus")
-        await self._follower.fresh()
+        if not follower.lasting_trouble(BOX_TROUBLE_SECONDS):
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(follower.trouble_since + BOX_TROUBLE_SECONDS):
+                    return await follower.fresh()
+        raise NotNow(follower.trouble or trouble, "consensus")
 
     async def reach(self, cut: int) -> None:
         await self._follower.reach(cut)
