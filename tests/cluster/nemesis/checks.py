@@ -102,7 +102,7 @@ def _contents(history: History, log: list[Seen], stored: dict[bytes, Seen]) -> I
         elif append.outcome == "acknowledged":
             if not record:
                 yield "lost", str(append)
-            elif append.position not in (None, record.position) or append.place != record[2:4]:
+            elif append.position not in (None, record.position) or not _is_at(append.place, record):
                 yield "moved", f"{append} is stored as {record}"
     if history.fetched is not None:
         for odd in history.fetched ^ {(r.topic, r.partition, r.offset, r.value) for r in log}:
@@ -149,3 +149,8 @@ def _real_time(history: History, log: list[Seen], stored: dict[bytes, Seen]) -> 
             yield kind, f"{what} found the log {length} long, after {witness} had found it {known} long"
     if longest[-1][0] > len(log):
         yield "lost", f"{longest[-1][1]} found the log {longest[-1][0]} long, but it ends at {len(log)}"
+
+
+def _is_at(place: tuple[int, int | None] | None, record: Seen) -> bool:
+    """librdkafka gives no offset for a batch in doubt that it takes as acknowledged by the next one."""
+    return place in ((record.partition, record.offset), (record.partition, None))

@@ -26,7 +26,7 @@ class Append:
     ended: float = math.inf
     outcome: Literal["unknown", "acknowledged", "refused"] = "unknown"
     position: int | None = None
-    place: tuple[int, int] | None = None
+    place: tuple[int, int | None] | None = None
 
 
 @dataclass(slots=True)
